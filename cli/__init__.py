@@ -1,0 +1,1 @@
+"""The tierserve command. No public API."""

@@ -1,0 +1,1 @@
+"""Thin TorchServe adapters. No public API."""

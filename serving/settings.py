@@ -1,0 +1,22 @@
+"""How a model folder is run. None of these changes a score."""
+
+from pathlib import Path
+
+import msgspec
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    folder: str
+    state: str | None = None  # default: the folder's own state/
+    cache_bytes: int | None = None  # each worker's SSD row cache; default: the plan's
+    threads: int | None = None  # for one batch; default: every core this process may use
+    require_gpu: bool = False
+    rollback_bytes: int = 256 << 20  # at least this much of the latest log can be rolled back
+
+    @property
+    def folder_path(self) -> Path:
+        return Path(self.folder).expanduser().absolute()
+
+    @property
+    def state_path(self) -> Path:
+        return Path(self.state).expanduser().absolute() if self.state else self.folder_path / "state"

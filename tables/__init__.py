@@ -1,0 +1,1 @@
+"""Rows: their formats, kernels, tiers, buckets and update log. No public API."""
