@@ -1,0 +1,58 @@
+PYTHON ?= python3
+VENV ?= .venv
+# These go together: FBGEMM and TorchRec 1.N are built for torch 2.(N+5).
+TORCH ?= 2.13.0
+TORCHREC ?= 1.8.0
+TRITON ?= 3.7
+# The CPU build also runs beside a CUDA torch. Training on a GPU needs FBGEMM=fbgemm-gpu.
+FBGEMM ?= fbgemm-gpu-cpu
+
+BIN := $(VENV)/bin
+PACKAGES := cli export handlers serving streaming tables
+LINKS := build/links
+
+.PHONY: setup java demo test soak bench lint test-next
+.DELETE_ON_ERROR:
+
+setup: $(VENV)/.installed java
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+# TorchRec asks for FBGEMM's CUDA build, which overwrites the CPU build: hence --no-deps.
+$(VENV)/.pinned: $(wildcard requirements/*.txt) | $(BIN)/python
+	$(BIN)/pip install --quiet -r requirements/dev.txt torch==$(TORCH) $(FBGEMM)==$(TORCHREC) 'triton==$(TRITON).*'
+	$(BIN)/pip install --quiet --no-deps torchrec==$(TORCHREC)
+	touch $@
+
+$(VENV)/.installed: | $(VENV)/.pinned
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+java: | $(BIN)/python
+	@scripts/ensure-java $(VENV)
+
+demo: setup
+	$(BIN)/tierserve demo $(ARGS)
+
+test: setup
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+soak: setup
+	$(BIN)/pytest -m soak --timeout 3600 $(ARGS)
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test-next:
+	$(MAKE) test VENV=.venv-next TORCH=2.14.1 TORCHREC=1.9.0 TRITON=3.8
+
+# The folders install under one name, which mypy and import-linter can follow only through links.
+lint: $(VENV)/.installed
+	@mkdir -p $(LINKS)/tierserve && touch $(LINKS)/tierserve/__init__.py
+	@for package in $(PACKAGES); do ln -sfn ../../../$$package $(LINKS)/tierserve/$$package; done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=$(LINKS) $(BIN)/mypy -p tierserve
+	PYTHONPATH=$(LINKS) $(BIN)/lint-imports --no-logo

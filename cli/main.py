@@ -1,0 +1,41 @@
+"""The command's entry point: it lists the commands, and shows warnings and errors as plain text."""
+
+import logging
+import sys
+
+import typer
+
+from tierserve.tables.errors import TierserveError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+@app.callback()
+def _root() -> None:
+    """Serve recommendation models whose embedding tables span GPU, RAM and SSD, and update them live."""
+
+
+# One line a command, in the order of `tierserve --help`.
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters escaped, so that a file's name can't drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"{record.levelname.lower()}: {printable(self.format(record))}", file=sys.stderr)
+
+
+def main() -> None:
+    logger = logging.getLogger("tierserve")
+    logger.addHandler(_Warnings(logging.WARNING))
+    logger.propagate = False  # libraries add root handlers, which would print each warning again
+    try:
+        app(prog_name="tierserve")
+    except TierserveError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)
