@@ -1,0 +1,102 @@
+"""JSON from anyone: its size is checked before it becomes Python objects, and integers stay exact."""
+
+import codecs
+import json
+import re
+from collections import Counter
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from tierserve.serving.messages import MAX_NESTING
+from tierserve.tables.errors import LimitError, RequestError, shown
+
+MAX_CONTAINERS = 4_000_000  # two bytes of JSON can cost a worker 60 of memory
+
+T = TypeVar("T")
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}":'))
+_STRING = re.compile(rb'"[^"]*"')
+_STEPS = bytes.maketrans(b'[{]}:"', b"\x01\x01\xff\xff\x00\x00")  # as int8: +1, -1, 0
+
+
+def loads(text: bytes) -> Any:
+    """Any JSON value. Raises RequestError unless `text` has exactly one meaning."""
+    text = _as_utf8(text)
+    structure = _checked_structure(text)
+    value = _decode(text, Any)
+    if _count_keys(value) != structure.count(b":"):
+        json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=str)
+    return value
+
+
+def loads_as(text: bytes, kind: type[T]) -> T:
+    _checked_structure(text)
+    value: T = _decode(text, kind)
+    return value
+
+
+def _as_utf8(text: bytes) -> bytes:
+    encoding = json.detect_encoding(text)
+    if encoding == "utf-8":
+        return text
+    try:
+        return codecs.decode(text, encoding).encode()
+    except UnicodeError:
+        raise RequestError("This is not JSON text. Send JSON in UTF-8.") from None
+
+
+def _checked_structure(text: bytes) -> bytes:
+    """The brackets and colons outside strings."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Dropping adjacent quotes leaves the regular expression only the strings that hold brackets.
+    structure = _STRING.sub(b"", text.translate(None, _NOT_STRUCTURE).replace(b'""', b""))
+    containers = structure.count(b"[") + structure.count(b"{")
+    if containers > MAX_CONTAINERS:
+        raise LimitError(
+            f"The JSON holds {containers:,} lists and objects; the limit is {MAX_CONTAINERS:,}. "
+            'Send fewer examples, or features as {"values", "lengths"}.'
+        )
+    if containers > MAX_NESTING:
+        steps = np.frombuffer(structure.translate(_STEPS), np.int8)
+        if steps.cumsum(dtype=np.int32).max() > MAX_NESTING:
+            raise LimitError(f"The JSON is nested too deeply; the limit is {MAX_NESTING} levels.")
+    return structure
+
+
+def _decode(text: bytes, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except UnicodeError:
+        raise RequestError("The JSON is not valid UTF-8. Save or send it as UTF-8.") from None
+    except msgspec.ValidationError as error:
+        raise RequestError(f"The JSON has a wrong value: {error}.") from None
+    except msgspec.DecodeError as error:
+        raise RequestError(f"This is not valid JSON: {_explained(text, str(error))}") from None
+
+
+def _explained(text: bytes, reason: str) -> str:
+    reason = reason.removeprefix("JSON is malformed: ")
+    if not (position := re.search(r"\(byte (\d+)\)", reason)):
+        return f"{reason}."
+    start = max(int(position[1]) - 15, 0)
+    near = text[start : start + 30].decode(errors="replace")
+    hint = " JSON has no NaN or Infinity: send finite numbers." if re.search("NaN|Infinity", near) else ""
+    return f"{reason}, near {shown(near)}.{hint}"
+
+
+def _count_keys(value: Any) -> int:
+    """Judges a list by its first item, so it can count too few, which only costs a second look."""
+    if type(value) is dict:
+        return len(value) + sum(map(_count_keys, value.values()))
+    if type(value) is list and value and type(value[0]) is dict:
+        return sum(map(_count_keys, value))
+    return 0
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise RequestError(f"The key {shown(key)} appears {count} times in one JSON object. Keep one.")
