@@ -5,6 +5,9 @@ import sys
 
 import typer
 
+from tierserve.cli.doctor import doctor
+from tierserve.cli.serve import serve
+from tierserve.cli.text import printable
 from tierserve.tables.errors import TierserveError
 
 app = typer.Typer(
@@ -18,11 +21,8 @@ def _root() -> None:
 
 
 # One line a command, in the order of `tierserve --help`.
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that a file's name can't drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+app.command()(serve)
+app.command()(doctor)
 
 
 class _Warnings(logging.Handler):

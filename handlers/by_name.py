@@ -1,0 +1,12 @@
+"""The handler that a model folder names, so that one folder or .mar serves as both NAME and NAME-write."""
+
+from tierserve.handlers import predict, write
+from tierserve.handlers.worker import Endpoint, Handler, Options
+from tierserve.serving.launcher.archive import WRITE_SUFFIX
+
+
+def open_endpoint(options: Options) -> Endpoint:
+    return (write if options.name.endswith(WRITE_SUFFIX) else predict).open_endpoint(options)
+
+
+handle = Handler(open_endpoint)
