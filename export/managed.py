@@ -73,7 +73,7 @@ def _hashzch(module: Any, state: Mapping[str, Stored]) -> IdMap:
     if buckets != len(segments) - 1 or segments[-1] != identities.shape[0]:
         raise ExportError(
             f"{identities.name} has {identities.shape[0]} slots in {buckets} buckets, but the model has "
-            f"{segments[-1]} in {len(segments) - 1}. Build it unsharded, with the training's total_num_buckets."
+            f"{segments[-1]} in {len(segments) - 1}. Build it unsharded, with total_num_buckets as trained."
         )
     reserved, drops = max(module.get_reserved_slots_per_bucket(), 0), module._disable_fallback
     divides = module.input_mapper._inference_dispatch_div_train_world_size

@@ -101,7 +101,7 @@ def _unwrapped(name: str) -> str:
 
 def _mismatch(match: _Match, saved: Shapes, wanted: Shapes) -> ExportError:
     unused = saved.keys() - set(match.keys.values())
-    problems = []
+    problems: list[str] = []
     for name, shape in wanted.items():
         key = match.keys.get(name)
         if key is None:

@@ -34,7 +34,7 @@ class TensorRecord(torch.Tensor):
     """A pickled tensor subclass that only wraps others."""
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
 
 
@@ -71,8 +71,7 @@ _RECORDS = (
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 )
-STAND_INS: dict[str, Any] = {
-    **dict.fromkeys(_RECORDS, Record),
+_TENSORS: dict[str, Any] = {
     _SHARD + "sharded_tensor.api.ShardedTensor": ShardedRecord,
     "torchrec.distributed.shards_wrapper.LocalShardsWrapper": TensorRecord,
 }
@@ -87,7 +86,7 @@ def _nested_class(owner: object, name: str) -> type[Record]:
 
 class _FullUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return STAND_INS.get(f"{module}.{name}") or super().find_class(module, name)
+        return _TENSORS.get(f"{module}.{name}") or super().find_class(module, name)
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -134,7 +133,7 @@ def _quiet_meshes() -> Iterator[None]:
 @contextmanager
 def _stand_ins_allowed() -> Iterator[None]:
     """torch's allowlist has no order, so real classes of the same names leave it meanwhile."""
-    ours = STAND_INS | {"builtins.getattr": _nested_class}
+    ours = dict.fromkeys(_RECORDS, Record) | _TENSORS | {"builtins.getattr": _nested_class}
     before = serialization.get_safe_globals()
     others = [entry for entry in before if _allowed_name(entry) not in ours]
     serialization.clear_safe_globals()
@@ -155,9 +154,10 @@ def _refusing(path: Path) -> Iterator[None]:
     try:
         yield
     except pickle.UnpicklingError as error:
-        if not (found := re.search(r"GLOBAL \S+|(?<=WeightsUnpickler error:)\s*.+", str(error))):
+        found = re.search(r"GLOBAL (\S+)", str(error)) or re.search(r"Unpickler error:\s*(.+)", str(error))
+        if not found:
             raise
         raise ExportError(
-            f"{path} needs full unpickling ({shown(found[0].strip(), 160)}), which can run any code. "
+            f"{path} needs full unpickling ({shown(found[1], 160)}), which can run any code. "
             "If you trust the file, pass --allow-pickle (allow_pickle=True)."
         ) from None

@@ -55,7 +55,7 @@ def _read_legacy(path: Path, allow_pickle: bool) -> Parts:
 
 
 def _read_safetensors(path: Path, allow_pickle: bool) -> Parts:
-    safe_open(path, "numpy")  # type: ignore[no-untyped-call]  # checks every offset and size
+    safe_open(path, "numpy")  # checks every offset and size
     data = map_file(path)
     base = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(bytes(data[8:base]))
@@ -81,13 +81,13 @@ def _read_distributed(path: Path, allow_pickle: bool) -> Parts:
     }
     mapped = cache(map_file)
 
-    def view(key: str, offsets: tuple[int, ...]) -> torch.Tensor:
+    def view(key: str, offsets: tuple[int, ...], sizes: tuple[int, ...]) -> torch.Tensor:
         with reading(path):
             place = places[key, offsets]
             file = _beside(path, place.relative_path)
         if not file.exists():
-            start = f", from row {offsets[0]}" if offsets else ""
-            raise ExportError(f"{file} is missing. It holds {key}{start}. Copy every rank's files there.")
+            rows = f"rows {offsets[0]} to {offsets[0] + sizes[0] - 1} of " if offsets else ""
+            raise ExportError(f"{file} is missing. It holds {rows}{key}. Copy every rank's files there.")
         if getattr(place, "transform_descriptors", None):
             raise ExportError(f"{file} is compressed or encrypted. Save it without stream extensions.")
         with reading(file):
@@ -97,7 +97,9 @@ def _read_distributed(path: Path, allow_pickle: bool) -> Parts:
     for key, entry in metadata.state_dict_metadata.items():
         if hasattr(entry, "chunks"):
             boxes = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks]
-            blocks = [Block(at, sizes, partial(view, key, at)) for at, sizes in boxes if all(sizes)]
+            # A rank's empty shard may share its offsets, and so its place, with a real one.
+            boxes = [box for box in boxes if all(box[1])] or boxes[:1]
+            blocks = [Block(at, sizes, partial(view, key, at, sizes)) for at, sizes in boxes]
             yield key, Part(str(path), tuple(entry.size), blocks)
 
 

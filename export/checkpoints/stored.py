@@ -110,7 +110,7 @@ def assemble(name: str, parts: Sequence[Part], is_buffer: bool) -> Stored:
             if kept is not placed and not may_differ and not _same_bits(kept.values, placed.values):
                 raise _mixed(name, kept.origin, part.origin)
     filled = [block for block in blocks.values() if block.values.numel()]
-    if first.shape and math.prod(first.shape):
+    if first.shape and all(first.shape):
         _check_covered(name, first.shape, filled)
     dtype = next((block.values.dtype for block in filled or blocks.values()), torch.float32)
     for placed in filled:
@@ -160,7 +160,7 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
         return a.dtype == b.dtype
     a, b = torch.atleast_1d(a), torch.atleast_1d(b)
     rows = max(1, COMPARED_VALUES // a[0].numel())
-    pairs = zip(a.split(rows), b.split(rows), strict=True)  # type: ignore[no-untyped-call]
+    pairs = zip(a.split(rows), b.split(rows), strict=True)
     return all(torch.equal(_bytes(x), _bytes(y)) for x, y in pairs)
 
 

@@ -100,7 +100,7 @@ def trained_and_unseen_ids():
 
 @cache
 def trained(base: Path) -> Path:
-    """Train once for all tests. The folder holds `mixed/` and `raw/`, as `_save` leaves them, and `mesh/`."""
+    """Train once for all tests. It holds `mixed/`, `dtensors/` and `raw/` (see `_save`), and `mesh/`."""
     folder = base / "sharded"
     spawn_ranks(_train_all, folder)
     return folder
@@ -121,8 +121,8 @@ def _train_mixed(rank, folder, dtensors):
         "columns": plans.column_wise(ranks=[1, 0]),
         "copies": plans.data_parallel(),
     }
-    sharder = EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.1, "output_dtensor": dtensors})
-    model = _shard(Mixed(), plan, sharder)
+    sharder = EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.1})
+    model = _shard(Mixed(), plan, sharder, dtensors)
     optimizer = _train(model, one_id_a_bag({name: ids.roll(rank) for name, ids in every_row().items()}))
     batch = one_id_a_bag(every_row())
     with torch.no_grad():
@@ -141,12 +141,11 @@ def _train_raw(rank, folder):
         _save(rank, folder, model, optimizer, {**served, "output": model(batch)})
 
 
-def _shard(model, plan, sharder):
+def _shard(model, plan, sharder, dtensors=False):
     tables = plans.construct_module_sharding_plan(
         model.sparse, plan, sharder=sharder, local_size=2, world_size=2, device_type="cpu"
     )
-    env = ShardingEnv.from_process_group(dist.group.WORLD)
-    env.device_mesh = init_device_mesh("cpu", (2,))
+    env = ShardingEnv(2, dist.get_rank(), dist.group.WORLD, output_dtensor=dtensors)
     return DistributedModelParallel(model, env, CPU, ShardingPlan({"sparse": tables}), [sharder])
 
 
