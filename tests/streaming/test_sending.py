@@ -1,0 +1,151 @@
+"""Intervals, outages, limits and errors."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.streaming import Mirror, delivered
+from tierserve.streaming import Streamer, outbox
+from tierserve.streaming import streamer as streamer_module
+from tierserve.tables.errors import RequestError, TierserveError, UnavailableError
+
+ROW_BYTES = 4 * 4 + 16
+
+
+@pytest.fixture
+def model():
+    return nn.ModuleDict({"users": nn.Embedding(500, 4), "films": nn.Embedding(500, 4)})
+
+
+def train(model, streamer, ids, table="users"):
+    model.zero_grad()
+    model[table](torch.tensor(ids)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    streamer.step()
+
+
+def test_every_few_steps_sends_each_row_once(model):
+    mirror = Mirror.of(model)
+    with Streamer(model, mirror, every_steps=3) as streamer:
+        for step, expected in enumerate([(0, 2), (0, 3), (4, 0), (4, 2)], 1):
+            train(model, streamer, [0, step])
+            delivered(streamer)
+            assert (streamer.rows_sent, streamer.rows_pending) == expected
+            assert (streamer.lag_s > 0) == (streamer.rows_pending > 0)
+        assert streamer.flush() == 2
+    assert mirror.sent("users") == [0, 1, 2, 3, 0, 4]
+
+
+def test_every_few_seconds(model, monkeypatch):
+    class Clock:
+        now = 100.0
+
+        def monotonic(self):
+            return self.now
+
+    monkeypatch.setattr(streamer_module, "time", clock := Clock())
+    with Streamer(model, Mirror.of(model), every_s=10) as streamer:
+        for row, (clock.now, sent) in enumerate([(105, 0), (110, 2), (119, 2), (121, 4)]):
+            train(model, streamer, [row])
+            delivered(streamer)
+            assert streamer.rows_sent == sent
+
+
+def test_during_an_outage_training_goes_on_and_ids_coalesce(model, caplog):
+    mirror = Mirror.of(model)
+    mirror.up = False
+    with Streamer(model, mirror, timeout_s=0.2) as streamer:
+        for step in range(100):
+            train(model, streamer, [step % 10])
+        assert (streamer.rows_sent, streamer.rows_pending) == (0, 12)  # two requests, and ten ids
+        with pytest.raises(UnavailableError, match=r"nothing for 0\.2 s .*mirror is down"):
+            streamer.flush()
+        assert streamer.lag_s > 0.2
+        assert len(set(mirror.attempts)) == 1
+        mirror.up = True
+        delivered(streamer)
+    assert mirror.sent("users") == [0, 1, *range(10)]
+    assert mirror.holds("users", model.users.weight)
+    assert (streamer.rows_sent, streamer.rows_pending, streamer.lag_s) == (12, 0, 0)
+    assert caplog.text.count("training goes on") == 1
+
+
+def test_a_lost_answer_is_retried_under_the_same_id(model):
+    mirror = Mirror.of(model)
+    mirror.answers_to_lose = 2
+    with Streamer(model, mirror) as streamer:
+        train(model, streamer, [1, 2])
+    assert len(mirror.attempts) == 3
+    assert (mirror.sent("users"), streamer.rows_sent) == ([1, 2], 2)
+
+
+def test_a_resync_keeps_within_the_buffer_and_the_request_limit(model, monkeypatch):
+    monkeypatch.setattr(outbox, "REQUEST_BYTES", 30 * ROW_BYTES)
+    mirror = Mirror.of(model)
+    mirror.up = False
+    nn.init.normal_(model.users.weight)
+    with Streamer(model, mirror, buffer_bytes=100 * ROW_BYTES) as streamer:
+        streamer.resync()
+        for _ in range(20):
+            streamer.step()
+        assert [request.rows for request in streamer._outbox.waiting()] == [30, 30, 30, 10]
+        assert streamer.rows_pending == 1000
+        mirror.up = True
+    assert max(sum(len(change["ids"]) for change in upsert) for upsert in mirror.applied.values()) == 30
+    assert sorted(mirror.sent("users")) == sorted(mirror.sent("films")) == list(range(500))
+    assert mirror.holds("users", model.users.weight)
+
+
+def test_a_busy_table_starves_no_other(model):
+    mirror = Mirror.of(model)
+    with Streamer(model, mirror, buffer_bytes=10 * ROW_BYTES) as streamer:
+        train(model, streamer, range(500))
+        delivered(streamer)
+        train(model, streamer, [3], "films")
+        delivered(streamer)
+        assert mirror.sent("films") == [3]
+
+
+@pytest.mark.parametrize("error", [RequestError("The row is not finite."), KeyError("not finite")])
+def test_a_failed_write_is_raised_in_the_training_loop(model, error):
+    def refuse(**_):
+        raise error
+
+    mirror = Mirror.of(model)
+    mirror.apply = refuse
+    streamer = Streamer(model, mirror)
+    train(model, streamer, [1])
+    for call in streamer.flush, streamer.step:
+        with pytest.raises(TierserveError, match="not finite"):
+            call()
+    assert streamer.rows_pending == 1
+    streamer.close()
+
+
+def test_leaving_on_an_exception_waits_for_nothing_and_leaves_no_thread(model):
+    mirror, threads = Mirror.of(model), set(threading.enumerate())
+    mirror.up = False
+    with pytest.raises(ZeroDivisionError), Streamer(model, mirror, timeout_s=1000) as streamer:
+        train(model, streamer, [1])
+        assert mirror.was_tried.wait(60)
+        raise ZeroDivisionError
+    assert set(threading.enumerate()) <= threads
+    for call in streamer.step, streamer.flush, streamer.resync:
+        with pytest.raises(RequestError, match="closed"):
+            call()
+
+
+@pytest.mark.parametrize("option", ["every_steps", "every_s", "buffer_bytes", "timeout_s"])
+@pytest.mark.parametrize("value", [0, -1, "1", float("nan")])
+def test_bad_options(model, option, value):
+    with pytest.raises(RequestError, match=option):
+        Streamer(model, Mirror.of(model), **{option: value})
+
+
+def test_bad_arguments(model):
+    with pytest.raises(RequestError, match="model being trained first"):
+        Streamer(Mirror.of(model), model)
+    with pytest.raises(RequestError, match="Client or a Predictor"):
+        Streamer(model, "model_store/movies")

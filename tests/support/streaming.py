@@ -1,0 +1,118 @@
+"""Training loops for the Streamer's tests, and two judges: a fresh export, and a target that records."""
+
+import threading
+
+import numpy as np
+import torch
+from torch import nn
+
+from tierserve.tables.errors import UnavailableError
+
+
+class Mirror:
+    """A target that keeps float rows and each request, and fails when told to."""
+
+    def __init__(self, weights, keys=None):
+        """`weights` maps state-dict keys to starting rows. A table is named after its module."""
+        self.rows, self.tables = {}, {}
+        for key, weight in weights.items():
+            name = key.removesuffix(".weight").split(".embedding_bags.")[-1]
+            self.rows[name] = weight.detach().float().numpy().copy()
+            rows, dim = weight.shape
+            self.tables[name] = {"rows": rows, "dim": dim, "weight": key, "writable": True, "keys": keys}
+        self.owners = {}
+        self.attempts, self.applied = [], {}
+        self.up = True
+        self.answers_to_lose = 0
+        self.was_tried = threading.Event()
+
+    @classmethod
+    def of(cls, model, keys=None):
+        tables = (nn.Embedding, nn.EmbeddingBag)
+        modules = model.named_modules()
+        return cls({f"{path}.weight": m.weight for path, m in modules if isinstance(m, tables)}, keys)
+
+    def describe(self):
+        return {"export": "first", "tables": self.tables}
+
+    def apply(self, upsert, id, export):
+        self.attempts.append(id)
+        self.was_tried.set()
+        if not self.up:
+            raise UnavailableError("The mirror is down.")
+        if id not in self.applied:
+            self.applied[id] = upsert
+            for change in upsert:
+                assert change["values"].dtype == np.float32
+                self.rows[change["table"]][change.get("slots", change.get("ids"))] = change["values"]
+                if "slots" in change and "ids" in change:
+                    self.owners.update(zip(change["slots"].tolist(), change["ids"].tolist(), strict=True))
+        if self.answers_to_lose:
+            self.answers_to_lose -= 1
+            raise UnavailableError("The answer was lost.")
+        return len(self.applied)
+
+    def sent(self, table):
+        """Every row number that was written, with repeats."""
+        changes = [
+            change for upsert in self.applied.values() for change in upsert if change["table"] == table
+        ]
+        return [row for change in changes for row in change.get("slots", change.get("ids")).tolist()]
+
+    def holds(self, table, weight):
+        return np.array_equal(self.rows[table], weight.detach().float().numpy())
+
+
+def delivered(streamer):
+    """Wait for the rows already read. Unlike `flush`, it reads no more, so it hides no mistake of `step`."""
+    streamer._outbox.drain(60)
+
+
+def in_order(look_up, finish, batches, optimizer, after_step):
+    for batch in batches:
+        optimizer.zero_grad()
+        finish(look_up(batch)).backward()
+        optimizer.step()
+        after_step()
+
+
+def prefetching(look_up, finish, batches, optimizer, after_step):
+    """As TorchRec's semi-synchronous pipeline: the next lookup comes before this batch's backward pass."""
+    ahead = look_up(batches[0])
+    for following in [*batches[1:], None]:
+        optimizer.zero_grad()
+        loss = finish(ahead)
+        ahead = None if following is None else look_up(following)
+        loss.backward()
+        optimizer.step()
+        after_step()
+
+
+def accumulating(look_up, finish, batches, optimizer, after_step):
+    """The optimizer steps once in three batches, and the Streamer after each."""
+    optimizer.zero_grad()
+    for count, batch in enumerate(batches, 1):
+        finish(look_up(batch)).backward()
+        if count % 3 == 0 or count == len(batches):
+            optimizer.step()
+            optimizer.zero_grad()
+        after_step()
+
+
+LOOPS = [in_order, prefetching, accumulating]
+
+
+def served_rows(target, raw_ids=None):
+    """Each table's rows as bytes: those of `raw_ids[name]`, else all of them."""
+    tables = target.describe()["tables"]
+    ids = {name: np.arange(table["rows"]) for name, table in tables.items()} | (raw_ids or {})
+    return {name: target.read(name, ids[name]).tobytes() for name in tables}
+
+
+def differing(rows, others):
+    return {name for name in rows.keys() | others.keys() if rows.get(name) != others.get(name)}
+
+
+def one_or_two_a_bag(ids):
+    """Lengths that cut `ids` into bags of two, none and one."""
+    return torch.tensor([2, 0, 1] * (len(ids) // 3), dtype=torch.int32)
