@@ -6,7 +6,9 @@ from tierserve.serving.launcher.archive import WRITE_SUFFIX
 
 
 def open_endpoint(options: Options) -> Endpoint:
-    return (write if options.name.endswith(WRITE_SUFFIX) else predict).open_endpoint(options)
+    if options.name.endswith(WRITE_SUFFIX):
+        return write.open_endpoint(options)
+    return predict.open_endpoint(options)
 
 
 handle = Handler(open_endpoint)
