@@ -16,6 +16,10 @@ class RequestError(TierserveError):
     status = 400
 
 
+class UnknownIdError(RequestError):
+    """A table has no row for an id, and was exported to refuse such ids."""
+
+
 class AuthError(RequestError):
     """A key is missing or wrong."""
 

@@ -1,0 +1,116 @@
+"""A hash index from row keys to int64 values, in one flat array so that it can be mapped.
+
+The array is [entries, slots, filter..., (key + 1, value)...]. The filter has 8 bits a slot: it
+is small enough to stay in the processor's cache, and answers for most keys that are absent.
+"""
+
+import numpy as np
+
+from tierserve.tables.formats import Ints
+from tierserve.tables.kernels.native import address_of, kernel, mix, prefetch
+
+
+@kernel
+def new_index(entries: int) -> Ints:
+    slots = 8
+    while slots < 2 * entries:
+        slots *= 2
+    index = np.zeros(index_words(slots), np.int64)
+    index[1] = slots
+    return index
+
+
+@kernel
+def index_words(slots: int) -> int:
+    return 2 + slots // 8 + 2 * slots
+
+
+@kernel
+def _filter_bit(index: Ints, hashed: int) -> int:
+    return int(hashed & (8 * index[1] - 1))
+
+
+@kernel
+def _pair(index: Ints, slot: int) -> int:
+    return int(2 + (index[1] >> 3) + 2 * (slot & (index[1] - 1)))
+
+
+@kernel
+def may_hold(index: Ints, hashed: int) -> int:
+    bit = _filter_bit(index, hashed)
+    return int((index[2 + (bit >> 6)] >> (bit & 63)) & 1)
+
+
+@kernel
+def prefetch_slot(index: Ints, hashed: int) -> None:
+    prefetch(address_of(index) + 8 * _pair(index, hashed >> 3))
+
+
+@kernel
+def _probe(index: Ints, key: int, hashed: int) -> int:
+    slot = hashed >> 3
+    at = _pair(index, slot)
+    while index[at] != 0 and index[at] != key + 1:
+        slot += 1
+        at = _pair(index, slot)
+    return at
+
+
+@kernel
+def find(index: Ints, key: int) -> int:
+    """Where in the array the key's value is, or 0."""
+    hashed = mix(key)
+    if not may_hold(index, hashed):
+        return 0
+    at = _probe(index, key, hashed)
+    return at + 1 if index[at] else 0
+
+
+@kernel
+def _put(index: Ints, key: int, value: int) -> None:
+    hashed = mix(key)
+    at, bit = _probe(index, key, hashed), _filter_bit(index, hashed)
+    index[0] += index[at] == 0
+    index[at], index[at + 1] = key + 1, value
+    index[2 + (bit >> 6)] |= 1 << (bit & 63)
+
+
+@kernel
+def entries(index: Ints) -> tuple[Ints, Ints]:
+    keys, values = np.empty(index[0], np.int64), np.empty(index[0], np.int64)
+    count = 0
+    for at in range(_pair(index, 0), _pair(index, 0) + 2 * index[1], 2):
+        if index[at]:
+            keys[count], values[count] = index[at] - 1, index[at + 1]
+            count += 1
+    return keys, values
+
+
+@kernel
+def _with_room(index: Ints, more: int) -> Ints:
+    if 2 * (index[0] + more) <= index[1]:
+        return index
+    grown = new_index(index[0] + more)
+    for at in range(_pair(index, 0), len(index), 2):
+        if index[at]:
+            _put(grown, index[at] - 1, index[at + 1])
+    return grown
+
+
+@kernel
+def put(index: Ints, key: int, value: int) -> Ints:
+    """Returns the index, which is a new array when it had to grow."""
+    index = _with_room(index, 1)
+    _put(index, key, value)
+    return index
+
+
+@kernel
+def put_all(index: Ints, keys: Ints, values: Ints) -> Ints:
+    """As `put` for each key in turn, so the last value of a repeated key wins."""
+    index = _with_room(index, len(keys))
+    for i in range(len(keys)):
+        if i + 8 < len(keys):
+            prefetch_slot(index, mix(keys[i + 8]))
+        _put(index, keys[i], values[i])
+    return index

@@ -1,0 +1,80 @@
+"""From a row's number to its bytes: a live update if it has one, else its file."""
+
+import numpy as np
+
+from tierserve.tables.formats import Bytes, Ints
+from tierserve.tables.kernels.index import find, may_hold, prefetch_slot
+from tierserve.tables.kernels.native import address_of, copy_bytes, kernel, mix
+from tierserve.tables.kernels.records import Layout, Records
+
+_AHEAD = 12
+
+
+@kernel
+def file_of(part: Records, row: int) -> int:
+    """The inverse of `bucket_start`."""
+    if part["files"] == 1:
+        return int(part["first_file"])
+    within = np.uint64((row + 1) * part["files"] - 1) // np.uint64(part["rows"])
+    return int(part["first_file"] + np.int64(within))
+
+
+@kernel
+def address_of_row(files: Records, tail: Ints, delta: Ints, part: Records, row: int) -> int:
+    at = find(tail, part["first_key"] + row)
+    if at:
+        return int(tail[at])
+    at = find(delta, part["first_key"] + row)
+    if at:
+        return int(address_of(delta) + delta[at])
+    return int(files[file_of(part, row)]["origin"] + row * part["row_bytes"])
+
+
+@kernel
+def apply_updates(index: Ints, base: int, first_key: int, rows: Ints, addresses: Ints) -> None:
+    """Point each row that `index` holds at its update. Two passes, so that probes can be prefetched."""
+    if index[0] == 0:
+        return
+    likely, count = np.empty(len(rows), np.int64), 0
+    for i in range(len(rows)):
+        likely[count] = i
+        count += may_hold(index, mix(first_key + rows[i])) & (rows[i] >= 0)
+    for n in range(-_AHEAD, count):
+        if n + _AHEAD < count:
+            prefetch_slot(index, mix(first_key + rows[likely[n + _AHEAD]]))
+        if n >= 0:
+            at = find(index, first_key + rows[likely[n]])
+            if at:
+                addresses[likely[n]] = base + index[at]
+
+
+@kernel
+def gather(addresses: Ints, row_bytes: int) -> Bytes:
+    rows = np.empty((len(addresses), row_bytes), np.uint8)
+    for i in range(len(addresses)):
+        copy_bytes(address_of(rows) + i * row_bytes, addresses[i], row_bytes)
+    return rows
+
+
+@kernel
+def read_rows(layout: Layout, part_number: int, rows: Ints) -> Bytes:
+    """Stored rows as they are now, through the mappings, whatever their tier."""
+    part = layout.parts[part_number]
+    addresses = np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        addresses[i] = address_of_row(layout.files, layout.tail, layout.delta, part, rows[i])
+    return gather(addresses, part["row_bytes"])
+
+
+@kernel
+def row_offsets(parts: Records, keys: Ints) -> Ints:
+    """Where each key's row starts when the rows lie end to end."""
+    offsets, offset, p = np.empty(len(keys), np.int64), 0, 0
+    for i in range(len(keys)):
+        while not 0 <= keys[i] - parts[p]["first_key"] < parts[p]["rows"]:
+            p += 1 if keys[i] > parts[p]["first_key"] else -1
+            if not 0 <= p < len(parts):
+                raise IndexError("a key outside every table")
+        offsets[i] = offset
+        offset += parts[p]["row_bytes"]
+    return offsets

@@ -1,0 +1,121 @@
+"""What a table is: its rows, id map and shards, and the lookups that read it."""
+
+from typing import Literal
+
+import msgspec
+
+from tierserve.tables.formats import FORMATS, RowFormat
+
+Missing = Literal["error", "zeros", "modulo", "trained"]
+Pooling = Literal["sum", "mean", "none"]
+
+
+def bucket_start(bucket: int, buckets: int, rows: int) -> int:
+    """The first row of one of `buckets` ranges that differ by at most a row."""
+    return bucket * rows // buckets
+
+
+class Spec(msgspec.Struct, frozen=True):
+    """The base of the records that are stored as JSON."""
+
+
+class Blob(Spec):
+    """A file that never changes. Its name is its checksum and a suffix."""
+
+    name: str
+    size: int
+
+
+class Part(Spec):
+    """Rows at a fixed stride, cut into one file for each bucket of the export."""
+
+    rows: int
+    row_bytes: int
+    files: tuple[Blob, ...]
+
+    def file_start(self, file: int) -> int:
+        return bucket_start(file, len(self.files), self.rows)
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.row_bytes
+
+
+class Shard(Spec):
+    """Whole buckets on one device: 'cpu', 'ssd' or 'cuda:N'."""
+
+    device: str
+    row_offset: int
+    rows: int
+    bucket_offset: int
+    buckets: int
+
+    @property
+    def device_type(self) -> str:
+        return self.device.partition(":")[0]
+
+    @property
+    def runs_on(self) -> str:
+        """The device that pools this shard's rows."""
+        return self.device if self.device_type == "cuda" else "cpu"
+
+
+class Keys(Spec):
+    """A key-value table's map from any 64-bit id to a row."""
+
+    rule: Literal["exact", "mch", "hashzch"]  # how training treated an id that it hadn't seen
+    params: tuple[int, ...]  # of that rule
+    cells: Part
+
+
+class Table(Spec):
+    name: str
+    weight: str  # its key in the trained model's state dict
+    features: tuple[str, ...]
+    dim: int
+    dtype: str
+    trained_rows: int  # a key-value table stores spare rows after these
+    data: Part
+    shards: tuple[Shard, ...] = ()
+    keys: Keys | None = None
+    missing: Missing = "error"  # what an id without a row gives
+    read_only: str | None = None  # why it refuses writes, if it does
+    hot_rows: Blob | None = None  # int64 rows that warm the SSD cache
+
+    @property
+    def format(self) -> RowFormat:
+        return FORMATS[self.dtype]
+
+    @property
+    def buckets(self) -> int:
+        return sum(shard.buckets for shard in self.shards)
+
+    @property
+    def reserved_rows(self) -> int:
+        """Rows that only the trainer assigns: its id map, not ours, decides who owns them."""
+        return self.trained_rows if self.keys and self.keys.rule != "exact" else 0
+
+    def bytes_on(self, device_type: str) -> int:
+        return sum(s.rows for s in self.shards if s.device_type == device_type) * self.data.row_bytes
+
+
+class Lookup(Spec):
+    """One feature's read of one table."""
+
+    table: str
+    feature: str  # what errors call the ids
+    pooling: Pooling
+    weighted: bool = False
+    padding_id: int | None = None  # left out of its bag, and of a mean's count
+    shards: tuple[Shard, ...] = ()  # the ones that it pools; other ids add nothing to its result
+    kernel: Literal["tbe", "ssd"] = "tbe"  # 'ssd' reads its SSD shards directly, through the row cache
+
+
+def parts_of(tables: tuple[Table, ...]) -> list[Part]:
+    """Every table's rows, then every id map. The update log numbers rows in this order."""
+    return [table.data for table in tables] + [table.keys.cells for table in tables if table.keys]
+
+
+def blobs_of(tables: tuple[Table, ...]) -> list[Blob]:
+    hot = [table.hot_rows for table in tables if table.hot_rows]
+    return [blob for part in parts_of(tables) for blob in part.files] + hot

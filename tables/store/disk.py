@@ -1,0 +1,75 @@
+"""Every change to the disk passes through here, so that tests can cut the power at any step."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+Buffer = Any  # bytes, or a contiguous NumPy array
+
+
+class Disk:
+    def open(self, path: Path) -> int:
+        """For writing; an empty file is made if there is none."""
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+
+    def write(self, fd: int, offset: int, data: Buffer) -> None:
+        rest = memoryview(data)
+        rest = rest.cast("B") if rest.nbytes else memoryview(b"")
+        while rest:
+            written = os.pwrite(fd, rest, offset)
+            offset, rest = offset + written, rest[written:]
+
+    def truncate(self, fd: int, size: int) -> None:
+        os.ftruncate(fd, size)
+
+    def sync(self, fd: int) -> None:
+        os.fdatasync(fd)
+
+    def rename(self, source: Path, target: Path) -> None:
+        source.replace(target)
+
+    def remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+    def mkdir(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+
+    def sync_folder(self, folder: Path) -> None:
+        """Make the names in a folder durable."""
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+    # The rest is built from the steps above.
+
+    def make_folder(self, folder: Path) -> None:
+        if not folder.parent.is_dir():
+            self.make_folder(folder.parent)
+        self.mkdir(folder)
+        self.sync_folder(folder.parent)
+
+    def write_file(self, path: Path, chunks: Iterable[Buffer]) -> int:
+        """Write and sync a whole file, or leave none. Returns its size."""
+        self.remove(path)
+        fd, size = self.open(path), 0
+        try:
+            for chunk in chunks:
+                self.write(fd, size, chunk)
+                size += memoryview(chunk).nbytes
+            self.sync(fd)
+        except BaseException:
+            self.remove(path)
+            raise
+        finally:
+            os.close(fd)
+        return size
+
+    def replace_file(self, path: Path, data: bytes) -> None:
+        """Afterwards, even after a crash, the file holds the old bytes or the new."""
+        draft = path.with_name(path.name + ".tmp")
+        self.write_file(draft, [data])
+        self.rename(draft, path)
+        self.sync_folder(path.parent)

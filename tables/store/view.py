@@ -1,0 +1,161 @@
+"""One reader's picture of an export's rows: a snapshot, and the log after it. It takes no lock."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+
+from tierserve.tables.errors import FolderError
+from tierserve.tables.fallback import HASHZCH, MCH
+from tierserve.tables.formats import Ints
+from tierserve.tables.kernels import records
+from tierserve.tables.kernels.index import index_words, new_index, put_all
+from tierserve.tables.kernels.locate import row_offsets
+from tierserve.tables.kernels.records import Layout
+from tierserve.tables.spec import Table, parts_of
+from tierserve.tables.store.blobs import Blobs
+from tierserve.tables.store.files import Mapping, RowFiles
+from tierserve.tables.store.log import LogReader, Record
+from tierserve.tables.store.state import LATEST, Head, HeadReader, Snapshot, Updates
+
+log = logging.getLogger("tierserve")
+_RULES = {"exact": 0, "mch": MCH, "hashzch": HASHZCH}
+
+
+class View:
+    """Empty until `open` or `open_at`."""
+
+    def __init__(self, tables: tuple[Table, ...], exported: Blobs, updates: Updates) -> None:
+        self.tables, self.updates = tables, updates
+        self.numbers = {table.name: number for number, table in enumerate(tables)}
+        self.files = RowFiles(tables, exported, updates.blobs)
+        self.layout = _fixed_layout(tables)
+        self.version = 0  # rises across exports, so it can be ahead of this export's log
+        self.time = 0.0  # of the latest write
+        self.head = Head()
+        self._heads = HeadReader(updates.state)
+
+    def table(self, name: str) -> Table:
+        return self.tables[self.numbers[name]]
+
+    def open(self) -> "View":
+        """Recover the latest version. Only the log knows it: the head may be stale after a power cut."""
+        head = self._heads.read()
+        self._load_latest(LATEST, first=True)
+        if head.export == self.updates.export and self.log.version < head.logged:
+            if self.log.version < head.before:
+                raise self.log.damage()
+            log.warning(
+                "The last frame of %s is torn or damaged, so version %d is dropped.",
+                self.log.path,
+                head.logged,
+            )
+        self._index(np.zeros(0, np.int64), 0)  # so that the first write doesn't wait for the compiler
+        self.head = head
+        self.version = max(self.log.version, head.version, self.updates.version_elsewhere())
+        return self
+
+    def open_at(self, snapshot: Snapshot, version: int) -> "View":
+        """A past version, which the log after `snapshot` must reach."""
+        self._load(snapshot)
+        for record in self.log.read(LATEST):
+            if record.stamp.version > version:
+                break
+            self._add(record)
+        else:
+            if self.log.version < version:
+                raise self.log.damage()
+        return self
+
+    def refresh(self) -> list[Ints] | None:
+        """Catch up with the writer. Returns the keys of the rows that changed, or None for any."""
+        head = self._heads.read()
+        if head is self.head:
+            return []
+        changed: list[Ints] | None = [record.keys.copy() for record in self._follow(head.version)]
+        mine = head.export == self.updates.export
+        if not mine or head.snapshot != self.snapshot.version or self.log.version < head.logged:
+            reached = self.log.version
+            if self.updates.snapshots()[-1] != self.snapshot:
+                self._load_latest(head.version)
+            if self.log.version != reached:
+                changed = None
+        if mine and self.log.version < head.logged:
+            raise self.log.damage()
+        self.head = head
+        # Another export's writes are not in these rows, so its versions are not claimed.
+        self.version = max(self.version, self.log.version, head.version if mine else 0)
+        return changed
+
+    def _load_latest(self, limit: int, first: bool = False) -> None:
+        while True:
+            snapshot = self.updates.snapshots()[-1]
+            try:
+                if first and snapshot.delta:
+                    self.updates.blobs.verify(snapshot.delta)
+                self._load(snapshot)
+                for _ in self._follow(limit):
+                    pass
+                if first:
+                    self.log.check_end()
+            except (FolderError, FileNotFoundError):
+                if self.updates.snapshots()[-1] == snapshot:
+                    raise
+            if self.updates.snapshots()[-1] == snapshot:  # else compaction may have removed files meanwhile
+                return
+
+    def _load(self, snapshot: Snapshot) -> None:
+        mapping, delta = None, new_index(0)
+        if snapshot.delta:
+            mapping = Mapping(self.updates.blobs.path(snapshot.delta), snapshot.delta.size)
+            words = mapping.bytes()[: snapshot.delta.size // 8 * 8].view(np.int64)
+            delta = words[: index_words(int(words[1]))]
+        files = self.files.use(snapshot.rewritten)
+        self.layout = self.layout._replace(files=files, tail=new_index(0), delta=delta)
+        self.snapshot, self.time, self._delta = snapshot, snapshot.time, mapping
+        self.log = LogReader(self.updates.folder, snapshot.version)
+        self.records = 0
+
+    def _follow(self, limit: int) -> Iterator[Record]:
+        for record in self.log.read(limit):
+            self._add(record)
+            yield record
+
+    def _add(self, record: Record) -> None:
+        self._index(record.keys, record.rows_address)
+        self.time, self.records = record.stamp.time, self.records + 1
+
+    def _index(self, keys: Ints, rows_address: int) -> None:
+        addresses = rows_address + row_offsets(self.layout.parts, keys)
+        self.layout = self.layout._replace(tail=put_all(self.layout.tail, keys, addresses))
+
+
+def _fixed_layout(tables: tuple[Table, ...]) -> Layout:
+    """All that no write changes."""
+    parts, key, file = [], 0, 0
+    for part in parts_of(tables):
+        parts.append((key, part.rows, part.row_bytes, file, len(part.files)))
+        key, file = key + part.rows, file + len(part.files)
+    entries, cells = [], iter(range(len(tables), len(parts)))
+    shards: list[tuple[int, int]] = []
+    params: list[int] = []
+    for table in tables:
+        keys = table.keys
+        rule = (_RULES[keys.rule], len(params), len(keys.params)) if keys else (0, 0, 0)
+        elsewhere = any(shard.device not in records.TIERS for shard in table.shards)
+        entries.append(
+            (len(shards), elsewhere, next(cells) if keys else -1, records.MISSING[table.missing], *rule)
+        )
+        shards += [
+            (s.row_offset + s.rows, records.TIERS.get(s.device, records.ELSEWHERE)) for s in table.shards
+        ]
+        params += keys.params if keys else ()
+    return Layout(
+        np.array(parts, records.PART),
+        np.array(entries, records.TABLE),
+        np.array(shards, records.SHARD),
+        np.zeros(0, records.FILE),
+        np.array(params, np.int64),
+        new_index(0),
+        new_index(0),
+    )
