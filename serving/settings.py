@@ -1,5 +1,6 @@
 """How a model folder is run. None of these changes a score."""
 
+import os
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,10 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def folder_path(self) -> Path:
         return Path(self.folder).expanduser().absolute()
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or len(os.sched_getaffinity(0))
 
     @property
     def state_path(self) -> Path:

@@ -1,0 +1,89 @@
+"""A request's inputs by dotted name, however they were nested."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tierserve.serving.inputs.features import Flat
+from tierserve.serving.messages import MAX_EXAMPLES, MAX_NESTING
+from tierserve.tables.errors import LimitError, RequestError, shown
+
+_LEAVES = (list, np.ndarray, int, float, str, type(None))
+
+
+def flatten(inputs: Any, field: str) -> Flat:
+    flat: Flat = {}
+    if isinstance(inputs, Mapping):
+        _add(flat, "", inputs, 0)
+    elif inputs is not None:
+        raise RequestError(f"'{field}' must map input names to values, not be {shown(inputs)}.")
+    return flat
+
+
+def _add(flat: Flat, prefix: str, values: Mapping[Any, Any], depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise LimitError(f"The inputs are nested more than {MAX_NESTING} deep.")
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        fields = None if isinstance(value, _LEAVES) else _fields(value, name)
+        if fields is not None:
+            _add(flat, name + ".", fields, depth + 1)
+        elif name in flat:
+            raise RequestError(f"{shown(name)} is given twice.")
+        else:
+            flat[name] = value
+
+
+def _fields(value: Any, name: str) -> Mapping[Any, Any] | None:
+    if hasattr(value, "weights_or_none"):  # TorchRec's jagged tensors, known without importing it
+        fields = {"values": value.values(), "lengths": value.lengths(), "weights": value.weights_or_none()}
+        if hasattr(value, "keys"):
+            if value.variable_stride_per_key():
+                raise RequestError(
+                    f"'{name}' has a batch size for each key. Give every key one bag an example."
+                )
+            fields["keys"] = value.keys()
+        return fields
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value._asdict() if hasattr(value, "_asdict") else None
+
+
+def from_records(records: list[Any] | tuple[Any, ...], bag_names: set[str]) -> Flat:
+    """One mapping for each example, turned into one list for each input."""
+    if len(records) > MAX_EXAMPLES:
+        raise LimitError(f"{len(records):,} examples are over the limit of {MAX_EXAMPLES:,} a request.")
+    rows = [_with_bags(flatten(record, f"inputs[{n}]"), bag_names) for n, record in enumerate(records)]
+    if not rows:
+        raise RequestError("'inputs' has no examples.")
+    return _Columns(rows)
+
+
+def _with_bags(row: Flat, bag_names: set[str]) -> Flat:
+    for name in [key.removesuffix(".values") for key in row if key.endswith(".values")]:
+        if name in bag_names:
+            row[name] = {"values": row.pop(f"{name}.values"), "weights": row.pop(f"{name}.weights", [])}
+    return row
+
+
+class _Columns(dict[str, Any]):
+    """Made on demand, so that only the inputs which the model reads have to be in every record."""
+
+    def __init__(self, rows: list[Flat]) -> None:
+        super().__init__((name, None) for row in rows for name in row)
+        self._rows = rows
+
+    def __getitem__(self, name: str) -> list[Any]:
+        for number, row in enumerate(self._rows):
+            if name not in row:
+                raise RequestError(
+                    f"Example {number} has no {shown(name)}. For an empty bag, send [] or null."
+                )
+        return [row[name] for row in self._rows]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default

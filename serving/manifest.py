@@ -1,0 +1,131 @@
+"""The manifest: one generation of a model folder. docs/formats.md describes it."""
+
+from typing import Any, Literal
+
+from tierserve.tables.spec import Blob, Lookup, Spec, Table, blobs_of
+
+FORMAT = 1
+MAIN = "main"  # the entry that is the model's own forward
+BATCH = "batch"  # the axis with one place for each example
+
+Engine = Literal["torch", "torchscript", "onnx"]
+Axis = int | str  # a fixed size, or a name; axes of the same name are equal
+
+
+class Tensor(Spec):
+    """A tensor and its batch info, which says how requests are merged in it and parted again."""
+
+    name: str
+    dtype: str
+    shape: tuple[Axis, ...]
+    batch: Literal["example", "jagged", "request", "constant"]
+    feature: str | None = None  # if jagged: it has a row for each id of this feature
+    finite: bool = True  # an input may hold NaN or infinity only if the example did
+
+
+class Feature(Spec):
+    """A sparse input. Steps know its parts as NAME.values, NAME.lengths and NAME.weights."""
+
+    name: str
+    parameter: str  # the KeyedJaggedTensor that it came in
+    key: str  # and its key there
+    weighted: bool
+    ids: Axis  # how many it has in all
+
+
+class Source(Spec):
+    """The values that a lookup takes its bags from. Without lengths, each row of the ids is a bag."""
+
+    ids: str
+    lengths: str | None = None
+    weights: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.ids, self.lengths, self.weights) if name is not None]
+
+
+class Group(Spec):
+    """Lookups whose results lie side by side in one value."""
+
+    output: str
+    lookups: tuple[Lookup, ...]
+    sources: tuple[Source, ...]
+
+
+class LookupStep(Spec, tag="lookup"):
+    groups: tuple[Group, ...]
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(
+            dict.fromkeys(n for group in self.groups for source in group.sources for n in source.names)
+        )
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(group.output for group in self.groups)
+
+
+class GraphStep(Spec, tag="graph"):
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    engine: Engine
+    files: dict[Engine, Blob]  # always 'torch', and the engine's own
+    once: bool = False  # if all its inputs are shared, one example's worth is computed for all
+
+
+class Submodule(Spec):
+    name: str
+    device: str  # 'cpu' or 'cuda:N'
+    steps: tuple[LookupStep | GraphStep, ...]
+
+
+class Crossing(Spec):
+    """A tensor that passes from one step to another: within a device, or between two."""
+
+    tensor: Tensor
+    source: str  # a submodule's name, or 'request'
+    target: str  # a submodule's name, or 'response'
+
+
+class Entry(Spec):
+    """One way into the model."""
+
+    tensors: tuple[Tensor, ...]
+    features: tuple[Feature, ...]
+    ranges: dict[str, tuple[int, int]]  # of the axes that the model limits
+    outputs: tuple[Tensor, ...]
+    results: tuple[str, ...]  # the value that each output is
+    submodules: tuple[Submodule, ...]
+    boundary: tuple[Crossing, ...]
+    unmergeable: str | None  # why requests are never merged, if they aren't
+    example: dict[str, Any]
+    captured: Blob  # the graph before sharding, from which `reshard` starts
+
+
+class Manifest(Spec):
+    format: int
+    export: str  # shared by the generations that share tables and live updates
+    generation: int
+    device: str  # of the dense part
+    engine: str  # as asked for: an engine's name, or 'auto'
+    cache_bytes: int  # each worker's SSD row cache
+    tables: tuple[Table, ...]
+    entries: dict[str, Entry]
+    notes: tuple[str, ...] = ()  # what export had to say
+
+    @property
+    def gpus(self) -> list[str]:
+        devices = {submodule.device for entry in self.entries.values() for submodule in entry.submodules}
+        return sorted(devices - {"cpu"})
+
+    @property
+    def uses_gpu(self) -> bool:
+        return bool(self.gpus)
+
+    @property
+    def blobs(self) -> list[Blob]:
+        steps = [step for entry in self.entries.values() for sub in entry.submodules for step in sub.steps]
+        graphs = [blob for step in steps if isinstance(step, GraphStep) for blob in step.files.values()]
+        return [*blobs_of(self.tables), *graphs, *(entry.captured for entry in self.entries.values())]

@@ -1,0 +1,88 @@
+"""A model folder, served in this process."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from tierserve.serving.changes import upserts
+from tierserve.serving.editor import Editor
+from tierserve.serving.messages import Prediction, Query
+from tierserve.serving.runner import Runner
+from tierserve.serving.settings import Settings
+from tierserve.tables.errors import TierserveError
+from tierserve.tables.formats import Floats
+from tierserve.tables.sizes import parse_size
+
+T = TypeVar("T")
+
+
+class Predictor:
+    """Thread-safe. It becomes the folder's one writer at its first write, and stays so until closed."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        state: str | os.PathLike[str] | None = None,
+        *,
+        cache: str | int | None = None,
+        threads: int | None = None,
+        require_gpu: bool = False,
+        rollback_window: str | int = "256MB",
+    ) -> None:
+        settings = Settings(
+            folder=str(Path(folder).expanduser().absolute()),
+            state=None if state is None else str(Path(state).expanduser().absolute()),
+            cache_bytes=None if cache is None else parse_size(cache),
+            threads=threads,
+            require_gpu=require_gpu,
+            rollback_bytes=parse_size(rollback_window),
+        )
+        self._runner, self._editor = Runner(settings), Editor(settings)
+
+    def predict(self, inputs: Any, shared: Any = None, entry: str | None = None) -> Prediction:
+        """Score a batch. `shared` holds the inputs that are the same for every example, given once."""
+        return _only(self._runner.predict_many([Query(inputs, shared, entry)]))
+
+    def write(self, table: Any, ids: Any = None, values: Any = None) -> int:
+        """Replace or add rows. They are durable, and in every prediction, once this returns their version."""
+        return self.apply(upsert=upserts(table, ids, values))
+
+    def apply(
+        self,
+        upsert: Sequence[Mapping[str, Any]] | None = (),
+        delete: Sequence[Mapping[str, Any]] | None = (),
+        id: str | None = None,
+        export: str | None = None,
+    ) -> int:
+        """Several changes as one. The same `id` is applied once; `export` refuses any other export."""
+        return _only(
+            self._editor.apply_many([{"upsert": upsert, "delete": delete, "id": id, "export": export}])
+        )
+
+    def rollback(self, to: int) -> int:
+        """Make the rows of an earlier version the next version."""
+        return self._editor.rollback(to)
+
+    def read(self, table: str, ids: Any) -> Floats:
+        """The rows of these ids as they are served."""
+        return self._runner.read(table, ids)
+
+    def describe(self) -> dict[str, Any]:
+        return self._runner.describe()
+
+    def close(self) -> None:
+        self._editor.close()
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _only(results: Sequence[T | TierserveError]) -> T:
+    if isinstance(results[0], TierserveError):
+        raise results[0]
+    return results[0]

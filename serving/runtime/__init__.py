@@ -1,0 +1,1 @@
+"""Running one generation of a model: its steps, on their devices."""

@@ -1,0 +1,72 @@
+"""What can run a graph step. torch is imported only by the engines that need it."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tierserve.serving.manifest import Engine
+
+Run = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def load_engine(engine: Engine, data: bytes, device: Any, threads: int) -> Run:
+    """With no `device` it maps NumPy arrays to NumPy arrays; with one, torch tensors that lie there.
+
+    ONNX is for steps on the CPU alone.
+    """
+    if engine == "onnx":
+        return _onnx(data, threads)
+    import torch
+
+    torch.set_num_threads(threads)
+    with warnings.catch_warnings(action="ignore"):
+        module = _MODULES[engine](io.BytesIO(data), device or torch.device("cpu"))
+
+    def on_tensors(inputs: Sequence[Any]) -> Sequence[Any]:
+        with torch.inference_mode():
+            outputs: Sequence[Any] = module(*inputs)
+        return outputs
+
+    def on_arrays(inputs: Sequence[Any]) -> Sequence[Any]:
+        return [output.detach().numpy() for output in on_tensors([torch.from_numpy(a) for a in inputs])]
+
+    return on_arrays if device is None else on_tensors
+
+
+def _program(file: io.BytesIO, device: Any) -> Callable[..., Any]:
+    import torch
+    from torch.export.passes import move_to_device_pass
+
+    program = torch.export.load(file)
+    if device.type != "cpu":
+        program = move_to_device_pass(program, device)
+    # The bare graph, with its weights first. Requests are checked before they get here, and the
+    # guards of `program.module()` cost more than a small model does.
+    stored = {**program.state_dict, **program.constants}
+    weights = [stored[spec.target] for spec in program.graph_signature.input_specs if spec.target]
+    forward = program.graph_module.forward
+    return lambda *inputs: forward(*weights, *inputs)
+
+
+def _script(file: io.BytesIO, device: Any) -> Callable[..., Any]:
+    import torch
+
+    module = torch.jit.load(file, map_location=device)  # type: ignore[no-untyped-call]
+    return lambda *inputs: module(torch.device(device), *inputs)
+
+
+_MODULES = {"torch": _program, "torchscript": _script}
+
+
+def _onnx(data: bytes, threads: int) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # a failed run raises, and its request is told
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the cores are shared
+    session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    names = [given.name for given in session.get_inputs()]
+    outputs = [output.name for output in session.get_outputs()]
+    return lambda inputs: session.run(outputs, dict(zip(names, inputs, strict=True)))  # type: ignore[no-any-return]
