@@ -1,0 +1,5 @@
+"""From a trained model to a model folder."""
+
+from tierserve.export.pipeline import export
+
+__all__ = ["export"]

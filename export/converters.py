@@ -1,0 +1,67 @@
+"""A step's `torch.export` program in each engine's file format."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from tierserve.export.passes.capture import saved
+from tierserve.export.quiet import quiet
+from tierserve.serving.manifest import Engine
+
+aten = torch.ops.aten
+
+
+def _onnx(program: ExportedProgram) -> bytes:
+    import onnxruntime
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    with quiet():
+        converted = torch.onnx.export(program, dynamo=True, verbose=False)
+        assert converted is not None
+        ClearMetadataAndDocStringPass()(converted.model)  # it holds the paths of files
+        data: bytes = converted.model_proto.SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    onnxruntime.InferenceSession(
+        data, options, providers=["CPUExecutionProvider"]
+    )  # raises if it lacks a kernel
+    return data
+
+
+def _torchscript(program: ExportedProgram) -> bytes:
+    """Scripted, not traced, so that sizes stay dynamic. Its first argument is the device to run on."""
+    module: Any = program.module(check_guards=False)
+    graph = torch.fx.Graph()  # a new one, without the flattening of arguments, which can't be scripted
+    device = graph.placeholder("device", torch.device)
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in list(graph.nodes):
+        if node.target in (aten._assert_tensor_metadata.default, aten._assert_scalar.default):
+            graph.erase_node(node)
+            continue
+        node.target = (
+            torch.ops.aten.size
+            if node.target is aten.sym_size.int
+            else getattr(node.target, "overloadpacket", node.target)
+        )
+        node.type = torch.device if node is device else None
+        node.args, node.kwargs = torch.fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda value: _scriptable(value, device)
+        )
+    file = io.BytesIO()
+    with quiet():
+        torch.jit.save(torch.jit.script(torch.fx.GraphModule(module, graph)), file)
+    return file.getvalue()
+
+
+def _scriptable(value: Any, device: torch.fx.Node) -> Any:
+    return device if isinstance(value, torch.device) else value
+
+
+CONVERTERS: dict[Engine, tuple[str, Callable[[ExportedProgram], bytes]]] = {
+    "torch": ("pt2", saved),
+    "torchscript": ("pt", _torchscript),
+    "onnx": ("onnx", _onnx),
+}

@@ -1,0 +1,187 @@
+"""A copy of the user's model, in eval mode on the CPU, with trained dense weights and no tables."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tierserve.export.checkpoints import Stored, in_memory
+from tierserve.export.managed import id_map
+from tierserve.export.model import collections
+from tierserve.export.model.sources import TableSource
+from tierserve.export.model.stand_ins import Stage, TableWeight
+from tierserve.tables.errors import ExportError
+
+# From the names and shapes wanted, the groups of tied names and the buffers' names, to stored tensors.
+OpenCheckpoint = Callable[..., dict[str, Stored]]
+
+
+class Prepared(NamedTuple):
+    model: nn.Module
+    sources: dict[str, TableSource]
+    stage: Stage
+
+
+def prepare(model: nn.Module, open_checkpoint: OpenCheckpoint | None) -> Prepared:
+    """The user's object is left as it was, and no table is copied or loaded."""
+    _check_exportable(model)
+    own = dict(_state(model, ""))
+    stored = _stored(model, own, open_checkpoint)
+    stage, memo = Stage(), {}  # deepcopy takes whatever is in the memo in place of the original
+    sources = _find_tables(model, stored)
+    for source, parameter in sources:
+        if parameter is not None:
+            memo[id(parameter)] = TableWeight(source, parameter.dtype, stage)
+    for path, module in model.named_modules():
+        if collections.is_managed(module):
+            memo[id(module._managed_collision_collection)] = collections.RawIds(
+                module._managed_collision_collection
+            )
+        if collections.is_quantized(module):
+            memo[id(module)] = plain = collections.unquantized(module)
+            for _, holder in collections.tables_of(plain):
+                source = next(s for s, _ in sources if s.weight == _join(path, holder, "weight"))
+                plain.get_submodule(holder)._parameters["weight"] = TableWeight(source, torch.float32, stage)
+    for name, tensor in _dense_tensors(model, "", memo):
+        memo[id(tensor)] = _trained(name, tensor, stored.get(name))
+    return Prepared(_copy(model, memo), {source.name: source for source, _ in sources}, stage)
+
+
+def _join(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def _check_exportable(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise ExportError(f"The model is a {type(model).__name__}, not a torch.nn.Module.")
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) or collections.is_a(
+            module, "distributed.types", "ShardedModule"
+        ):
+            raise ExportError(
+                f"'{path or 'model'}' is sharded or scripted. Build the plain model (its tables may be on the meta "
+                "device), and give the trained weights as `checkpoint`."
+            )
+
+
+def _state(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """The state dict, with a quantized collection's tables as the bytes that its TBEs hold."""
+    if collections.is_quantized(module):
+        rows = collections.quantized_rows(module)
+        yield from (
+            (_join(path, holder, "weight"), rows[c.name].rows) for c, holder in collections.tables_of(module)
+        )
+        return
+    for name, tensor in (module._parameters | module._buffers).items():
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield _join(path, name), tensor
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _state(child, _join(path, name))
+
+
+def _stored(
+    model: nn.Module, own: dict[str, torch.Tensor], open_checkpoint: OpenCheckpoint | None
+) -> dict[str, Stored]:
+    if open_checkpoint is None:
+        if empty := [name for name, tensor in own.items() if tensor.is_meta]:
+            raise ExportError(f"{empty[0]} is on the meta device, so it has no values. Give a checkpoint.")
+        return {name: in_memory(name, tensor) for name, tensor in own.items()}
+    names_of = defaultdict(list)
+    for name, tensor in own.items():
+        names_of[id(tensor)].append(name)
+    return open_checkpoint(
+        {name: tuple(tensor.shape) for name, tensor in own.items()},
+        tied=[names for names in names_of.values() if len(names) > 1],
+        buffers=[name for name, tensor in own.items() if not isinstance(tensor, nn.Parameter)],
+    )
+
+
+def _find_tables(
+    model: nn.Module, stored: Mapping[str, Stored]
+) -> list[tuple[TableSource, torch.Tensor | None]]:
+    """Each table, and its parameter if it is not quantized. Modules that share a weight share a table."""
+    found: dict[Any, tuple[TableSource, torch.Tensor | None]] = {}
+    homes = {}
+    for path, module in model.named_modules():
+        rows = collections.quantized_rows(module) if collections.is_quantized(module) else None
+        for config, holder in collections.tables_of(module):
+            weight = _join(path, holder, "weight")
+            parameter = None if rows else module.get_parameter(f"{holder}.weight")
+            source = TableSource(config.name, weight, stored[weight], config.embedding_dim)
+            source = found.setdefault(weight if rows else id(parameter), (source, parameter))[0]
+            source.features += config.feature_names
+            source.quantized, homes[source] = rows[config.name].format if rows else None, path
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (weight := _join(path, "weight")) in stored:
+            source = TableSource(path or "weight", weight, stored[weight], module.embedding_dim)
+            found.setdefault(id(module.weight), (source, module.weight))
+    tables = list(found.values())
+    _add_id_maps(model, stored, [source for source, _ in tables])
+    uses = Counter(source.name for source, _ in tables)
+    for source, path in homes.items():
+        source.name = source.name if uses[source.name] == 1 else _join(path, source.name)
+    return tables
+
+
+def _add_id_maps(model: nn.Module, stored: Mapping[str, Stored], sources: list[TableSource]) -> None:
+    for path, module in model.named_modules():
+        if not collections.is_managed(module):
+            continue
+        manager: Any = module._managed_collision_collection
+        for source in sources:
+            if source.weight.startswith(_join(path, "_embedding_module.")):
+                prefix = _join(
+                    path, "_managed_collision_collection._managed_collision_modules", source.name, "."
+                )[:-1]
+                state = {
+                    name.removeprefix(prefix): each
+                    for name, each in stored.items()
+                    if name.startswith(prefix)
+                }
+                source.id_map = id_map(manager._managed_collision_modules[source.name], state)
+
+
+def _dense_tensors(
+    module: nn.Module, path: str, replaced: dict[int, Any]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    if id(module) in replaced:
+        return
+    for name, tensor in (module._parameters | module._buffers | vars(module)).items():
+        if isinstance(tensor, torch.Tensor) and id(tensor) not in replaced:
+            yield _join(path, name), tensor
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _dense_tensors(child, _join(path, name), replaced)
+
+
+def _trained(name: str, tensor: torch.Tensor, stored: Stored | None) -> torch.Tensor:
+    if stored is None and tensor.is_meta:
+        raise ExportError(
+            f"{name} is on the meta device, and no checkpoint can fill it, since it is not in the state dict. "
+            "Build the dense part on the CPU, and only the tables on meta."
+        )
+    value = tensor.detach().cpu().clone() if stored is None else stored.whole().to(tensor.dtype)
+    if not isinstance(tensor, nn.Parameter):
+        return value
+    if value.isnan().any():
+        raise ExportError(f"{name} holds NaN, so training diverged. Export an earlier checkpoint.")
+    return nn.Parameter(value, tensor.requires_grad)
+
+
+def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    try:
+        copied = copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise ExportError(
+            f"The model can't be copied: {error}. Take what it doesn't need for scoring off it, "
+            "or build a new one and give the weights as `checkpoint`."
+        ) from error
+    for module in copied.modules():
+        for name in [name for name, value in module._parameters.items() if isinstance(value, TableWeight)]:
+            vars(module)[name] = module._parameters.pop(name)
+        if collections.is_managed(module):  # the slots are the server's business, so no model can use them
+            vars(module)["_return_remapped_features"] = False
+    return copied.eval()
