@@ -1,0 +1,1 @@
+"""tierserve demo: from ratings to a live endpoint. model.py is the part to copy."""
