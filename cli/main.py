@@ -5,9 +5,13 @@ import sys
 
 import typer
 
+from tierserve.cli.bench import bench
 from tierserve.cli.doctor import doctor
+from tierserve.cli.predict import predict
+from tierserve.cli.rollback import rollback
 from tierserve.cli.serve import serve
 from tierserve.cli.text import printable
+from tierserve.cli.write import write
 from tierserve.tables.errors import TierserveError
 
 app = typer.Typer(
@@ -22,6 +26,10 @@ def _root() -> None:
 
 # One line a command, in the order of `tierserve --help`.
 app.command()(serve)
+app.command()(predict)
+app.command()(write)
+app.command()(rollback)
+app.command()(bench)
 app.command()(doctor)
 
 

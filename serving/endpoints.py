@@ -15,7 +15,6 @@ from tierserve.serving.wire import calls
 from tierserve.serving.wire.calls import Call, HttpRequest, HttpResponse
 from tierserve.tables.errors import (
     AuthError,
-    FolderError,
     LimitError,
     RequestError,
     TierserveError,
@@ -137,11 +136,12 @@ class PredictEndpoint(_Endpoint):
         description = self._runner.describe()
         if op == "describe":
             return calls.json_response(description)
-        (result,) = self._runner.predict_many([Query(**description["example"])])
-        if isinstance(result, TierserveError):
-            raise UnavailableError(f"The model can't score its own example: {result}")
+        try:
+            self._runner.check()
+        except TierserveError as error:
+            raise UnavailableError(f"The model can't score its own example: {error}") from None
         return calls.json_response(
-            {"ready": True, "export": description["export"], "version": result.version}
+            {"ready": True, **{key: description[key] for key in ("export", "version")}}
         )
 
 
@@ -158,13 +158,7 @@ class WriteEndpoint(_Endpoint):
         super().__init__(name or f"{settings.folder_path.name}-write", max_response_bytes)
         self._keys = [Keys(settings.state_path, "write")]
         self._editor = Editor(settings)
-        try:
-            self._editor.open()
-        except OSError as error:
-            raise FolderError(
-                f"Can't write to the state folder {settings.state_path}: {error.strerror}. "
-                "Choose a writable one with --state."
-            ) from error
+        self._editor.open()
 
     def counters(self) -> dict[str, Any]:
         return {**self._editor.counters(), "refusals": dict(self._refusals)}

@@ -21,6 +21,11 @@ def read_key(state: Path) -> str:
     return Keys(state, "read").current()[0]
 
 
+def keys_in(path: Path) -> list[str]:
+    lines = (line.strip() for line in path.read_bytes().decode("utf-8-sig", "replace").splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
+
+
 def matches(given: str, keys: list[str]) -> bool:
     """Compares with every key, in a time that doesn't tell how much of one was right."""
     sent = given.strip().encode(errors="replace")
@@ -41,7 +46,7 @@ class Keys:
         if self._from_environment:
             return self._keys
         try:
-            keys = self._read()
+            keys = keys_in(self.path)
         except OSError:
             keys = []
         if not keys and not self._warned:  # as for a moment while an editor saves it
@@ -49,15 +54,11 @@ class Keys:
         self._keys, self._warned = keys or self._keys, not keys
         return self._keys
 
-    def _read(self) -> list[str]:
-        lines = (line.strip() for line in self.path.read_bytes().decode("utf-8-sig", "replace").splitlines())
-        return [line for line in lines if line and not line.startswith("#")]
-
     def _first_use(self) -> list[str]:
         try:
             if not self.path.exists():
                 self._create()
-            keys = self._read()
+            keys = keys_in(self.path)
         except OSError as error:
             raise FolderError(
                 f"Can't keep a key in {self.path}: {error.strerror}. "

@@ -75,13 +75,13 @@ def infer_response(
 ) -> HttpResponse:
     tensors, parts = [], []
     for name, binary in _requested(infer, outputs).items():
-        array = outputs[name]
+        array = _within_limit(outputs[name])
         if binary:
             tensors.append(frames.binary_tensor(name, array))
             parts.append(array)
         else:
             tensors.append(
-                Tensor(name, frames.DATATYPES[array.dtype], array.shape, data=_listed(array.ravel()))
+                Tensor(name, frames.DATATYPES[array.dtype], array.shape, data=array.ravel().tolist())
             )
     body, length = frames.join(InferResponse(model_name, tensors, {"version": version}, infer.id), parts)
     if not parts:
@@ -91,13 +91,13 @@ def infer_response(
     )
 
 
-def _listed(array: Array) -> Any:
-    if array.nbytes > MAX_BODY_BYTES:  # before it becomes eight times as much in Python objects
+def _within_limit(array: Array) -> Array:
+    if array.nbytes > MAX_BODY_BYTES:  # before it is copied, or becomes eight times as much in Python objects
         raise LimitError(f"The answer is over the limit of {MAX_BODY_BYTES:,} bytes. Ask for less at a time.")
-    return array.tolist()
+    return array
 
 
-_ENCODER = msgspec.json.Encoder(enc_hook=_listed)
+_ENCODER = msgspec.json.Encoder(enc_hook=lambda array: _within_limit(array).tolist())
 
 
 def _read(request: HttpRequest) -> tuple[Call, dict[str, Any]]:

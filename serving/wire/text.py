@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,7 +26,10 @@ def loads(text: bytes) -> Any:
     """Any JSON value. Raises RequestError unless `text` has exactly one meaning."""
     text = _as_utf8(text)
     structure = _checked_structure(text)
-    value = _decode(text, Any)
+    try:
+        value = _decode(text, Any)
+    except RequestError as error:
+        value = _with_non_finite(text, error)
     if _count_keys(value) != structure.count(b":"):
         json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=str)
     return value
@@ -83,8 +87,17 @@ def _explained(text: bytes, reason: str) -> str:
         return f"{reason}."
     start = max(int(position[1]) - 15, 0)
     near = text[start : start + 30].decode(errors="replace")
-    hint = " JSON has no NaN or Infinity: send finite numbers." if re.search("NaN|Infinity", near) else ""
-    return f"{reason}, near {shown(near)}.{hint}"
+    return f"{reason}, near {shown(near)}."
+
+
+def _with_non_finite(text: bytes, refusal: RequestError) -> Any:
+    """Python writes NaN and Infinity. A model that doesn't take them refuses them by the input's name."""
+    if b"NaN" in text or b"Infinity" in text:
+        with suppress(ValueError):
+            value = json.loads(text)
+            msgspec.json.encode(value)  # refuses the lone surrogates that `json` lets by
+            return value
+    raise refusal
 
 
 def _count_keys(value: Any) -> int:
