@@ -39,7 +39,7 @@ def pool(
 
 def _dequantize(buffer: torch.Tensor, places: torch.Tensor, bits: int, dim: int) -> torch.Tensor:
     def take(columns: torch.Tensor) -> torch.Tensor:
-        return buffer[places[:, None] + columns]
+        return buffer[(places[:, None] + columns).clamp(max=len(buffer) - 1)]  # a masked row may not fit
 
     def first(count: int) -> torch.Tensor:
         return torch.arange(count, device=buffer.device)

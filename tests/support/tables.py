@@ -1,0 +1,74 @@
+"""Stored tables without a model, for the tests of kernels and of the update log."""
+
+import numpy as np
+import torch
+
+from tierserve.export.checkpoints import in_memory
+from tierserve.export.model.sources import TableSource
+from tierserve.export.passes.quantize import write_keys, write_rows
+from tierserve.export.placement import cut, parse_placement
+from tierserve.tables.formats import FORMATS
+from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
+from tierserve.tables.lookup import read
+from tierserve.tables.spec import Table
+from tierserve.tables.store.blobs import Blobs
+from tierserve.tables.store.changes import Change
+from tierserve.tables.store.compaction import Policy
+from tierserve.tables.store.state import Updates
+from tierserve.tables.store.view import View
+from tierserve.tables.store.writer import Writer
+
+EXPORT = "0123456789abcdef"
+
+
+class Store:
+    def __init__(self, folder):
+        self.files, self.state = Blobs(folder / "files"), folder / "state"
+        self.files.folder.mkdir(parents=True)
+        self.tables = ()
+
+    def add(self, name, values, dtype="int8", placement="cpu", buckets=1, capacity=None, missing="error"):
+        source = TableSource(name, name, in_memory(name, torch.from_numpy(values)), values.shape[1])
+        rows = capacity or len(values)
+        buckets = min(int(buckets), rows)
+        data, _ = write_rows(source, FORMATS[dtype], rows, buckets, self.files, lambda done: None)
+        shards = cut(parse_placement(name, placement), buckets, rows)
+        keys = write_keys(source, rows, self.files) if capacity else None
+        table = Table(name, name, (), source.dim, dtype, len(values), data, shards, keys, missing)
+        self.tables += (table,)
+        return table
+
+    def view(self, state=None, disk=None, export=EXPORT):
+        return View(self.tables, self.files, Updates(state or self.state, export, disk))
+
+    def writer(self, disk=None, state=None, export=EXPORT, **policy):
+        return Writer(self.view(state, disk, export), Policy(**policy))
+
+    def upsert(self, name, ids, values):
+        table = next(table for table in self.tables if table.name == name)
+        rows = np.broadcast_to(np.asarray(values, np.float32), (len(ids), table.dim))
+        return Change(name, np.array(ids, np.int64), table.format.quantize(rows))
+
+
+def delete(name, ids):
+    return Change(name, np.array(ids, np.int64), None)
+
+
+def rows(view, name, ids):
+    return read(view, view.table(name), np.array(ids, np.int64))
+
+
+def as_bags(features, weights=None):
+    """`features` has a list of bags for each feature."""
+    bags = [bag for feature in features for bag in feature]
+    counts = [len(feature) for feature in features]
+    return Bags(
+        np.array([id for bag in bags for id in bag], np.int64),
+        NO_WEIGHTS if weights is None else np.asarray(weights, np.float32),
+        np.cumsum([0, *map(len, bags)]),
+        np.stack([np.cumsum([0, *counts[:-1]]), counts], axis=1).astype(np.int64),
+    )
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
