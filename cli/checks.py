@@ -68,7 +68,7 @@ def check_pairing(versions: Mapping[str, str], cuda_torch: bool) -> Finding:
         fault = f"this torch needs FBGEMM and TorchRec {wanted}"
     else:
         return Finding("ok", names)
-    return Finding("fault", f"{names}: {fault}", _reinstall(versions, cuda_torch))
+    return Finding("fault", f"{names}: {fault}", install_torchrec(versions, cuda_torch))
 
 
 def check_torchrec_import(versions: Mapping[str, str], cuda_torch: bool) -> Finding:
@@ -77,7 +77,7 @@ def check_torchrec_import(versions: Mapping[str, str], cuda_torch: bool) -> Find
     if done.returncode == 0:
         return Finding("ok", "TorchRec imports")
     cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-    return Finding("fault", f"TorchRec doesn't import: {cause}", _reinstall(versions, cuda_torch))
+    return Finding("fault", f"TorchRec doesn't import: {cause}", install_torchrec(versions, cuda_torch))
 
 
 def check_direct_io(path: Path) -> Finding:
@@ -121,7 +121,7 @@ def _minor(version: str) -> int:
     return int(re.findall(r"\d+", version)[1])
 
 
-def _reinstall(versions: Mapping[str, str], cuda_torch: bool) -> str:
+def install_torchrec(versions: Mapping[str, str], cuda_torch: bool) -> str:
     wanted = f"1.{_minor(versions['torch']) - 5}.*"
     build = "fbgemm-gpu" if cuda_torch else "fbgemm-gpu-cpu"
     return (
