@@ -39,6 +39,7 @@ class Parser:
         self._names = [feature.name for feature in entry.features]
         self._weighted = {feature.parameter for feature in entry.features if feature.weighted}
         self._parameters = list(dict.fromkeys(feature.parameter for feature in entry.features))
+        self._name_set, self._keyed = set(self._names), [f"{name}.keys" for name in self._parameters]
         self._spans = lru_cache(64)(self._find_spans)
         named = [axis for tensor in entry.tensors for axis in tensor.shape] + [f.ids for f in entry.features]
         tied = {axis for axis in named if named.count(axis) > 1 or isinstance(axis, int)} | {
@@ -49,7 +50,7 @@ class Parser:
 
     def parse(self, query: Query) -> Batch:
         if isinstance(query.inputs, list | tuple):
-            inputs = from_records(query.inputs, set(self._names))
+            inputs = from_records(query.inputs, self._name_set)
         else:
             inputs = flatten(query.inputs, "inputs")
         shared = flatten(query.shared, "shared")
@@ -100,7 +101,8 @@ class Parser:
         return array
 
     def _bags(self, inputs: Flat, shared: Flat, axes: "_Axes", once: list[str]) -> Bags:
-        if not (shared or self._weighted) and all(name in inputs for name in self._names):
+        keys = inputs.keys()
+        if not (shared or self._weighted) and keys >= self._name_set and keys.isdisjoint(self._keyed):
             values = [inputs[name] for name in self._names]
             if (plain := read_plain_lists(values)) and len(set(map(len, values))) == 1:
                 axes.check(BATCH, len(values[0]), self._names[0], "examples")

@@ -68,19 +68,40 @@ FORMS = {
     "an extra key": CLEAN | {"label": ["yes", None], "context": {"a": 1}},
     "bare ids": CLEAN | {"user": [7, 900], "film": [3, [300]]},
     "null for an empty bag": CLEAN | {"genres": [[1, 2], None]},
-    "text and floats": CLEAN | {"user": [["7"], [900.0]], "film": [" 3 ", "300.0"], "dense_features": [["0.5", 1, 2], [3, 4, "5e0"]]},
-    "arrays": CLEAN | {"user": np.array([7, 900], np.uint16), "film": np.array([[3.0], [300.0]]), "dense_features": np.asfortranarray(CLEAN["dense_features"])},
-    "tensors": CLEAN | {"user": torch.tensor([7, 900]), "genres": [torch.tensor([1, 2]), ()], "dense_features": torch.tensor(CLEAN["dense_features"], requires_grad=True)},
+    "text and floats": CLEAN
+    | {"user": [["7"], [900.0]], "film": [" 3 ", "300.0"], "dense_features": [["0.5", 1, 2], [3, 4, "5e0"]]},
+    "arrays": CLEAN
+    | {
+        "user": np.array([7, 900], np.uint16),
+        "film": np.array([[3.0], [300.0]]),
+        "dense_features": np.asfortranarray(CLEAN["dense_features"]),
+    },
+    "tensors": CLEAN
+    | {
+        "user": torch.tensor([7, 900]),
+        "genres": [torch.tensor([1, 2]), ()],
+        "dense_features": torch.tensor(CLEAN["dense_features"], requires_grad=True),
+    },
     "values and lengths": CLEAN | {"genres": {"values": [1, 2], "lengths": [2, 0]}},
     "a JaggedTensor": CLEAN | {"genres": kjt(FEATURES)["genres"]},
-    "a KeyedJaggedTensor": {"dense_features": CLEAN["dense_features"], "sparse_features": kjt({"other": [[1], [5000]]} | FEATURES)},
-    "features under their parameter": {"dense_features": CLEAN["dense_features"], "sparse_features": FEATURES},
-    "some packed and some not": {"dense_features": CLEAN["dense_features"], "film": CLEAN["film"], "sparse_features": {"keys": ["user", "genres"], "values": [7, 900, 1, 2], "lengths": [1, 1, 2, 0]}},
+    "a KeyedJaggedTensor": {
+        "dense_features": CLEAN["dense_features"],
+        "sparse_features": kjt({"other": [[1], [5000]]} | FEATURES),
+    },
+    "features under their parameter": {
+        "dense_features": CLEAN["dense_features"],
+        "sparse_features": FEATURES,
+    },
+    "some packed and some not": {
+        "dense_features": CLEAN["dense_features"],
+        "film": CLEAN["film"],
+        "sparse_features": {"keys": ["user", "genres"], "values": [7, 900, 1, 2], "lengths": [1, 1, 2, 0]},
+    },
     "records": [
         {"dense_features": [0.5, 1, 2], "user": 7, "film": [3], "genres": {"values": [1, 2]}, "note": "x"},
         {"genres": None, "film": "300", "user": [900], "dense_features": [3, 4, 5]},
     ],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -112,14 +133,20 @@ MISTAKES = [
     (CLEAN | {"dense_features": [[1, 2], [3, 4]]}, r"has shape \[2, 2\], but the model takes \[batch, 3\]"),
     (CLEAN | {"dense_features": [[1, 2, 3], [4]]}, r"not a regular array"),
     (CLEAN | {"dense_features": [[1, 2, 3], [4, None, 6]]}, r"None is not a number"),
-    (CLEAN | {"dense_features": [[1, 2, 3], [4, 1e39, 6]]}, r"'dense_features'\[1\]\[1\] is NaN, infinite or too large"),
+    (
+        CLEAN | {"dense_features": [[1, 2, 3], [4, 1e39, 6]]},
+        r"'dense_features'\[1\]\[1\] is NaN, infinite or too large",
+    ),
     (CLEAN | {"sparse_features": kjt(FEATURES)}, r"given twice"),
     (without("film") | {"flim": [[1], [2]]}, r"'film' is missing. The nearest key sent is 'flim'"),
     ({name: [] for name in CLEAN} | {"dense_features": np.zeros((0, 3))}, r"has no examples"),
     (CLEAN | {"dense_features": np.zeros((MAX_EXAMPLES + 1, 3))}, r"over the limit of 100,000"),
-    ([FORMS["records"][0], {"dense_features": [1, 2, 3], "user": 1, "film": 1}], r"Example 1 has no 'genres'"),
+    (
+        [FORMS["records"][0], {"dense_features": [1, 2, 3], "user": 1, "film": 1}],
+        r"Example 1 has no 'genres'",
+    ),
     ("text", r"'inputs' must map input names"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("inputs", "message"), MISTAKES)
@@ -203,7 +230,10 @@ BAD_CHANGES = [
     ({"upsert": {"table": "users", "ids": [1], "values": [ROW[:-1]]}}, r"whose dim is 16"),
     ({"upsert": {"table": "users", "ids": [1, 2], "values": [ROW]}}, r"take \[2, 16\]"),
     ({"upsert": {"table": "users", "ids": [1], "values": [ROW * np.nan]}}, r"users.* is NaN"),
-    ({"upsert": {"table": "users", "ids": [1], "values": [ROW * 1e6]}}, r"id 1 of table 'users'.*too large for int8"),
+    (
+        {"upsert": {"table": "users", "ids": [1], "values": [ROW * 1e6]}},
+        r"id 1 of table 'users'.*too large for int8",
+    ),
     ({"upsert": {"table": "users", "ids": [1000], "values": [ROW]}}, r"id 1000 is out of range"),
     ({"upsert": {"table": "usres", "ids": [1], "values": [ROW]}}, r"Did you mean 'users'"),
     ({"upsert": {"table": "genres", "ids": [1], "values": [ROW]}}, r"'genres' is read-only"),
@@ -212,7 +242,7 @@ BAD_CHANGES = [
     ({"upsert": {"table": "users", "slots": [1], "values": [ROW]}}, r"for managed-collision tables"),
     ({"delete": {"table": "users", "ids": [1]}}, r"export it as key-value"),
     ({"export": "0123"}, r"for the export '0123'"),
-]  # fmt: skip
+]
 
 
 def test_one_bad_change_refuses_the_whole_request(live):

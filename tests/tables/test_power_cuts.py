@@ -1,5 +1,6 @@
 """Cut the power at every I/O step of writing, compacting and rolling back. A dict is the model."""
 
+import contextlib
 import random
 import shutil
 import threading
@@ -118,10 +119,8 @@ class Simulation:
 
     def die_and_restart(self):
         self.steps_left = self.rng.randrange(14)
-        try:
+        with contextlib.suppress(Killed):
             self.rng.choice([self.write, self.roll_back])()
-        except Killed:
-            pass
         self.steps_left = None
         self.start()
 
