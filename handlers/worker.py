@@ -14,7 +14,7 @@ from tierserve.handlers.reporter import Reporter
 from tierserve.handlers.sockets import take_over_reads
 from tierserve.serving.endpoints import HttpRequest, HttpResponse
 from tierserve.serving.launcher import events
-from tierserve.serving.launcher.archive import WRITE_SUFFIX
+from tierserve.serving.launcher.archive import CONFIG, WRITE_SUFFIX
 from tierserve.serving.settings import Settings
 from tierserve.tables.errors import FolderError, TierserveError
 
@@ -34,7 +34,6 @@ class Options(NamedTuple):
     name: str
     require_read_key: bool = False
     max_response_bytes: int = 6_553_500  # TorchServe's default; a larger response kills its worker
-    packed: bool = False  # the folder is a .mar's temporary copy
 
 
 def read_options(context: Any) -> Options:
@@ -46,7 +45,7 @@ def read_options(context: Any) -> Options:
     try:
         return Options(msgspec.convert(defaults | given, Settings), context.model_name, **own)
     except msgspec.ValidationError as error:
-        raise FolderError(f"The handler section of torchserve.yaml is wrong: {error}.") from None
+        raise FolderError(f"The handler section of {CONFIG} is wrong: {error}.") from None
 
 
 class Handler:
@@ -87,7 +86,7 @@ def _request(item: dict[str, Any], headers: dict[str, Any]) -> HttpRequest:
     # TorchServe lists form fields and query parameters among the headers, with values that aren't text.
     texts = {name.lower(): value for name, value in headers.items() if isinstance(value, str)}
     body = bytes(item.get("body", b""))
-    if not body and item.get("op") == b"ready":  # load balancers can only GET: ?op=ready
+    if not body and item.get("op") == b"ready":  # load balancers can only GET /models/NAME/invoke?op=ready
         body = b'{"op": "ready"}'
     return HttpRequest(body, texts)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from tierserve.handlers.worker import Endpoint, Handler, Options
 from tierserve.serving.endpoints import HttpRequest, HttpResponse, WriteEndpoint
+from tierserve.serving.launcher.archive import PACKED
 from tierserve.serving.wire.calls import json_response
 
 _NO_STATE = (
@@ -24,7 +25,7 @@ class _Refuser:
 
 
 def open_endpoint(options: Options) -> Endpoint:
-    if options.packed and options.settings.state is None:
+    if options.settings.state is None and (options.settings.folder_path / PACKED).exists():
         return _Refuser()
     return WriteEndpoint(options.settings, options.require_read_key, options.name, options.max_response_bytes)
 

@@ -6,16 +6,18 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 
+from tierserve.serving.folder import CURRENT, files_of, read_manifest
 from tierserve.serving.launcher.metrics import metrics_yaml
 from tierserve.tables.errors import FolderError
 
+CONFIG = "torchserve.yaml"
+PACKED = "MAR-INF/packed"  # marks a folder as the temporary copy of a .mar
 WRITE_SUFFIX = "-write"
 BATCH_REQUESTS = 64
 QUEUE_REQUESTS = 256  # waiting for one model; more are refused at once with 503
-
-_BY_NAME = "by_name"
 
 
 def model_files(handler: str, workers: int, options: dict[str, Any]) -> dict[str, bytes]:
@@ -26,7 +28,7 @@ def model_files(handler: str, workers: int, options: dict[str, Any]) -> dict[str
             "modelName": "model",
             "modelVersion": "1",
             "handler": f"tierserve.handlers.{handler}:handle",
-            "configFile": "torchserve.yaml",
+            "configFile": CONFIG,
         },
     }
     config = {
@@ -43,32 +45,35 @@ def model_files(handler: str, workers: int, options: dict[str, Any]) -> dict[str
     }
     return {
         "MAR-INF/MANIFEST.json": json.dumps(manifest, indent=2).encode(),
-        "torchserve.yaml": yaml.safe_dump(config, sort_keys=False).encode(),
+        CONFIG: yaml.safe_dump(config, sort_keys=False).encode(),
     }
 
 
-def torchserve_files() -> dict[str, bytes]:
-    """What a model folder needs, by relative path, to be used in place by a user's own TorchServe."""
-    return model_files(_BY_NAME, 1, {}) | {"MAR-INF/metrics.yaml": metrics_yaml()}
+def torchserve_files(folder: Path | None = None) -> dict[str, bytes]:
+    """What a model folder needs, by relative path, to be used in place by a user's own TorchServe.
+
+    The YAML that `folder` already has is kept: the user may have named a state folder in it.
+    """
+    files = model_files("by_name", 1, {}) | {"MAR-INF/metrics.yaml": metrics_yaml()}
+    if folder and (folder / CONFIG).is_file():
+        files[CONFIG] = (folder / CONFIG).read_bytes()
+    return files
 
 
 def pack_mar(folder: Path, target: Path) -> None:
-    """Pack a model folder, without its state. Registered as NAME it predicts; as NAME-write it writes."""
-    folder, target = Path(folder).resolve(), Path(target).resolve()
-    if target.is_relative_to(folder):
-        raise FolderError(f"{target} would lie inside the folder that it packs. Put it elsewhere.")
-    own = torchserve_files() | model_files(_BY_NAME, 1, {"packed": True})
+    """Pack a folder's current generation. Registered as NAME it predicts; as NAME-write it writes."""
+    folder, target = Path(folder), Path(target)
+    manifest = read_manifest(folder)
+    small = torchserve_files(folder) | {CURRENT: msgspec.json.encode(manifest), PACKED: b""}
     partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         # Stored as it is: quantized rows hardly compress, and TorchServe unpacks at every start.
         with zipfile.ZipFile(partial, "w", strict_timestamps=False) as archive:
-            for name, content in own.items():
+            for name, content in small.items():
                 archive.writestr(name, content)
-            for path in sorted(folder.rglob("*")):
-                name = path.relative_to(folder).as_posix()
-                if path.is_file() and name not in own and not name.startswith("state/"):
-                    archive.write(path, name)
+            for path in sorted({files_of(folder).path(blob) for blob in manifest.blobs}):
+                archive.write(path, path.relative_to(folder))
         partial.replace(target)
     except OSError as error:
         raise FolderError(f"Can't write {target}: {error.strerror}. Choose another place.") from error

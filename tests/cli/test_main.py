@@ -1,0 +1,20 @@
+import subprocess
+import sys
+
+
+def tierserve(*arguments, flags=()):
+    command = [sys.executable, *flags, "-m", "tierserve.cli", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_help_loads_nothing_heavy():
+    done = tierserve("--help", flags=["-X", "importtime"])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "serve" in done.stdout and "typer" in imported
+    assert not imported & {"torch", "numba", "onnxruntime", "torchrec"}
+
+
+def test_a_mistake_is_plain_text_without_a_traceback(tmp_path):
+    done = tierserve("serve", tmp_path / "[bold]no\x1b[2Jmodel")
+    assert done.returncode == 1 and done.stderr.startswith("error: ")
+    assert r"[bold]no\x1b[2Jmodel" in done.stderr and "Traceback" not in done.stderr

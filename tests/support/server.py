@@ -1,0 +1,162 @@
+"""A small model whose output is its rows, and `tierserve serve` in a process of its own."""
+
+import functools
+import http.client
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+import psutil
+import torch
+
+from tierserve.export import export
+from tierserve.serving import Client
+
+ROWS, DIM = 100_000, 32
+TIERSERVE = [sys.executable, "-m", "tierserve.cli"]
+
+
+class RowModel(torch.nn.Module):
+    """Row i holds `first + i % 100` throughout, which quantizes exactly."""
+
+    def __init__(self, first=0):
+        super().__init__()
+        self.users = torch.nn.Embedding.from_pretrained(rows_of(first + np.arange(ROWS) % 100))
+
+    def forward(self, user, gain):
+        return self.users(user) * gain[:, None]
+
+
+def rows_of(values):
+    return torch.tensor(values, dtype=torch.float32)[:, None].repeat(1, DIM)
+
+
+def export_rows(folder, first=0):
+    example = (torch.tensor([1, 2, 3]), torch.ones(3))
+    export(RowModel(first), example, folder, placement={"users": "cpu=50%,ssd"}, format="torch")
+
+
+@functools.cache
+def _exported():
+    keeper = tempfile.TemporaryDirectory()
+    export_rows(Path(keeper.name, "rows"))
+    return keeper
+
+
+def row_folder(parent):
+    """A fresh copy of one export."""
+    return shutil.copytree(Path(_exported().name, "rows"), parent / "rows", symlinks=True)
+
+
+def inputs(ids):
+    return {"user": list(ids), "gain": [1.0] * len(ids)}
+
+
+def scores(model, ids):
+    return model.predict(inputs(ids)).outputs["output"][:, 0].tolist()
+
+
+def send(url, body=None, headers=None):
+    """A request on its way: pass it to `answer`."""
+    parts = urlsplit(url)
+    connection = http.client.HTTPConnection(parts.netloc, timeout=60)
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    headers = {"Content-Type": "application/json"} | (headers or {})
+    connection.request("GET" if body is None else "POST", url.partition(parts.netloc)[2], data, headers)
+    return connection
+
+
+def answer(connection):
+    with closing(connection):
+        response = connection.getresponse()
+        text = response.read().decode()
+    return response.status, json.loads(text) if text.startswith("{") else text
+
+
+def call(url, body=None, headers=None):
+    return answer(send(url, body, headers))
+
+
+def until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return found
+
+
+def running(processes):
+    alive = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    until(lambda: not running(processes))
+
+
+class Serve:
+    """`tierserve serve FOLDER` on a free port, ended on leaving the `with` block."""
+
+    def __init__(self, folder, *options, state=None):
+        self.folder, self.state = folder, state or folder / "state"
+        self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        command = [*TIERSERVE, "serve", folder, "--port", 0, *options, *(["--state", state] if state else [])]
+        with Path(self._output.name).open("w") as output:
+            self.process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            kill(self.family())
+        self._output.close()
+
+    @property
+    def output(self):
+        return Path(self._output.name).read_text()
+
+    def ready(self):
+        until(lambda: "server.log\n" in self.output or self.process.poll() is not None)
+        found = re.search(r"Ready: (\S+) answers on (\S+),", self.output)
+        assert found, self.output
+        self.name, self.url = found.groups()
+        self.predict_url = f"{self.url}/predictions/{self.name}"
+        self.metrics_url = re.search(r"metrics +(\S+)", self.output)[1]
+        self.write_key = (self.state / "write.key").read_text().strip()
+        return self
+
+    def client(self, **options):
+        return Client(self.url, self.name, write_key=self.write_key, **options)
+
+    def family(self):
+        return [self.process, *self.process.children(recursive=True)]
+
+    def jvm(self):
+        return next(child for child in self.process.children() if child.name() == "java")
+
+    def workers(self, handler="predict"):
+        return [worker for worker in running(self.jvm().children()) if Path(worker.cwd()).name == handler]
+
+    def metrics(self):
+        """Values by name and first labels, as in 'tierserve_refusals_total rows 400'."""
+        lines = re.findall(r"^(tierserve_\w+)\{(.*)\} (\S+)$", call(self.metrics_url)[1], re.MULTILINE)
+        return {
+            " ".join([name, *re.findall('"(.*?)"', labels)[:-1]]): float(value)
+            for name, labels, value in lines
+        }
