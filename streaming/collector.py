@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ class Piece(NamedTuple):
     start: int
     first_column: int
     values: npt.NDArray[np.float32]
-    owners: tuple[Ids, npt.NDArray[np.bool_]] | None
+    owners: Ids | None
 
 
 class Collection(NamedTuple):
@@ -63,9 +62,8 @@ class Collector:
             for piece in pieces:
                 by_table.setdefault(piece.table, []).append(piece)
         upserts = [
-            {"table": name, **upsert}
+            {"table": name, **_upsert(self._tables[number], wanted[number], pieces)}
             for number, pieces in by_table.items()
-            for upsert in _upserts(self._tables[number], wanted[number], pieces)
             for name in self._names[number]
         ]
         return Collection(upserts, max(age_s for _, age_s in shares))
@@ -128,7 +126,7 @@ def _read(number: int, table: Table, shard: Shard, ids: Ids) -> Piece:
     return Piece(number, int(start), shard.first_column, values, owners)
 
 
-def _upserts(table: Table, ids: Ids, pieces: list[Piece]) -> Iterator[Upsert]:
+def _upsert(table: Table, ids: Ids, pieces: list[Piece]) -> Upsert:
     values = pieces[0].values
     if len(pieces) > 1:
         values = np.empty((len(ids), table.dim), dtype=np.float32)
@@ -137,9 +135,7 @@ def _upserts(table: Table, ids: Ids, pieces: list[Piece]) -> Iterator[Upsert]:
             corner = values[piece.start :, piece.first_column :]
             corner[:rows, :columns] = piece.values
     if table.slots is None:
-        yield {"ids": ids, "values": values}
-        return
-    in_order = [piece.owners for piece in sorted(pieces, key=lambda piece: piece.start) if piece.owners]
-    owners, owned = map(np.concatenate, zip(*in_order, strict=True))
-    yield {"slots": ids[owned], "ids": owners[owned], "values": values[owned]}
-    yield {"slots": ids[~owned], "values": values[~owned]}
+        return {"ids": ids, "values": values}
+    in_order = sorted(pieces, key=lambda piece: piece.start)
+    owners = np.concatenate([piece.owners for piece in in_order if piece.owners is not None])
+    return {"slots": ids, "ids": owners, "values": values}

@@ -88,8 +88,6 @@ def _plain_table(module: nn.Embedding | nn.EmbeddingBag, path: Path) -> Table:
         table.unreadable = "its weight is computed, or sharded by something other than TorchRec"
     elif weight.is_meta:
         table.unreadable = "its weight is on the meta device; make the Streamer after sharding"
-    elif module.max_norm is not None:
-        table.unreadable = "max_norm rewrites its rows outside the optimizer"
     else:
         table.rows = len(weight)  # a weight that was swapped for a longer one leaves num_embeddings behind
     return table

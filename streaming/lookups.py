@@ -72,6 +72,10 @@ class BatchedLookup(Lookup):
         super().__init__(module)
         self.fused = hasattr(module, "optimizer") and module.optimizer.value != "none"
         self.weights: list[torch.Tensor] = module.split_embedding_weights()
+        # The dense module keeps no such map, only where each feature's weight starts.
+        self._weight_of_feature: list[int] = getattr(module, "feature_table_map", None) or [
+            module.weights_physical_offsets.index(start) for start in module.weights_offsets.tolist()
+        ]
 
     def weight(self, index: int) -> torch.Tensor:
         return self.weights[index]
@@ -86,7 +90,7 @@ class BatchedLookup(Lookup):
         *_: Any,
         **__: Any,
     ) -> LookedUp:
-        features = len(self.module.feature_table_map)
+        features = len(self._weight_of_feature)
         batches = batch_size_per_feature_per_rank or [[(len(offsets) - 1) // features]] * features
         bounds = offsets[list(accumulate(map(sum, batches), initial=0))]
         kept = indices.clone()
@@ -99,7 +103,7 @@ class BatchedLookup(Lookup):
 
     def _split(self, ids: Ids, bounds: list[int]) -> list[tuple[int, Ids]]:
         parts = []
-        for index, start, stop in zip(self.module.feature_table_map, bounds, bounds[1:], strict=False):
+        for index, start, stop in zip(self._weight_of_feature, bounds, bounds[1:], strict=False):
             part = ids[start:stop]
             # FBGEMM trains row 0 in place of an id that is out of range.
             parts.append((index, np.where((part >= 0) & (part < len(self.weights[index])), part, 0)))

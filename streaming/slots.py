@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import nn
 
@@ -28,15 +27,14 @@ class Slots(ABC):
         """At least the slots whose owner changed on the way to this lookup of weight `index`."""
 
     @abstractmethod
-    def owners(self, slots: Ids) -> tuple[Ids, npt.NDArray[np.bool_]]:
-        """The raw id in each slot, and whether there is one."""
+    def owners(self, slots: Ids) -> Ids:
+        """The raw id in each slot. A free one has TorchRec's marker, which evicts any owner on the server."""
 
 
 class SortedSlots(Slots):
     """MCHManagedCollisionModule: raw ids in order, beside their slots."""
 
     rule = "mch"
-    EMPTY = torch.iinfo(torch.int64).max
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -50,19 +48,18 @@ class SortedSlots(Slots):
         self._last_eviction = eviction
         return to_ids(eviction - self.module._output_global_offset)
 
-    def owners(self, slots: Ids) -> tuple[Ids, npt.NDArray[np.bool_]]:
+    def owners(self, slots: Ids) -> Ids:
         in_order = self.module._mch_sorted_raw_ids
         by_slot = torch.empty_like(in_order)
         by_slot[self.module._mch_remapped_ids_mapping - self.module._output_global_offset] = in_order
-        ids = to_ids(by_slot[torch.from_numpy(slots)])
-        return ids, ids != self.EMPTY
+        return to_ids(by_slot[torch.from_numpy(slots)])
 
 
 class HashedSlots(Slots):
     """HashZchManagedCollisionModule: a raw id per slot."""
 
     rule = "hashzch"
-    EMPTY = -1
+    FREE = -1
 
     def reassigned(self, looked_up: LookedUp, index: int) -> Ids:
         # An id takes its slot as it is looked up.
@@ -70,9 +67,9 @@ class HashedSlots(Slots):
             return NONE
         return np.concatenate([NONE, *(ids for other, ids in looked_up() if other == index)])
 
-    def owners(self, slots: Ids) -> tuple[Ids, npt.NDArray[np.bool_]]:
+    def owners(self, slots: Ids) -> Ids:
         ids = to_ids(self.module._hash_zch_identities[torch.from_numpy(slots)])
-        return self._undivided(ids, slots), ids != self.EMPTY
+        return np.where(ids == self.FREE, ids, self._undivided(ids, slots))
 
     def _undivided(self, ids: Ids, slots: Ids) -> Ids:
         """One option stores only the part of an id that its bucket doesn't imply."""

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tierserve.streaming.discovery import Shard, Table
@@ -158,7 +159,7 @@ class _Watch:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if not isinstance(output, torch.Tensor) or torch.compiler.is_exporting():
+        if not isinstance(output, torch.Tensor) or is_fake(output):
             return  # a tracer's stand-in
         looked_up = self._lookup.keep_ids(*args, **kwargs)
         for changes, shard in self._shards.values():

@@ -86,7 +86,6 @@ def test_one_table_that_fits_two_served_ones_feeds_neither():
         (nest(users=nn.Embedding(9, 4)), {"rule": "mch", "capacity": 9}, "'mch' rule on the server"),
         (nest(user=nn.Embedding(9, 4)), None, "trainer's 'user'. Did you mean 'users'"),
         (nest(users=nn.Embedding(9, 4, device="meta")), None, "meta device"),
-        (nest(users=nn.Embedding(9, 4, max_norm=1)), None, "max_norm"),
         (nest(users=nn.utils.parametrizations.weight_norm(nn.Embedding(9, 4))), None, "computed"),
         (nn.Linear(2, 2), None, "nothing to stream"),
     ],

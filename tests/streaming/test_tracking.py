@@ -209,6 +209,7 @@ def test_copies_of_the_model_are_not_streamed_and_closing_leaves_no_hook():
     mirror, file = Mirror.of(model), io.BytesIO()
     with Streamer(model, mirror):
         torch.save(model, file)
+        torch.export.export(model.users, (torch.arange(3),))
         for other in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
             backward(other.users, [1])
     assert not mirror.attempts

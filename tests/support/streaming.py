@@ -20,7 +20,6 @@ class Mirror:
             self.rows[name] = weight.detach().float().numpy().copy()
             rows, dim = weight.shape
             self.tables[name] = {"rows": rows, "dim": dim, "weight": key, "writable": True, "keys": keys}
-        self.owners = {}
         self.attempts, self.applied = [], {}
         self.up = True
         self.answers_to_lose = 0
@@ -44,9 +43,7 @@ class Mirror:
             self.applied[id] = upsert
             for change in upsert:
                 assert change["values"].dtype == np.float32
-                self.rows[change["table"]][change.get("slots", change.get("ids"))] = change["values"]
-                if "slots" in change and "ids" in change:
-                    self.owners.update(zip(change["slots"].tolist(), change["ids"].tolist(), strict=True))
+                self.rows[change["table"]][change["ids"]] = change["values"]
         if self.answers_to_lose:
             self.answers_to_lose -= 1
             raise UnavailableError("The answer was lost.")
@@ -57,7 +54,7 @@ class Mirror:
         changes = [
             change for upsert in self.applied.values() for change in upsert if change["table"] == table
         ]
-        return [row for change in changes for row in change.get("slots", change.get("ids")).tolist()]
+        return [row for change in changes for row in change["ids"].tolist()]
 
     def holds(self, table, weight):
         return np.array_equal(self.rows[table], weight.detach().float().numpy())
@@ -78,11 +75,17 @@ def in_order(look_up, finish, batches, optimizer, after_step):
 
 def prefetching(look_up, finish, batches, optimizer, after_step):
     """As TorchRec's semi-synchronous pipeline: the next lookup comes before this batch's backward pass."""
-    ahead = look_up(batches[0])
-    for following in [*batches[1:], None]:
+
+    def look_ahead(batch):
+        # Such a lookup is stale by design. With these hooks autograd doesn't refuse it.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+            return look_up(batch)
+
+    ahead = look_ahead(batches[0])
+    for following in [*batches[1:], batches[0]]:  # DDP averages gradients only after a new forward pass
         optimizer.zero_grad()
         loss = finish(ahead)
-        ahead = None if following is None else look_up(following)
+        ahead = look_ahead(following)
         loss.backward()
         optimizer.step()
         after_step()
@@ -111,8 +114,3 @@ def served_rows(target, raw_ids=None):
 
 def differing(rows, others):
     return {name for name in rows.keys() | others.keys() if rows.get(name) != others.get(name)}
-
-
-def one_or_two_a_bag(ids):
-    """Lengths that cut `ids` into bags of two, none and one."""
-    return torch.tensor([2, 0, 1] * (len(ids) // 3), dtype=torch.int32)

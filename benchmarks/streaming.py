@@ -1,0 +1,164 @@
+"""What a Streamer adds to a training step, and how soon a step's rows are served.
+
+    python -m benchmarks.streaming
+
+dlrm-26 trains on one CPU thread, under DistributedModelParallel with fused row-wise Adagrad, beside a real
+server with one worker. Blocks of steps with and without the Streamer take turns. The delay runs from the end
+of an optimizer's step to the answer of the first prediction that reflects that step's rows.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
+from torchrec.models.dlrm import DLRM
+
+from tierserve.export import export
+from tierserve.serving import Client
+from tierserve.serving.launcher import Server
+from tierserve.streaming import Streamer
+
+NAMES = [f"t{number}" for number in range(26)]
+DIM, DENSE, BLOCK_STEPS, WARM_STEPS = 64, 13, 10, 20
+
+
+def dlrm(rows: int, device: str) -> DLRM:
+    configs = [EmbeddingBagConfig(rows, DIM, name, feature_names=[name]) for name in NAMES]
+    tables = EmbeddingBagCollection(configs, device=torch.device(device))
+    return DLRM(tables, DENSE, [512, 256, DIM], [512, 256, 1])
+
+
+def batch(size: int, rows: int, marker: int | None = None) -> tuple[torch.Tensor, KeyedJaggedTensor]:
+    """Random ids come from the upper half of the first table, so that a lower one can mark a step."""
+    ids = torch.randint(rows, (len(NAMES), size))
+    if marker is not None:
+        ids[0] = torch.randint(rows // 2, rows, (size,))
+        ids[0, 0] = marker
+    lengths = torch.ones(ids.numel(), dtype=torch.int32)
+    return torch.rand(size, DENSE), KeyedJaggedTensor(NAMES, ids.flatten(), lengths=lengths)
+
+
+class Trainer:
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        model = dlrm(rows, "meta")
+        fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01}
+        sharder = EmbeddingBagCollectionSharder(fused)
+        whole = dict.fromkeys(NAMES, sharding_plan.table_wise(0, compute_kernel="fused"))
+        tables = model.sparse_arch.embedding_bag_collection
+        plan = sharding_plan.construct_module_sharding_plan(tables, whole, sharder, 1, 1, "cpu")
+        plan = ShardingPlan({"sparse_arch.embedding_bag_collection": plan})
+        self.model = DistributedModelParallel(model, None, torch.device("cpu"), plan, [sharder])
+        dense = [weight for name, weight in self.model.named_parameters() if "sparse_arch" not in name]
+        self.optimizer = torch.optim.SGD(dense, lr=0.01)
+
+    def step(self, inputs: tuple[torch.Tensor, KeyedJaggedTensor]) -> None:
+        self.optimizer.zero_grad()
+        logits = self.model(*inputs)
+        torch.nn.functional.binary_cross_entropy_with_logits(logits, inputs[0][:, :1].round()).backward()
+        self.optimizer.step()
+
+    def timed_block(self, size: int, streamer: Streamer | None = None) -> list[float]:
+        seconds = []
+        for inputs in [batch(size, self.rows) for _ in range(BLOCK_STEPS)]:
+            started = time.perf_counter()
+            self.step(inputs)
+            if streamer:
+                streamer.step()
+            seconds.append(time.perf_counter() - started)
+        return seconds
+
+
+def overhead(trainer: Trainer, client: Client, size: int, blocks: int) -> None:
+    seconds: dict[str, list[float]] = {"no Streamer": [], "tracking": [], "tracking and sending": []}
+    trainer.timed_block(size)
+    for _ in range(blocks):
+        seconds["no Streamer"] += trainer.timed_block(size)
+        tracking = Streamer(trainer.model, client, every_steps=BLOCK_STEPS + 1)
+        seconds["tracking"] += trainer.timed_block(size, tracking)
+        tracking.close()
+        with Streamer(trainer.model, client) as sending:
+            seconds["tracking and sending"] += trainer.timed_block(size, sending)
+    print(f"| batch {size:,} | median step, ms | added |\n|---|---|---|")
+    for case, values in seconds.items():
+        added = np.median(values) / np.median(seconds["no Streamer"]) - 1
+        print(f"| {case} | {1e3 * np.median(values):.1f} | {added:+.1%} |")
+
+
+class Probe:
+    """A target that, once a write is acknowledged, asks for a prediction and notes the steps now served."""
+
+    def __init__(self, client: Client, markers: int, pool: ThreadPoolExecutor) -> None:
+        self._client, self._markers, self._pool = client, markers, pool
+        self._inputs = dict.fromkeys(NAMES, np.zeros(1, np.int64))
+        self._inputs["dense_features"] = np.zeros((1, DENSE), np.float32)
+        self.describe = client.describe
+        self.served_at = np.full(markers, np.nan)
+
+    def apply(self, upsert: list[dict[str, Any]], id: str, export: str) -> int:
+        version = self._client.apply(upsert=upsert, id=id, export=export)
+        for ids in (change["ids"] for change in upsert if change["table"] == NAMES[0]):
+            self._pool.submit(self._predict, ids[ids < self._markers], version)
+        return version
+
+    def _predict(self, steps: np.ndarray, version: int) -> None:
+        if self._client.predict(self._inputs).version >= version:
+            self.served_at[steps] = time.perf_counter()
+
+
+def delay(trainer: Trainer, client: Client, size: int, steps: int) -> None:
+    stepped_at = []
+    with ThreadPoolExecutor(1) as pool:
+        probe = Probe(client, WARM_STEPS + steps, pool)
+        with Streamer(trainer.model, probe) as streamer:
+            for marker in range(WARM_STEPS + steps):
+                trainer.step(batch(size, trainer.rows, marker))
+                stepped_at.append(time.perf_counter())
+                streamer.step()
+    delays_ms = 1e3 * (probe.served_at - stepped_at)[WARM_STEPS:]
+    if np.isnan(delays_ms).any():
+        raise SystemExit("Some step's rows were never seen by a prediction.")
+    figures = [1e3 * np.median(np.diff(stepped_at)), *np.percentile(delays_ms, [50, 99, 100])]
+    print("\n| batch | steps | median step, ms | served after, ms: p50 | p99 | most |\n" + "|---" * 6 + "|")
+    print(f"| {size} | {steps:,} |", *(f"{figure:.1f} |" for figure in figures))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rows", type=int, default=200_000, help="in each table")
+    parser.add_argument("--blocks", type=int, default=10, help=f"of {BLOCK_STEPS} steps, for the overhead")
+    parser.add_argument("--steps", type=int, default=1000, help="for the delay")
+    parser.add_argument("--folder", type=Path, default=Path(), help="on a disk, not in tmpfs")
+    options = parser.parse_args()
+    if WARM_STEPS + options.steps > options.rows // 2:
+        parser.error(f"--steps may be at most half of --rows, less {WARM_STEPS}")
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        export(dlrm(options.rows, "cpu"), batch(4, options.rows), folder := Path(scratch, "dlrm"))
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        trainer = Trainer(options.rows)
+        with (
+            Server(folder, port=0, workers=1) as server,
+            Client(server.url, server.name, write_key=server.write_key) as client,
+        ):
+            overhead(trainer, client, 2048, options.blocks)
+            delay(trainer, client, 256, options.steps)
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
