@@ -1,17 +1,44 @@
-"""Options that are one value for all tables, or a value for each glob of table names."""
+"""Checks of export's options. Some are one value for all tables, or a value for each glob of their names."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
+from tierserve.export.build import Recipe
+from tierserve.export.converters import CONVERTERS
 from tierserve.export.model.sources import TableSource
+from tierserve.serving.manifest import MAIN
 from tierserve.tables.errors import ExportError, choices, shown
 from tierserve.tables.formats import FORMATS, RowFormat
 from tierserve.tables.spec import Missing
 
 T = TypeVar("T")
 PerTable = T | Mapping[str, T]
+Entries = Mapping[str, tuple[Callable[..., Any], Any]]
 _ALIASES = {"float32": "fp32", "float16": "fp16", "qint8": "int8", "quint4x2": "int4", "quint2x4": "int2"}
+
+
+def checked_recipe(device: str, engine: str) -> Recipe:
+    if engine not in ("auto", *CONVERTERS):
+        raise ExportError(f"There is no format {shown(engine)}. Choose from: auto, {', '.join(CONVERTERS)}.")
+    if engine == "onnx" and device != "cpu":
+        raise ExportError(
+            "ONNX submodules run on the CPU only. For a GPU, use the format auto, torch or torchscript."
+        )
+    return Recipe(device, engine)
+
+
+def checked_entries(entries: Any) -> Entries:
+    if not isinstance(entries, Mapping | None):
+        raise ExportError("`entries` must map each name to a pair: a function(model, *inputs), and examples.")
+    for name, entry in (entries or {}).items():
+        if not isinstance(name, str) or name == MAIN:
+            raise ExportError(f"An entry can't be named {shown(name)}. '{MAIN}' is the model's own forward.")
+        if not (isinstance(entry, tuple | list) and len(entry) == 2 and callable(entry[0])):
+            raise ExportError(
+                f"The entry '{name}' must be a pair: a function(model, *inputs), and example inputs."
+            )
+    return entries or {}
 
 
 def by_table(option: str, given: Any, tables: Collection[str], default: Any = None) -> dict[str, Any]:
@@ -61,8 +88,8 @@ def _storage(source: TableSource, dtype: Any, capacity: Any, missing: Any, read_
         )
     if capacity is not None and (type(capacity) is not int or capacity < source.rows):
         raise ExportError(
-            f"key_value: table '{source.name}' has {source.rows:,} trained rows, so its capacity must be a whole "
-            f"number, at least that; not {shown(capacity)}."
+            f"key_value: table '{source.name}' has {source.rows:,} trained rows, so its capacity must be "
+            f"a whole number, at least that; not {shown(capacity)}."
         )
     if source.used_as_matrix:  # its lookups must agree with the matrix, which the dense part holds as it is
         reason = "its weight is also used as a matrix, so it stays in the dense part"
@@ -80,7 +107,8 @@ def _missing(source: TableSource, missing: Any, key_value: bool) -> Missing:
     allowed = ["trained", "error", "zeros"] + ["modulo"] * (not key_value)
     if missing not in allowed:
         raise ExportError(
-            f"missing: {shown(missing)} doesn't suit table '{source.name}'. Choose from: {', '.join(allowed)}."
+            f"missing: {shown(missing)} doesn't suit table '{source.name}'. "
+            f"Choose from: {', '.join(allowed)}."
         )
     policy: Missing = missing
     return policy

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tierserve.export.passes.quantize import Error
+from tierserve.export.plan import Plan
 from tierserve.serving.manifest import Manifest
 
 
@@ -15,6 +16,7 @@ class Report(NamedTuple):
     errors: dict[str, Error]  # of quantization, by table
     score_difference: float  # the largest, from the original with its float rows
     auc: tuple[float, float] | None  # of the original and of the export, on the labelled batches
+    plan: Plan
 
 
 def auc(scores: Iterable[Any], labels: Iterable[Any]) -> float:
