@@ -121,10 +121,10 @@ class _Load:
 def _table(report: dict[str, Any]) -> str:
     lines = [
         f"throughput  {report['answered_per_s']:,} requests/s of {report['offered_per_s']:,g} offered",
-        f"requests    {report['answered']:,} answered, {report['failed']:,} failed, {report['unsent']:,} unsent",
+        "requests    " + ", ".join(f"{report[kind]:,} {kind}" for kind in ("answered", "failed", "unsent")),
         "latency ms  " + "  ".join(f"{name} {value:.2f}" for name, value in report["latency_ms"].items()),
         *(f"{times:>10,}  {message}" for message, times in report["failures"].items()),
     ]
     if report["unsent"]:
-        lines.append("Unsent requests were still due at the end: the server or this process is too slow.")
+        lines.append("Unsent requests fell too far behind: the server or this process is too slow.")
     return "\n".join(lines)

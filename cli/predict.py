@@ -112,7 +112,7 @@ def _blame(
             return error
         return None
 
-    examples = request.examples if type(error) is RequestError else ()
+    examples = request.examples if error.status == RequestError.status else ()
     while len(examples) > 1:
         half = len(examples) // 2
         examples = examples[:half] if refusal(half) else examples[half:]

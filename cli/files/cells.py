@@ -8,9 +8,8 @@ from tierserve.tables.errors import RequestError, shown
 _NOTHING = {"", "null", "none", "na", "n/a", "#n/a", "nan", "\\n"}
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})(?:\.0{1,2}|\.0{4,})?")  # "7.000" may be seven thousand
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+")
-_SEPARATORS = re.compile(r"[ \t\r\n|;]+")
-_COMMAS_TOO = re.compile(r"[ \t\r\n]*[,|;][ \t\r\n]*|[ \t\r\n]+")
-_TRUTH = {"true": 1, "false": 0}
+_SEPARATOR = re.compile(r"\s*(?:[|;]|,\s)\s*|\s+", re.ASCII)
+_TRUTH = {"true": 1.0, "false": 0.0}
 
 
 def is_nothing(cell: str) -> bool:
@@ -39,7 +38,7 @@ def bag(cell: str) -> list[int]:
         raise RequestError(
             f"{shown(cell)} may be one id or several. Write one in plain digits, several as [1,2] or 1 2."
         )
-    return [whole(item) for item in _items(cell, _COMMAS_TOO)]
+    return [whole(item) for item in _items(cell, lone_commas_part=True)]
 
 
 class Numbers:
@@ -49,15 +48,9 @@ class Numbers:
         self._mark = ""
 
     def vector(self, cell: str, size: int | None) -> list[float]:
-        """The numbers in one cell. Its commas part them, unless there are `size` numbers without that."""
+        """The numbers in one cell, which should hold `size` of them if that is known."""
         cell = _bare(cell)
-        items = _items(cell, _SEPARATORS)
-        if len(items) != size or any(item.endswith(",") for item in items):
-            items = _items(cell, _COMMAS_TOO)
-        return self.each(items)
-
-    def weights(self, cell: str) -> list[float]:
-        return [] if is_nothing(cell) else self.vector(cell, None)
+        return [] if is_nothing(cell) else self.each(_items(cell, size != 1 and self._mark != ","))
 
     def each(self, cells: list[str]) -> list[float]:
         joined = "".join(cells)
@@ -106,6 +99,10 @@ def _bare(cell: str) -> str:
     return cell.removeprefix("'")
 
 
-def _items(cell: str, separators: re.Pattern[str]) -> list[str]:
+def _items(cell: str, lone_commas_part: bool) -> list[str]:
+    """Where something else parts the items, as in `0,5 1,5`, a comma between digits is within an item."""
     text = re.sub(r"""[][(){}'"]""", " ", cell).strip() if cell[:1] in "[({" else cell
-    return separators.split(text.removesuffix(",")) if text else []
+    if not (text := text.removesuffix(",")):
+        return []
+    items = _SEPARATOR.split(text)
+    return text.split(",") if len(items) == 1 and lone_commas_part else items

@@ -94,11 +94,11 @@ def _parquet_records(file: Any) -> Iterator[Record]:
 
 
 class _Source(NamedTuple):
-    """Where one input lies among the columns, and how to read it where it is text."""
+    """Where one input lies among the columns, and how to read it from their cells."""
 
     name: str
     columns: list[str]
-    parse: Callable[[list[str]], Any]
+    parse: Callable[[list[Any]], Any]
 
 
 def _from_columns(
@@ -106,31 +106,36 @@ def _from_columns(
 ) -> Iterator[Example]:
     numbers = cells.Numbers()
     with located(path):
-        sources = [source for spec in specs for source in _sources(spec, columns, numbers)]
+        sources = [_source(spec, columns, numbers) for spec in specs]
         kept = {name: _column(columns, name) for name in keep}
     for place, fields in records:
         inputs = {}
         for name, own, parse in sources:
-            values = [fields[column] for column in own]
             try:
-                is_text = all(isinstance(value, str) for value in values)
-                inputs[name] = parse(values) if is_text else values if len(values) > 1 else values[0]
+                inputs[name] = parse([fields[column] for column in own])
             except RequestError as error:
                 raise placed(error, path, place, name) from None
         yield Example(place, inputs, {name: fields[column] for name, column in kept.items()})
 
 
-def _sources(spec: Spec, columns: list[str], numbers: cells.Numbers) -> list[_Source]:
+def _source(spec: Spec, columns: list[str], numbers: cells.Numbers) -> _Source:
     name = spec["name"]
     if spec["kind"] == "tensor":
         several = [] if named(columns, name) or len(spec["shape"]) != 2 else numbered(columns, name)
-        return [_Source(name, several or [_column(columns, name)], partial(_tensor, spec, numbers))]
-    ids = _column(columns, name, f"{name}.values", f"{spec['parameter']}.{name}")
-    sources = [_Source(f"{name}.values", [ids], lambda texts: cells.bag(texts[0]))]
+        return _Source(name, several or [_column(columns, name)], partial(_tensor, spec, numbers))
+    own = [_column(columns, name, f"{name}.values", f"{spec['parameter']}.{name}")]
     if spec["weighted"]:
-        weights = _column(columns, f"{name}.weights", f"{name}_weights")
-        sources.append(_Source(f"{name}.weights", [weights], lambda texts: numbers.weights(texts[0])))
-    return sources
+        own.append(_column(columns, f"{name}.weights", f"{name}_weights"))
+    return _Source(name, own, partial(_feature, numbers))
+
+
+def _feature(numbers: cells.Numbers, given: list[Any]) -> Any:
+    ids = cells.bag(given[0]) if isinstance(given[0], str) else given[0]
+    if len(given) == 1:
+        return ids
+    size = len(ids) if isinstance(ids, list) else 1
+    weights = numbers.vector(given[1], size) if isinstance(given[1], str) else given[1]
+    return {"values": ids, "weights": [] if weights is None else weights}
 
 
 def _column(columns: list[str], *names: str) -> str:
@@ -142,7 +147,9 @@ def _column(columns: list[str], *names: str) -> str:
     )
 
 
-def _tensor(spec: Spec, numbers: cells.Numbers, texts: list[str]) -> Any:
+def _tensor(spec: Spec, numbers: cells.Numbers, texts: list[Any]) -> Any:
+    if not all(isinstance(text, str) for text in texts):
+        return texts if len(texts) > 1 else texts[0]
     shape, integers = spec["shape"][1:], "int" in spec["dtype"]
     if len(shape) > 1:
         return loads(texts[0].encode())

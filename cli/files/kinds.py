@@ -18,11 +18,14 @@ _UNREAD = {
     b"\x93NUMPY": "a single array. Save it with numpy.savez(file, ids=..., values=...)",
 }
 
-# Windows saves "CSV" in its own code page. That only shows in text columns, so a guess can't change a number.
-codecs.register_error(
-    "tierserve.cp1252",
-    lambda error: (error.object[error.start : error.end].decode("cp1252", "replace"), error.end),  # type: ignore[attr-defined]
-)
+
+def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
+    """Windows saves CSV in its own code page. That only shows in text, so a guess can't change a number."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("tierserve.cp1252", _as_cp1252)
 
 
 def kind_of(path: Path) -> Kind:

@@ -16,6 +16,7 @@ from tierserve.tables.errors import LimitError, RequestError, TierserveError
 logger = logging.getLogger(__name__)
 
 _HEADER_WITHIN_LINES = 50
+_TOTALS = ("total", "totals", "grand total", "subtotal")
 
 
 class Record(NamedTuple):
@@ -69,6 +70,8 @@ def _csv_records(path: Path, header_line: int, delimiter: str, columns: list[str
         elif [
             cell.strip("\ufeff ") for cell in cells
         ] != columns:  # files joined end to end repeat their header
+            if cells[0].strip(" :").lower() in _TOTALS:
+                logger.warning("%s, line %d looks like a row of totals, but is read as data.", path, line)
             yield Record(f"line {line}", dict(zip(columns, cells, strict=False)))
     if blanks:
         logger.warning("%s: skipped %d blank rows.", path, blanks)

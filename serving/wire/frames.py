@@ -25,7 +25,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _STORED = {**DTYPES, "BF16": np.dtype("<u2"), "BYTES": np.dtype(object)}
-_JSON_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
 
 Array = npt.NDArray[Any]
 Size = Annotated[int, msgspec.Meta(ge=0)]

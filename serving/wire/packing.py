@@ -17,7 +17,7 @@ from tierserve.serving.wire import frames, text
 from tierserve.serving.wire.frames import Array, InferRequest, InferResponse, Tensor, TensorParameters
 from tierserve.tables.errors import LimitError, RequestError, shown
 
-_SHORT_LIST = 16  # below this many items, a tensor's own header costs more than the list as text
+_SHORT_LIST = 64  # below this many items, a tensor's own header costs more than the list as text
 _JAGGED_PARTS = ("values", "lengths", "weights")
 
 Message = tuple[bytes, int]  # the body, and the length of its header

@@ -19,7 +19,7 @@ def test_bags(cells, ids):
 
 
 @pytest.mark.parametrize(
-    "cell", ["1,234", "7,0", "1.000", "1\xa0234", "1.23457E+17", "7.5", "1_0", "1,,2", "x"]
+    "cell", ["1,234", "7,0", "1.000", "1\xa0234", "1.23457E+17", "7.5", "1_0", "1,,2", "1,234|5", "x"]
 )
 def test_an_id_is_never_guessed(cell):
     with pytest.raises(RequestError):

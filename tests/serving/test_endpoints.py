@@ -130,7 +130,7 @@ def test_a_batch_is_scored_together(reader):
 
 def test_a_batchs_answers_together_stay_within_the_limit(settings):
     endpoint = PredictEndpoint(settings, max_response_bytes=500_000)
-    sizes = [10_000, 2500, 2500, 2500, 1]
+    sizes = [10_000, 2000, 2000, 2000, 1]
     requests = [request({"inputs": random_inputs(np.random.default_rng(0), size)}) for size in sizes]
     responses = endpoint.handle(requests)
     assert [response.status for response in responses] == [413, 200, 200, 503, 200]
