@@ -72,9 +72,7 @@ def parse_write(manifest: Manifest, request: Any) -> Write:
 def logged_bytes(write: Write) -> int:
     """About; an id may change some cells of its table's id map too."""
     rows = sum(change.rows.nbytes for change in write.changes if change.rows is not None)
-    return rows + sum(
-        48 * len(change.slots if change.ids is None else change.ids) for change in write.changes
-    )  # type: ignore[arg-type]
+    return rows + sum(48 * len(change.ids) for change in write.changes)
 
 
 def _items(request: Mapping[str, Any], kind: str) -> list[tuple[str, Any]]:
@@ -123,29 +121,27 @@ def _delete(manifest: Manifest, item: Any, field: str) -> Change:
 def _upsert(manifest: Manifest, item: Any, field: str) -> Change:
     _check_fields(item, f"'{field}'", ("table", "ids", "values", "slots"))
     table = _writable(manifest, item.get("table"))
-    if item.get("slots") is not None:
-        return _by_slot(table, item, field)
     ids = _id_list(item.get("ids"), f"{field}.ids")
+    slots = None if item.get("slots") is None else _slots(table, item["slots"], len(ids), field)
     if not table.keys and (outside := (ids < 0) | (ids >= table.data.rows)).any():
         raise RequestError(
             f"'{field}.ids': id {ids[outside][0]} is out of range for table '{table.name}', whose ids are 0 to "
             f"{table.data.rows - 1}. To add new ids, export the table as key-value."
         )
-    return Change(table.name, ids, _quantized(table, item.get("values"), ids, field))
+    return Change(table.name, ids, _quantized(table, item.get("values"), ids, field), slots)
 
 
-def _by_slot(table: Table, item: Mapping[str, Any], field: str) -> Change:
-    slots = _id_list(item["slots"], f"{field}.slots")
+def _slots(table: Table, given: Any, count: int, field: str) -> Ints:
+    slots = _id_list(given, f"{field}.slots")
     if not table.reserved_rows:
         raise RequestError(f"'{field}.slots' is for managed-collision tables, and '{table.name}' is not one.")
     if ((slots < 0) | (slots >= table.reserved_rows)).any():
         raise RequestError(
             f"'{field}.slots' must lie in 0 to {table.reserved_rows - 1} for table '{table.name}'."
         )
-    ids = None if item.get("ids") is None else _id_list(item["ids"], f"{field}.ids")
-    if ids is not None and len(ids) != len(slots):
-        raise RequestError(f"'{field}' has {len(ids)} ids but {len(slots)} slots.")
-    return Change(table.name, ids, _quantized(table, item.get("values"), slots, field), slots)
+    if len(slots) != count:
+        raise RequestError(f"'{field}' has {count} ids but {len(slots)} slots.")
+    return slots
 
 
 def _quantized(table: Table, values: Any, ids: Ints, field: str) -> Bytes:

@@ -15,7 +15,7 @@ from tierserve.tables.store.view import View
 
 class Change(NamedTuple):
     table: str
-    ids: Ints | None  # None: write the slots' rows and leave their owners
+    ids: Ints
     rows: Bytes | None  # quantized. None: delete the ids.
     slots: Ints | None = None  # for a managed-collision table: where the trainer has these rows
 
@@ -61,10 +61,8 @@ class Router:
 
     def _slots(self, change: Change) -> Ints:
         table = self._view.table(change.table)
-        if change.ids is None or not table.keys:
-            slots = change.ids if change.slots is None else change.slots
-            assert slots is not None
-            return slots
+        if not table.keys:
+            return change.ids
         op = (
             idmap.DELETE
             if change.rows is None

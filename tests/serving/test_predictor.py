@@ -239,7 +239,10 @@ BAD_CHANGES = [
     ({"upsert": {"table": "genres", "ids": [1], "values": [ROW]}}, r"'genres' is read-only"),
     ({"upsert": {"table": "films", "ids": range(1000, 1008), "values": [ROW] * 8}}, r"'films' is full.*340"),
     ({"upsert": {"table": "users", "id": [1], "values": [ROW]}}, r"unknown field 'id'"),
-    ({"upsert": {"table": "users", "slots": [1], "values": [ROW]}}, r"for managed-collision tables"),
+    (
+        {"upsert": {"table": "users", "ids": [1], "slots": [1], "values": [ROW]}},
+        r"for managed-collision tables",
+    ),
     ({"delete": {"table": "users", "ids": [1]}}, r"export it as key-value"),
     ({"export": "0123"}, r"for the export '0123'"),
 ]
