@@ -2,26 +2,26 @@
 
 from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tierserve.export.build import Recipe
-from tierserve.export.converters import CONVERTERS
 from tierserve.export.model.sources import TableSource
-from tierserve.serving.manifest import MAIN
+from tierserve.serving.manifest import MAIN, Engine
 from tierserve.tables.errors import ExportError, choices, shown
 from tierserve.tables.formats import FORMATS, RowFormat
 from tierserve.tables.spec import Missing
 
 T = TypeVar("T")
-PerTable = T | Mapping[str, T]
+PerTable: TypeAlias = T | Mapping[str, T]
 Entries = Mapping[str, tuple[Callable[..., Any], Any]]
 _ALIASES = {"float32": "fp32", "float16": "fp16", "qint8": "int8", "quint4x2": "int4", "quint2x4": "int2"}
 
 
 def checked_recipe(device: str, engine: str) -> Recipe:
-    if engine not in ("auto", *CONVERTERS):
-        raise ExportError(f"There is no format {shown(engine)}. Choose from: auto, {', '.join(CONVERTERS)}.")
-    if engine == "onnx" and device != "cpu":
+    formats = ("auto", *get_args(Engine))
+    if engine not in formats:
+        raise ExportError(f"There is no format {shown(engine)}. Choose from: {', '.join(formats)}.")
+    if engine.startswith("onnx") and device != "cpu":
         raise ExportError(
             "ONNX submodules run on the CPU only. For a GPU, use the format auto, torch or torchscript."
         )
@@ -97,8 +97,8 @@ def _storage(source: TableSource, dtype: Any, capacity: Any, missing: Any, read_
     key_value = capacity is not None or source.id_map is not None
     if capacity is None:  # a managed table gets some room for ids that are written live
         capacity = source.rows + (max(1024, source.rows // 10) if key_value else 0)
-    form, reason = source.quantized or FORMATS[name], "it was exported so" if read_only else None
-    return Storage(form, capacity, key_value, _missing(source, missing, key_value), reason)
+    form, policy = source.quantized or FORMATS[name], _missing(source, missing, key_value)
+    return Storage(form, capacity, key_value, policy, "it was exported so" if read_only else None)
 
 
 def _missing(source: TableSource, missing: Any, key_value: bool) -> Missing:

@@ -8,7 +8,7 @@ FORMAT = 1
 MAIN = "main"  # the entry that is the model's own forward
 BATCH = "batch"  # the axis with one place for each example
 
-Engine = Literal["torch", "torchscript", "onnx"]
+Engine = Literal["torch", "torchscript", "onnx", "onnx-int8"]
 Axis = int | str  # a fixed size, or a name; axes of the same name are equal
 
 
@@ -71,7 +71,7 @@ class GraphStep(Spec, tag="graph"):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     engine: Engine
-    files: dict[Engine, Blob]  # always 'torch', and the engine's own
+    files: dict[Engine, Blob]  # always 'torch', the engine's own, and for 'onnx-int8' also 'onnx'
     once: bool = False  # if all its inputs are shared, one example's worth is computed for all
 
 

@@ -15,7 +15,7 @@ def load_engine(engine: Engine, data: bytes, device: Any, threads: int) -> Run:
 
     ONNX is for steps on the CPU alone.
     """
-    if engine == "onnx":
+    if engine in ("onnx", "onnx-int8"):
         return _onnx(data, threads)
     import torch
 
@@ -41,6 +41,8 @@ def _program(file: io.BytesIO, device: Any) -> Callable[..., Any]:
     program = torch.export.load(file)
     if device.type != "cpu":
         program = move_to_device_pass(program, device)
+        for module in program.graph_module.modules():  # the pass edits the graphs, but not their code
+            module.recompile()
     # The bare graph, with its weights first. Requests are checked before they get here, and the
     # guards of `program.module()` cost more than a small model does.
     stored = {**program.state_dict, **program.constants}
@@ -53,7 +55,12 @@ def _script(file: io.BytesIO, device: Any) -> Callable[..., Any]:
     import torch
 
     module = torch.jit.load(file, map_location=device)  # type: ignore[no-untyped-call]
-    return lambda *inputs: module(torch.device(device), *inputs)
+
+    def run(*inputs: Any) -> Any:
+        with torch.jit.optimized_execution(device.type == "cpu"):  # else a GPU compiles for each new size
+            return module(device, *inputs)
+
+    return run
 
 
 _MODULES = {"torch": _program, "torchscript": _script}
