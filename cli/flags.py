@@ -23,7 +23,7 @@ def per_table_flag(value: str, help: str) -> Any:
 Device = Annotated[str | None, Option(help="Where the dense part runs: cpu, cuda or cuda:N.")]
 Placement = Annotated[list[str] | None, per_table_flag("TIERS", "Such as users=cuda=12.5%,cpu=25%,ssd.")]
 Buckets = Annotated[list[str] | None, per_table_flag("N", "How many buckets a table has.")]
-Format = Annotated[str | None, Option(help="The engine: auto, torch, torchscript or onnx.")]
+Format = Annotated[str | None, Option(help="The engine: auto, torch, torchscript, onnx or onnx-int8.")]
 Cache = Annotated[str | None, Option(metavar="SIZE", help="Each worker's SSD row cache.")]
 GpuMemory = Annotated[
     list[str] | None, Option(metavar="[cuda:N=]SIZE", help="Plan within this much of a GPU. Repeatable.")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tierserve.export.graph import ModelGraph
+from tierserve.export.int8 import INT8
 from tierserve.export.passes.batch import batch_lookups
 from tierserve.export.passes.capture import Captured
 from tierserve.export.passes.shard import shard
@@ -33,7 +34,8 @@ def build_entry(
     batch_lookups(model)
     shard(model, tables)
     swap(model)
-    written = write(model, split(model, recipe.device, recipe.branches), recipe.engine, files)
+    engine = "onnx" if recipe.engine == INT8 else recipe.engine  # int8 comes after verification
+    written = write(model, split(model, recipe.device, recipe.branches), engine, files)
 
     used = {crossing.tensor.name for crossing in written.boundary if crossing.source == "request"}
     tensors, features = _inputs(model, captured.interface.features, used)

@@ -4,28 +4,56 @@ Each row of activations is scaled by its own largest value, so no score depends 
 the batch, as it would under ONNX Runtime's dynamic quantization. No calibration data is needed.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Final
 
 import numpy as np
 import onnx
+from msgspec.structs import replace
 from onnx import helper, numpy_helper
 
+from tierserve.serving.manifest import Entry, GraphStep
+from tierserve.tables.store.blobs import Blobs
+
+INT8: Final = "onnx-int8"
 _MIN_WEIGHTS = 16_384  # a smaller layer gains less than its scaling costs
 # Without VNNI, two products of a u8 and an s8 are summed in 16 bits. 7-bit weights can't overflow that.
 _WEIGHT_STEPS = 63
 _TINY = np.float32(1e-30)  # for a row of zeros
-_KEEP_SIGN = ("Relu", "Sigmoid", "Softmax")
+_NEVER_NEGATIVE = ("Relu", "Sigmoid", "Softmax")
 
 
-def quantize_linears(data: bytes) -> bytes:
+def in_int8(entry: Entry, files: Blobs) -> Entry:
+    """An entry on ONNX that has been verified, since int8's error would hide a wrong graph."""
+
+    def quantized(step: GraphStep) -> GraphStep:
+        blob = files.put([_quantize_linears(files.read(step.files["onnx"]))], "onnx")
+        return replace(step, engine=INT8, files=step.files | {INT8: blob})
+
+    return _each_graph(entry, quantized)
+
+
+def in_float(entry: Entry) -> Entry:
+    return _each_graph(entry, lambda step: replace(step, engine="onnx") if step.engine == INT8 else step)
+
+
+def _each_graph(entry: Entry, change: Callable[[GraphStep], GraphStep]) -> Entry:
+    submodules = [
+        replace(submodule, steps=tuple(change(s) if isinstance(s, GraphStep) else s for s in submodule.steps))
+        for submodule in entry.submodules
+    ]
+    return replace(entry, submodules=tuple(submodules))
+
+
+def _quantize_linears(data: bytes) -> bytes:
     model = onnx.load_from_string(data)
     graph = model.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    unsigned = {node.output[0] for node in graph.node if node.op_type in _KEEP_SIGN}
+    unsigned = {node.output[0] for node in graph.node if node.op_type in _NEVER_NEGATIVE}
     nodes = []
     for node in graph.node:
         weight = _weight(node, stored)
-        nodes += [node] if weight is None else _in_int8(node, weight, node.input[0] in unsigned, graph)
+        nodes += [node] if weight is None else _linear(node, weight, node.input[0] in unsigned, graph)
     graph.ClearField("node")
     graph.node.extend(nodes)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
@@ -44,7 +72,7 @@ def _weight(node: Any, stored: dict[str, Any]) -> Any:
     return weight.T if options.get("transB") else weight
 
 
-def _in_int8(node: Any, weight: Any, unsigned: bool, graph: Any) -> list[Any]:
+def _linear(node: Any, weight: Any, unsigned: bool, graph: Any) -> list[Any]:
     nodes: list[Any] = []
 
     def constant(value: Any) -> str:

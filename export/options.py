@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args
 
 from tierserve.export.build import Recipe
 from tierserve.export.model.sources import TableSource

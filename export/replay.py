@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from tierserve.export.int8 import in_float
 from tierserve.export.passes.capture import Captured
 from tierserve.serving.deploy import load_as_exported
 from tierserve.serving.inputs.batch import Parser
@@ -26,7 +27,7 @@ class Replay:
         weights = captured.program.state_dict.values()
         self._tolerance = 3e-2 if any(w.is_floating_point() and w.itemsize < 4 for w in weights) else 2e-4
         queries = [query._replace(entry=name) for query in _queries(former, former.entries[name])]
-        results = self._run(former, former.entries[name], queries)
+        results = self._run(former, in_float(former.entries[name]), queries)
         # A made-up batch that the model doesn't take proves nothing.
         self._answered = [(q, r) for q, r in zip(queries, results, strict=True) if isinstance(r, Prediction)]
         if not self._answered:

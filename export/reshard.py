@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tierserve.export import progress
 from tierserve.export.build import Recipe, build_entry
+from tierserve.export.int8 import INT8, in_int8
 from tierserve.export.options import checked_recipe
 from tierserve.export.passes.capture import Captured
 from tierserve.export.placer import Placer, Wishes
@@ -61,7 +62,7 @@ def _rebuild(
     entry, notes = build_entry(captured, former.captured, tables, recipe, draft.files)
     entry = replace(entry, tensors=former.tensors, example=former.example, unmergeable=former.unmergeable)
     if not (difference := replay.difference(manifest, entry)):
-        return entry, notes
+        return in_int8(entry, draft.files) if recipe.engine == INT8 else entry, notes
     if recipe.engine != "auto" or all(step.engine == "torch" for step in _graph_steps(entry)):
         raise ExportError(
             f"Resharded, the model would score differently, so nothing was changed: {difference} "

@@ -1,12 +1,14 @@
 """Build each entry in the fastest form that verification accepts."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from tierserve.export.build import Recipe, build_entry
+from tierserve.export.int8 import INT8, in_int8
 from tierserve.export.model.entries import Way
 from tierserve.export.passes.capture import Captured
 from tierserve.export.passes.verify import Trials, WrongGraphError, served_rows, trained_rows
@@ -42,8 +44,15 @@ class Verifier:
 
     def build(self, way: Way, captured: Captured, recipe: Recipe) -> Entry:
         entry = self._build(way, captured, self._draft.files.put([captured.to_bytes()], "pt2"), recipe)
+        if recipe.engine == INT8:
+            in_float = self._trials[way.name][0]
+            entry = in_int8(entry, self._draft.files)
+            moved = self._load(way, entry).largest_gap(in_float.served)
+            self.notes.append(f"{way.title} has an int8 dense part, which moves scores by up to {moved:.2g}.")
         trials, original_rows = self._trials[way.name]
-        self.score_difference = max(self.score_difference, trials.largest_difference(original_rows))
+        self.score_difference = max(
+            self.score_difference, trials.largest_gap(partial(trials.original, rows=original_rows))
+        )
         if entry.unmergeable:
             self.notes.append(f"{way.title} is never given merged requests, since {entry.unmergeable}.")
         return entry
@@ -90,7 +99,7 @@ class Verifier:
         trials, original_rows = self._trials[way.name]
         before, after, truth = [], [], []
         for inputs, labels in labelled:
-            sample = way.signature.flatten(tuple(inputs) if type(inputs) in (tuple, list) else (inputs,))
+            sample = way.signature.flatten(inputs)
             before.append(next(iter(trials.original(sample, original_rows).values())))
             after.append(next(iter(trials.served(sample).values())))
             truth.append(to_floats(labels, "labels"))

@@ -5,7 +5,7 @@ This pass also finds out whether requests may be merged, which shapes alone can'
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -133,12 +133,12 @@ class Trials:
             return False
         return True
 
-    def largest_difference(self, rows: RowsOf) -> float:
-        """Between the export's scores and the original's with these rows."""
+    def largest_gap(self, other: Callable[[Sample], Outputs]) -> float:
+        """Between the export's scores and another's."""
         largest = 0.0
         for _, sample in self.samples():
             with contextlib.suppress(Exception):  # as in check_graph
-                served, expected = self.served(sample), self.original(sample, rows)
+                served, expected = self.served(sample), other(sample)
                 gaps = [
                     np.abs(served[n] - e.reshape(served[n].shape))
                     for n, e in expected.items()
@@ -150,6 +150,8 @@ class Trials:
     def samples(self) -> Iterator[tuple[str, Sample]]:
         samples, entry = self._way.samples, self._program.entry
         yield "the example", samples.example
+        if entry.features:
+            yield "a batch with no ids", samples.emptied()
         low, high = entry.ranges.get(BATCH, (1, max(_SIZES)))
         for size in (size for size in _SIZES if samples.batched and low <= size <= high):
             yield f"a batch of {size}", samples.random(size, size, self._limits)
