@@ -1,19 +1,22 @@
-"""TorchRec's collections whose state is more than float tables: quantized and managed-collision ones.
+"""TorchRec's collections and their tables. A quantized one is replaced by a plain one.
 
-Each is replaced by a plain one, and TorchRec is never imported: a model that uses it has loaded it.
+TorchRec is never imported: a model that uses it has loaded it.
 """
 
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from tierserve.export.model.tracing import keyed
 from tierserve.tables.errors import ExportError
 from tierserve.tables.formats import FORMATS, RowFormat
+
+MANAGER = "_managed_collision_collection"
+_BEFORE_LOOKUP = ("feature_processor", MANAGER)  # what a quantized collection may put its features through
 
 
 def is_a(module: nn.Module, home: str, *names: str) -> bool:
@@ -26,7 +29,13 @@ def is_quantized(module: nn.Module) -> bool:
 
 
 def is_managed(module: nn.Module) -> bool:
-    return is_a(module, "modules.mc_embedding_modules", "BaseManagedCollisionEmbeddingCollection")
+    return MANAGER in module._modules
+
+
+def parts_of(module: nn.Module) -> dict[str, nn.Module]:
+    """Its children, less those that only hold a quantized collection's rows."""
+    parts = {name: child for name, child in module._modules.items() if child is not None}
+    return {name: parts[name] for name in _BEFORE_LOOKUP if name in parts} if is_quantized(module) else parts
 
 
 def tables_of(module: nn.Module) -> Iterator[tuple[Any, str]]:
@@ -55,8 +64,8 @@ def quantized_rows(module: Any) -> dict[str, QuantizedRows]:
     return found
 
 
-def unquantized(module: Any) -> nn.Module:
-    """A float collection on `meta` that gives the same keys in the same order."""
+def unquantized(module: Any, copied: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """A float collection on `meta` that gives the same keys in the same order, with copies of its parts."""
     import torchrec
 
     def as_float(config: Any) -> Any:
@@ -75,25 +84,13 @@ def unquantized(module: Any) -> nn.Module:
         raise ExportError(
             f"This model was quantized with output_dtype={module.output_dtype()}. Use torch.float32."
         )
+    for name, part in parts_of(module).items():
+        plain.add_module(name, copied(part))
+        plain.register_forward_pre_hook(partial(_through, name), with_kwargs=True)
+    if is_managed(module):
+        plain.register_forward_hook(lambda _module, _inputs, rows: (rows, None))
     return plain
 
 
-class RawIds(nn.Module):
-    """In place of a ManagedCollisionCollection: ids go on as they are, to key-value tables."""
-
-    def __init__(self, collection: Any) -> None:
-        super().__init__()
-        self._modules_by_feature = {
-            feature: collection._managed_collision_modules[table]
-            for feature, table in collection._feature_to_table.items()
-        }
-
-    def forward(self, features: Any, mutate_miss_lengths: bool = True) -> Any:
-        given = features.to_dict()
-        hashed = [
-            module.preprocess({name: given[name]})[name] for name, module in self._modules_by_feature.items()
-        ]
-        return keyed(sys.modules["torchrec.sparse.jagged_tensor"], list(self._modules_by_feature), hashed)
-
-    def evict(self) -> dict[str, None]:
-        return {}
+def _through(part: str, collection: nn.Module, args: Any, kwargs: Any) -> Any:
+    return (collection.get_submodule(part)(*args, **kwargs),), {}

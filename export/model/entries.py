@@ -1,7 +1,9 @@
 """One way into the prepared model, callable on named plain tensors."""
 
+import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from tierserve.export.model.prepare import Prepared
 from tierserve.export.model.samples import Samples
 from tierserve.export.model.signature import Sample, Signature, named_outputs
+from tierserve.export.quiet import quiet
 from tierserve.serving.manifest import MAIN
 from tierserve.tables.errors import ExportError, TierserveError
 
@@ -22,14 +25,11 @@ class Way:
     ) -> None:
         """`function(model, *inputs)`, or the model's own forward."""
         self.name, self.prepared = name, prepared
-        self._function = function or (lambda model, *inputs: model(*inputs))
-        example = tuple(example) if type(example) in (tuple, list) else (example,)
-        inner = getattr(
-            prepared.model, "_orig_mod", prepared.model
-        )  # torch.compile hides the parameters' names
-        self.signature = (
-            Signature.of(function, example, 1) if function else Signature.of(inner.forward, example)
-        )
+        self._function = partial(function, prepared.model) if function else prepared.model
+        self.signature = Signature.of(self._function if function else prepared.model.forward, example)
+        homes = [type(module).__module__ for module in prepared.model.modules()]
+        homes.append(getattr(function, "__module__", None) or "torch")
+        self.packages = {home.partition(".")[0] for home in homes}  # where its Python code lies
         self.samples = Samples(self.signature)
         self._probe()
 
@@ -38,32 +38,49 @@ class Way:
         return "The model" if self.name == MAIN else f"The entry '{self.name}'"
 
     def call(self, sample: Sample) -> dict[str, torch.Tensor]:
-        return named_outputs(self._function(self.prepared.model, *self.signature.build(sample)))
+        args, kwargs = self.signature.build(sample)
+        return named_outputs(self._function(*args, **kwargs))
 
     def run(self, sample: Sample) -> dict[str, Any]:
         """The original's outputs, with whichever rows the stand-ins are set to give."""
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with _eagerly():
             outputs = self.call({name: value.clone() for name, value in sample.items()})
         return {name: value.detach().numpy() for name, value in outputs.items()}
 
     def _probe(self) -> None:
         """Run the example once, and find out what can't be seen from its shapes."""
-        sample, stage = (
-            {name: value.clone() for name, value in self.samples.example.items()},
-            self.prepared.stage,
-        )
-        stage.offsets_seen.clear()
+        samples = self.samples
         try:
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"), torch.random.fork_rng(devices=[]):
-                self.call(sample)
+            gives_offsets = self._gives_offsets(samples.example)
         except Exception as error:
             raise self.failure(
                 "fails on example_inputs", error, "Check that model(*example_inputs) runs."
             ) from error
-        if any(
-            sample[name].untyped_storage().data_ptr() in stage.offsets_seen for name in self.signature.tensors
-        ):
-            self.samples.batched = []  # offsets are places in one request's ids: rows can't be picked or joined
+        if gives_offsets:  # offsets are places in one request's ids: rows can't be picked or joined
+            samples.batched = []
+        elif samples.batched:
+            self._probe_batch()
+
+    def _gives_offsets(self, sample: Sample) -> bool:
+        """Run the model, and say whether an input went to a bag as its offsets."""
+        sample, seen = (
+            {name: value.clone() for name, value in sample.items()},
+            self.prepared.stage.offsets_seen,
+        )
+        seen.clear()
+        with _eagerly(), torch.random.fork_rng(devices=[]):
+            self.call(sample)
+        return any(sample[name].untyped_storage().data_ptr() in seen for name in self.signature.tensors)
+
+    def _probe_batch(self) -> None:
+        """An input without a row for each example may still belong to the rows, as ids do to their lengths."""
+        samples = self.samples
+        if all(name in samples.batched or not samples.example[name].dim() for name in self.signature.tensors):
+            return
+        try:
+            self._gives_offsets(samples.pick(samples.example, [*range(samples.size)] * 2))
+        except Exception:
+            samples.batched = []
 
     def failure(self, what: str, error: BaseException, advice: str) -> ExportError:
         """An error that points at the user's own line."""
@@ -79,3 +96,9 @@ class Way:
         own = [(frame, line) for frame, line in own if Path(frame.f_code.co_filename).exists()]
         where = f" at {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""
         return ExportError(f"{self.title} {what}{where}. {cause}\n{advice}".strip())
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    with quiet(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield

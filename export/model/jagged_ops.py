@@ -1,5 +1,6 @@
-"""FBGEMM's jagged ops in plain ATen, with no size that depends on data. A saved graph needs no FBGEMM."""
+"""FBGEMM's jagged ops in plain ATen, under their own parameter names. A saved graph needs no FBGEMM."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -45,9 +46,7 @@ def dense_to_jagged(
     dense: Tensor, x_offsets: list[Tensor], total_L: Any = None
 ) -> tuple[Tensor, list[Tensor]]:
     bounds = _one_level(x_offsets)
-    if total_L is None:
-        total_L = bounds[-1].item()
-        torch._check(total_L >= 0)
+    total_L = _last(bounds) if total_L is None else total_L
     bags = bag_numbers(bounds[:-1], total_L)
     places = (torch.arange(total_L) - bounds[bags]).clamp(max=dense.shape[1])
     padded = torch.cat([dense, dense.new_zeros((dense.shape[0], 1, *dense.shape[2:]))], 1)
@@ -57,6 +56,58 @@ def dense_to_jagged(
 def segment_sum_csr(batch_size: Any, csr_seg: Tensor, values: Tensor) -> Tensor:
     bags = bag_numbers(csr_seg[:-1] * batch_size, values.shape[0])
     return values.new_zeros(csr_seg.shape[0] - 1).scatter_add(0, bags, values)
+
+
+def lengths_range(t_in: Tensor, shape: Any = None) -> Tensor:
+    offsets = complete_cumsum(t_in)
+    return offsets_range(offsets[:-1], math.prod(shape) if shape else _last(offsets))
+
+
+def pack_segments(t_in: Tensor, lengths: Tensor, max_length: Any) -> Tensor:
+    return jagged_to_padded_dense(t_in, [complete_cumsum(lengths)], [max_length])
+
+
+def jagged_dense_add(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> Tensor:
+    return jagged_to_padded_dense(x_values, x_offsets, [y.shape[1]]) + y
+
+
+def jagged_dense_add_jagged(
+    x_values: Tensor, x_offsets: list[Tensor], y: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    return x_values + dense_to_jagged(y, x_offsets, x_values.shape[0])[0], x_offsets
+
+
+def jagged_dense_mul(x_values: Tensor, x_offsets: list[Tensor], y: Tensor) -> tuple[Tensor, list[Tensor]]:
+    return x_values * dense_to_jagged(y, x_offsets, x_values.shape[0])[0], x_offsets
+
+
+def batched_dense_vec_jagged_2d_mul(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
+    """`v` has a row for each head of each bag, and `a_values` the heads side by side."""
+    bags = a_offsets.shape[0] - 1
+    heads, length = v.shape[0] // bags, v.shape[1]
+    padded = jagged_2d_to_dense(a_values, a_offsets, length).unflatten(2, (heads, -1))
+    return torch.einsum("bhl,blhd->bhd", v.unflatten(0, (bags, heads)), padded).flatten(0, 1)
+
+
+def jagged_softmax(values: Tensor, x_offsets: Tensor, max_L: Any) -> tuple[Tensor, Tensor]:
+    padded = jagged_2d_to_dense(values, x_offsets, max_L, torch.finfo(values.dtype).min)
+    return dense_to_jagged(padded.softmax(1), [x_offsets], values.shape[0])[0], x_offsets
+
+
+def jagged_dense_bmm(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: Any) -> tuple[Tensor, Tensor]:
+    product = jagged_2d_to_dense(x_values, x_offsets, max_L) @ y
+    return dense_to_jagged(product, [x_offsets], x_values.shape[0])[0], x_offsets
+
+
+def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: Any) -> Tensor:
+    x, y = (jagged_2d_to_dense(values, x_offsets, max_L) for values in (x_values, y_values))
+    return x.transpose(1, 2) @ y
+
+
+def _last(offsets: Tensor) -> Any:
+    total = offsets[-1].item()
+    torch._check(total >= 0)
+    return total
 
 
 def _one_level(offsets: list[Tensor]) -> Tensor:
@@ -69,10 +120,19 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "asynchronous_complete_cumsum": complete_cumsum,
     "asynchronous_exclusive_cumsum": lambda t_in: complete_cumsum(t_in)[..., :-1],
     "asynchronous_inclusive_cumsum": lambda t_in: t_in.cumsum(-1, dtype=t_in.dtype),
+    "batched_dense_vec_jagged_2d_mul": batched_dense_vec_jagged_2d_mul,
     "dense_to_jagged": dense_to_jagged,
     "jagged_1d_to_dense": jagged_2d_to_dense,
     "jagged_2d_to_dense": jagged_2d_to_dense,
+    "jagged_dense_bmm": jagged_dense_bmm,
+    "jagged_dense_elementwise_add": jagged_dense_add,
+    "jagged_dense_elementwise_add_jagged_output": jagged_dense_add_jagged,
+    "jagged_dense_elementwise_mul": jagged_dense_mul,
+    "jagged_jagged_bmm": jagged_jagged_bmm,
+    "jagged_softmax": jagged_softmax,
     "jagged_to_padded_dense": jagged_to_padded_dense,
+    "lengths_range": lengths_range,
     "offsets_range": offsets_range,
+    "pack_segments": pack_segments,
     "segment_sum_csr": segment_sum_csr,
 }

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from tierserve.export.checkpoints import Stored, in_memory
-from tierserve.export.managed import id_map
-from tierserve.export.model import collections
+from tierserve.export.model import collections, raw_ids
 from tierserve.export.model.sources import TableSource
 from tierserve.export.model.stand_ins import Stage, TableWeight
 from tierserve.tables.errors import ExportError
@@ -27,6 +26,8 @@ class Prepared(NamedTuple):
 
 def prepare(model: nn.Module, open_checkpoint: OpenCheckpoint | None) -> Prepared:
     """The user's object is left as it was, and no table is copied or loaded."""
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or _is_compiled(model):
+        model = next(model.children())
     _check_exportable(model)
     own = dict(_state(model, ""))
     stored = _stored(model, own, open_checkpoint)
@@ -35,23 +36,25 @@ def prepare(model: nn.Module, open_checkpoint: OpenCheckpoint | None) -> Prepare
     for source, parameter in sources:
         if parameter is not None:
             memo[id(parameter)] = TableWeight(source, parameter.dtype, stage)
+    for manager in (getattr(m, collections.MANAGER) for m in model.modules() if collections.is_managed(m)):
+        memo[id(manager)] = raw_ids.RawIds(manager)
+    for name, tensor in _dense_tensors(model, "", memo):
+        memo[id(tensor)] = _trained(name, tensor, stored.get(name))
     for path, module in model.named_modules():
-        if collections.is_managed(module):
-            memo[id(module._managed_collision_collection)] = collections.RawIds(
-                module._managed_collision_collection
-            )
         if collections.is_quantized(module):
-            memo[id(module)] = plain = collections.unquantized(module)
+            memo[id(module)] = plain = collections.unquantized(module, lambda part: _copy(part, memo))
             for _, holder in collections.tables_of(plain):
                 source = next(s for s, _ in sources if s.weight == _join(path, holder, "weight"))
                 plain.get_submodule(holder)._parameters["weight"] = TableWeight(source, torch.float32, stage)
-    for name, tensor in _dense_tensors(model, "", memo):
-        memo[id(tensor)] = _trained(name, tensor, stored.get(name))
     return Prepared(_copy(model, memo), {source.name: source for source, _ in sources}, stage)
 
 
 def _join(*parts: str) -> str:
     return ".".join(filter(None, parts))
+
+
+def _is_compiled(model: Any) -> bool:
+    return "_orig_mod" in getattr(model, "_modules", ())
 
 
 def _check_exportable(model: Any) -> None:
@@ -74,13 +77,11 @@ def _state(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
         yield from (
             (_join(path, holder, "weight"), rows[c.name].rows) for c, holder in collections.tables_of(module)
         )
-        return
     for name, tensor in (module._parameters | module._buffers).items():
         if tensor is not None and name not in module._non_persistent_buffers_set:
             yield _join(path, name), tensor
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from _state(child, _join(path, name))
+    for name, child in collections.parts_of(module).items():
+        yield from _state(child, _join(path, name))
 
 
 def _stored(
@@ -116,32 +117,17 @@ def _find_tables(
             source.features += config.feature_names
             source.quantized, homes[source] = rows[config.name].format if rows else None, path
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (weight := _join(path, "weight")) in stored:
-            source = TableSource(path or "weight", weight, stored[weight], module.embedding_dim)
+            name = path.replace("._orig_mod", "") or "weight"  # torch.compile's wrapper is no part of a name
+            source = TableSource(name, weight, stored[weight], module.embedding_dim)
             found.setdefault(id(module.weight), (source, module.weight))
     tables = list(found.values())
-    _add_id_maps(model, stored, [source for source, _ in tables])
+    id_maps = raw_ids.id_maps(model, stored)
+    for source, _ in tables:
+        source.id_map = id_maps.get(source.weight)
     uses = Counter(source.name for source, _ in tables)
     for source, path in homes.items():
         source.name = source.name if uses[source.name] == 1 else _join(path, source.name)
     return tables
-
-
-def _add_id_maps(model: nn.Module, stored: Mapping[str, Stored], sources: list[TableSource]) -> None:
-    for path, module in model.named_modules():
-        if not collections.is_managed(module):
-            continue
-        manager: Any = module._managed_collision_collection
-        for source in sources:
-            if source.weight.startswith(_join(path, "_embedding_module.")):
-                prefix = _join(
-                    path, "_managed_collision_collection._managed_collision_modules", source.name, "."
-                )[:-1]
-                state = {
-                    name.removeprefix(prefix): each
-                    for name, each in stored.items()
-                    if name.startswith(prefix)
-                }
-                source.id_map = id_map(manager._managed_collision_modules[source.name], state)
 
 
 def _dense_tensors(
@@ -152,9 +138,8 @@ def _dense_tensors(
     for name, tensor in (module._parameters | module._buffers | vars(module)).items():
         if isinstance(tensor, torch.Tensor) and id(tensor) not in replaced:
             yield _join(path, name), tensor
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from _dense_tensors(child, _join(path, name), replaced)
+    for name, child in collections.parts_of(module).items():
+        yield from _dense_tensors(child, _join(path, name), replaced)
 
 
 def _trained(name: str, tensor: torch.Tensor, stored: Stored | None) -> torch.Tensor:
@@ -181,7 +166,9 @@ def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
         ) from error
     for module in copied.modules():
         for name in [name for name, value in module._parameters.items() if isinstance(value, TableWeight)]:
-            vars(module)[name] = module._parameters.pop(name)
-        if collections.is_managed(module):  # the slots are the server's business, so no model can use them
-            vars(module)["_return_remapped_features"] = False
+            vars(module)[name] = weight = module._parameters.pop(name)
+            # Models ask next(self.parameters()) for its device, and may have no other parameter.
+            module._parameters[f"{name}_removed"] = nn.Parameter(weight.new_zeros(0))
+        if collections.is_managed(module):
+            raw_ids.hide_slots(module)
     return copied.eval()

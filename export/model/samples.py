@@ -13,7 +13,7 @@ from tierserve.tables.errors import ExportError
 
 class Samples:
     def __init__(self, signature: Signature) -> None:
-        self.example, self._features = signature.flatten(signature.example), signature.features
+        self.example, self._features = signature.flatten(signature.inputs), signature.features
         self._tensors = signature.tensors
         self.size = _batch_size(self.example, signature)
         # The inputs with one row, or one bag, for each example.
@@ -46,6 +46,12 @@ class Samples:
                 sample[ids] = sample[lengths] * known[0]
                 sample |= {name: sample[lengths].float() for name in _jagged_parts(feature)[1:]}
         return sample
+
+    def emptied(self) -> Sample:
+        """The example, with no id in any feature."""
+        ids = {name: self.example[name][:0] for feature in self._features for name in _jagged_parts(feature)}
+        lengths = [f"{feature.name}.lengths" for feature in self._features]
+        return self.example | ids | {name: self.example[name] * 0 for name in lengths}
 
     def random(self, size: int, seed: int, id_limits: Mapping[str, int]) -> Sample:
         """Examples drawn again, with noise on real values, and new ids where any id below a limit will do."""

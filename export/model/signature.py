@@ -1,5 +1,6 @@
 """A model's arguments and results as named plain tensors, and back."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -19,16 +20,15 @@ _JAGGED = "torchrec.sparse.jagged_tensor"
 
 
 class Signature(NamedTuple):
-    names: list[str]  # of forward's arguments
-    example: tuple[Any, ...]
+    parameters: inspect.Signature
+    inputs: Any  # the example, as it was given
     tensors: list[str]
     features: list[Feature]
 
     @classmethod
-    def of(cls, function: Callable[..., Any], example: tuple[Any, ...], skip: int = 0) -> "Signature":
-        """`skip` leading parameters of the function are not inputs."""
-        names = _argument_names(function, len(example), skip)
-        leaves = [leaf for name, value in zip(names, example, strict=True) for leaf in _leaves(name, value)]
+    def of(cls, function: Callable[..., Any], inputs: Any) -> "Signature":
+        parameters = inspect.signature(function)
+        leaves = _all_leaves(parameters, inputs).items()
         tensors = [path for path, value in leaves if isinstance(value, Tensor)]
         sparse = [
             (path, key, value.weights_or_none() is not None)
@@ -41,12 +41,13 @@ class Signature(NamedTuple):
         for path, key, weighted in sparse:
             name = key if taken.count(key) == 1 or key == path else f"{path}.{key}"
             features.append(Feature(name, path, key, weighted, f"{name}.ids"))
-        return cls(names, example, tensors, features)
+        return cls(parameters, inputs, tensors, features)
 
-    def flatten(self, arguments: tuple[Any, ...]) -> Sample:
-        leaves = dict(
-            leaf for name, value in zip(self.names, arguments, strict=True) for leaf in _leaves(name, value)
-        )
+    def flatten(self, inputs: Any) -> Sample:
+        """`inputs` are given as the example was."""
+        leaves = _all_leaves(self.parameters, inputs)
+        if absent := {*self.tensors, *(feature.parameter for feature in self.features)} - leaves.keys():
+            raise ExportError(f"A batch lacks '{min(absent)}'. Give it the form of example_inputs.")
         sample = {name: _plain(leaves[name]) for name in self.tensors}
         for feature in self.features:
             jagged = leaves[feature.parameter]
@@ -58,7 +59,7 @@ class Signature(NamedTuple):
                 sample[f"{feature.name}.weights"] = _plain(jagged.weights()).float()
         return sample
 
-    def build(self, sample: Sample) -> list[Any]:
+    def build(self, sample: Sample) -> tuple[list[Any], dict[str, Any]]:
         """The function's arguments. Whatever is not a tensor stays as it was in the example."""
 
         def leaf(path: str, value: Any) -> Any:
@@ -74,7 +75,15 @@ class Signature(NamedTuple):
             ]
             return keyed(module, [f.key for f in mine], jagged) if hasattr(value, "keys") else jagged[0]
 
-        return [_mapped(name, value, leaf) for name, value in zip(self.names, self.example, strict=True)]
+        example = _arguments(self.parameters, self.inputs)
+        by_name = {name: _mapped(name, value, leaf) for name, value in example.items()}
+        by_place = []
+        for name, parameter in self.parameters.parameters.items():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                by_place += by_name.pop(name, ())
+            elif parameter.kind < parameter.KEYWORD_ONLY:
+                by_place.append(by_name.pop(name, parameter.default))
+        return by_place, by_name
 
 
 def named_outputs(result: Any) -> dict[str, Tensor]:
@@ -98,20 +107,34 @@ def named_outputs(result: Any) -> dict[str, Tensor]:
     }
 
 
-def _argument_names(function: Callable[..., Any], count: int, skip: int) -> list[str]:
-    signature = inspect.signature(function)
+def _arguments(parameters: inspect.Signature, inputs: Any) -> dict[str, Any]:
+    """From a tuple in the parameters' order, keyword-only ones too; a dict by their names; or the only one."""
+    kinds = {name: parameter.kind for name, parameter in parameters.parameters.items()}
+    if type(inputs) is dict:
+        with contextlib.suppress(TypeError):  # then it is the one argument
+            parameters.bind(**inputs)
+            return inputs
+    values = list(inputs) if type(inputs) in (tuple, list) else [inputs]
+    names = [name for name, kind in kinds.items() if kind is not inspect.Parameter.VAR_KEYWORD]
+    by_name = {
+        name: value
+        for name, value in zip(names, values, strict=False)
+        if kinds[name] is inspect.Parameter.KEYWORD_ONLY
+        and inspect.Parameter.VAR_POSITIONAL not in kinds.values()
+    }
     try:
-        signature.bind(*range(skip + count))
+        return dict(parameters.bind(*values[: len(values) - len(by_name)], **by_name).arguments)
     except TypeError as error:
         raise ExportError(
-            f"example_inputs has {count} values, which don't suit {signature}: {error}. "
-            "Give a tuple with one value for each argument."
+            f"The inputs have {len(values)} values, which don't suit {parameters}: {error}. "
+            "Give a tuple with one value for each argument, or a dict of them by name."
         ) from None
-    names: list[str] = []
-    for parameter in signature.parameters.values():
-        many = parameter.kind is parameter.VAR_POSITIONAL
-        names += [f"{parameter.name}.{n}" for n in range(skip + count)] if many else [parameter.name]
-    return names[skip : skip + count]
+
+
+def _all_leaves(parameters: inspect.Signature, inputs: Any) -> dict[str, Any]:
+    return dict(
+        leaf for name, value in _arguments(parameters, inputs).items() for leaf in _leaves(name, value)
+    )
 
 
 def _is_jagged(value: Any) -> bool:

@@ -57,6 +57,12 @@ class TableWeight:
     def __len__(self) -> int:
         return self.source.rows
 
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """Indexing by ids is a lookup like any other."""
+        if isinstance(index, torch.Tensor) and index.dtype in (torch.int32, torch.int64):
+            return functional.embedding(index, self)  # type: ignore[arg-type]
+        return self.as_matrix()[index]
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (functional.embedding, functional.embedding_bag):
@@ -78,6 +84,8 @@ class TableWeight:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(name)
+        if name.startswith("new_"):  # these read its dtype alone
+            return getattr(torch.empty(0, dtype=self.dtype), name)
         return getattr(self.as_matrix(), name)
 
     def _look_up(self, func: Any, ids: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
@@ -93,6 +101,8 @@ class TableWeight:
         if options.get("offsets") is not None:
             self._stage.offsets_seen.add(options["offsets"].untyped_storage().data_ptr())
             options["offsets"] = options["offsets"].long()
+            if options["include_last_offset"] and options["offsets"][-1] != len(ids):
+                raise ExportError(f"The bags of '{self.source.name}' don't end where its ids do.")
         distinct, places = np.unique(ids.numpy().astype(np.int64), return_inverse=True)
         places = places.reshape(ids.shape)
         rows, dropped = self._stage.rows_of(self.source, distinct)
@@ -146,5 +156,5 @@ def _as_matrix(name: str) -> Callable[..., Any]:
     return lambda self, *others: getattr(self.as_matrix(), name)(*others)
 
 
-for _name in "getitem matmul rmatmul add radd sub rsub mul rmul truediv pow neg".split():  # noqa: SIM905
+for _name in "matmul rmatmul add radd sub rsub mul rmul truediv pow neg".split():  # noqa: SIM905
     setattr(TableWeight, f"__{_name}__", _as_matrix(f"__{_name}__"))  # Python looks these up on the class

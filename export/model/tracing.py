@@ -6,8 +6,9 @@ Here each `cat` is remembered, so a feature is simply the tensor that went in.
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -21,23 +22,42 @@ from tierserve.tables.errors import ExportError
 
 
 class Tracing(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, free_sizes: Mapping[str, Any]) -> None:
+        """`free_sizes` must stay symbolic. Their keys say what they are."""
+        self._free_sizes = free_sizes
         self._pieces: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         self._lengths: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, packages: set[str]) -> Iterator[None]:
+        """In `packages`, len(tensor) stays symbolic: Python's own len would fix the batch size."""
         with contextlib.ExitStack() as stack:
+            for name, loaded in list(sys.modules.items()):
+                if name.partition(".")[0] in (packages | {"torchrec"}) - {"torch"} and _lacks_len(loaded):
+                    vars(loaded)["len"] = _symbolic_len
+                    stack.callback(vars(loaded).pop, "len")
             if module := sys.modules.get("torchrec.sparse.jagged_tensor"):
                 stack.enter_context(
                     mock.patch.multiple(module.KeyedJaggedTensor, **self._keyed_methods(module))
                 )
                 stack.enter_context(mock.patch.multiple(module.JaggedTensor, lengths=_jagged_lengths))
+                stack.enter_context(mock.patch.multiple(module.KeyedTensor, regroup=staticmethod(_regroup)))
+            if module := sys.modules.get("torchrec.modules.regroup"):
+                stack.enter_context(mock.patch.multiple(module.KTRegroupAsDict, forward=_regroup_as_dict))
             stack.enter_context(self)
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        result = self._call(func, args, kwargs or {})
+        for what, size in self._free_sizes.items():  # torch would say so only at the end, and not where
+            if size.node.expr.is_number:
+                raise ExportError(
+                    f"Here or just before, it fixes {what}. Take sizes from tensor.size(0), and neither "
+                    "loop over them in Python nor pass them to int()."
+                )
+        return result
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         namespace, _, name = getattr(
             getattr(func, "overloadpacket", func), "_qualified_op_name", ""
         ).partition("::")
@@ -103,12 +123,16 @@ class Tracing(TorchFunctionMode):
             features, keys = to_dict(kjt), [kjt.keys()[index] for index in indices]
             return keyed(module, keys, [features[key] for key in keys])
 
+        def joined(features: dict[str, Any]) -> Any:
+            return keyed(module, list(features), list(features.values()))
+
         def split(kjt: Any, segments: list[int]) -> list[Any]:
             ends = accumulate(segments)
             return [chosen(kjt, range(end - size, end)) for size, end in zip(segments, ends, strict=True)]
 
         return {
             "__getitem__": lambda kjt, key: to_dict(kjt)[key],
+            "from_jt_dict": staticmethod(joined),
             "length_per_key": counts,
             "offset_per_key": lambda kjt: [0, *accumulate(counts(kjt))],
             "permute": chosen,
@@ -131,11 +155,30 @@ def keyed(module: Any, keys: list[str], features: list[Any]) -> Any:
     )
 
 
+def _lacks_len(module: Any) -> bool:
+    return type(module) is ModuleType and "len" not in vars(module)
+
+
+def _symbolic_len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
+
+
 def _jagged_lengths(jagged: Any) -> Tensor:
     lengths: Tensor = (
         jagged._offsets[1:] - jagged._offsets[:-1] if jagged._lengths is None else jagged._lengths
     )
     return lengths
+
+
+def _regroup(keyed_tensors: list[Any], groups: list[list[str]]) -> list[Tensor]:
+    columns = {key: value for each in keyed_tensors for key, value in each.to_dict().items()}
+    return [torch.cat([columns[key] for key in group], keyed_tensors[0].key_dim()) for group in groups]
+
+
+def _regroup_as_dict(module: Any, keyed_tensors: list[Any]) -> dict[str, Tensor]:
+    return dict(
+        zip(module._keys, module.embedding_cast(_regroup(keyed_tensors, module._groups)), strict=True)
+    )
 
 
 def _total(lengths: Tensor) -> Any:

@@ -80,10 +80,15 @@ def _traced(way: Way, sample: dict[str, torch.Tensor], names: list[str]) -> tupl
             torch._check(
                 sample[f"{feature.name}.weights"].shape[0] == sample[f"{feature.name}.values"].shape[0]
             )
+    sizes = {"the batch size": sample[name].shape[0] for name in way.samples.batched[:1]}
+    sizes |= {
+        f"the number of ids in '{f.name}'": sample[f"{f.name}.values"].shape[0]
+        for f in way.signature.features
+    }
     stage = way.prepared.stage
-    stage.tracing = Tracing()
+    stage.tracing = Tracing({what: size for what, size in sizes.items() if isinstance(size, torch.SymInt)})
     try:
-        with stage.tracing.active():
+        with stage.tracing.active(way.packages):
             outputs = way.call(sample)
     finally:
         stage.tracing = None

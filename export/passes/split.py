@@ -98,13 +98,15 @@ def _branches(model: ModelGraph, nodes: list[Node], reads: dict[Node, frozenset[
         return sum(model.weights[node].numel() for node in stored if node.op == "placeholder")
 
     def has_rows(branch: set[Node]) -> bool:
-        """Its inputs and outputs can be repeated for each example."""
+        """Its inputs and outputs can be repeated for each example, as NumPy arrays."""
         edge = [node for node in branch if node.users.keys() - branch]
         edge += [
             each for node in branch for each in node.all_input_nodes if reads[each] and each not in branch
         ]
         return all(
-            isinstance(n.meta["val"], torch.Tensor) and model.tensor(n).batch in ("example", "jagged")
+            isinstance(n.meta["val"], torch.Tensor)
+            and n.meta["val"].dtype != torch.bfloat16
+            and model.tensor(n).batch in ("example", "jagged")
             for n in edge
         )
 

@@ -1,0 +1,117 @@
+"""Models from two public libraries, torchfm and torch-rechub, as they come."""
+
+import importlib
+import sys
+from unittest import mock
+
+import torch
+
+from tests.support.parity import Case, scrambled
+
+FIELDS, DIM = [30, 20, 10], 8
+
+
+def torchfm(module, name, *arguments):
+    model = getattr(importlib.import_module(f"torchfm.model.{module}"), name)(FIELDS, *arguments)
+    return Case(scrambled(model), lambda n: (torch.stack([torch.randint(rows, (n,)) for rows in FIELDS], 1),))
+
+
+def _rechub():
+    """Its trainers and data loaders import libraries that its models don't use, and that aren't installed."""
+    unused = ["pandas", "sklearn", "sklearn.cluster", "sklearn.metrics", "sklearn.preprocessing"]
+    stubs = {name: mock.MagicMock() for name in unused if name not in sys.modules}
+    sys.modules.update(stubs)
+    try:
+        for part in ("ranking", "matching", "multi_task"):
+            importlib.import_module(f"torch_rechub.models.{part}")
+    finally:
+        for name in stubs:
+            del sys.modules[name]
+    return sys.modules["torch_rechub"]
+
+
+def rechub(build, pooling="concat"):
+    """`build` takes the library's models, and features by name."""
+    library = _rechub()
+    kinds = library.basic.features
+    features = mock.Mock(
+        user=kinds.SparseFeature("user", 30, DIM),
+        item=kinds.SparseFeature("item", 20, DIM),
+        price=kinds.DenseFeature("price"),
+        seen=kinds.SequenceFeature("seen", 20, DIM, pooling, shared_with="item", padding_idx=0),
+        others=kinds.SequenceFeature("others", 20, DIM, "concat", shared_with="item"),
+    )
+
+    def batch(size):
+        seen = torch.randint(1, 20, (size, 5)) * (torch.arange(5) <= torch.randint(5, (size, 1)))
+        ids = {"user": torch.randint(30, (size,)), "item": torch.randint(1, 20, (size,)), "seen": seen}
+        return (ids | {"price": torch.rand(size), "others": torch.randint(20, (size, 3))},)
+
+    return Case(scrambled(build(library.models, features)), batch)
+
+
+MLP = {"dims": [8]}
+
+
+def torchfm_deepfm():
+    return torchfm("dfm", "DeepFactorizationMachineModel", DIM, [8], 0.2)
+
+
+def torchfm_xdeepfm():
+    return torchfm("xdfm", "ExtremeDeepFactorizationMachineModel", DIM, [8], 0.2, [4, 4])
+
+
+def torchfm_field_aware():
+    return torchfm("ffm", "FieldAwareFactorizationMachineModel", 4)
+
+
+def torchfm_product():
+    return torchfm("pnn", "ProductNeuralNetworkModel", DIM, [8], 0.2, "outer")
+
+
+def rechub_deepfm():
+    return rechub(lambda m, f: m.ranking.DeepFM([f.price, f.user], [f.user, f.item], MLP))
+
+
+def rechub_din():
+    return rechub(lambda m, f: m.ranking.DIN([f.user], [f.seen], [f.item], MLP, MLP))
+
+
+def rechub_dssm():
+    return rechub(lambda m, f: m.matching.DSSM([f.user, f.seen], [f.item], MLP, MLP), "mean")
+
+
+def rechub_bst():
+    return rechub(lambda m, f: m.ranking.BST([f.user], [f.seen], [f.item], MLP, nhead=2))
+
+
+def rechub_dcn():
+    return rechub(lambda m, f: m.ranking.DCNv2([f.user, f.item, f.price], 1, MLP, low_rank=2, num_experts=2))
+
+
+def rechub_youtube():
+    return rechub(lambda m, f: m.matching.YoutubeDNN([f.user, f.seen], [f.item], [f.others], MLP), "mean")
+
+
+def rechub_gru():
+    return rechub(lambda m, f: m.matching.GRU4Rec([f.user], [f.seen], [f.item], [f.others], MLP))
+
+
+def rechub_mmoe():
+    return rechub(lambda m, f: m.multi_task.MMOE([f.user, f.item], ["classification"] * 2, 2, MLP, [MLP] * 2))
+
+
+CASES = [
+    torchfm_deepfm,
+    torchfm_xdeepfm,
+    torchfm_field_aware,
+    torchfm_product,
+    rechub_deepfm,
+    rechub_din,
+    rechub_dssm,
+    rechub_bst,
+    rechub_dcn,
+    rechub_youtube,
+    rechub_gru,
+    rechub_mmoe,
+]
