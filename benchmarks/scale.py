@@ -1,0 +1,67 @@
+"""Start-up and memory of real workers as a table grows from 1 GB to 10 GB. Needs 12 GB of disk."""
+
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import torch
+
+from benchmarks import workload
+from benchmarks.measure import report
+from benchmarks.writes import private_bytes
+from tierserve.export.placer import Wishes
+from tierserve.export.reshard import reshard
+from tierserve.serving import Client
+from tierserve.serving.launcher import Server
+from tierserve.serving.settings import Settings
+from tierserve.tables.sizes import format_size
+
+DIM = 256  # in fp32, so a million rows are a gigabyte
+
+
+class Served(NamedTuple):
+    start_s: float
+    private: int  # of the first worker
+    resident: int  # of the first worker, with the files that it maps
+    together: int  # of all workers, with each shared page counted once
+
+
+def serve(folder: Path, weight: torch.Tensor, workers: int) -> Served:
+    """After enough uniform ids to fill a 256 MB cache several times over."""
+    rng, started = np.random.default_rng(0), time.perf_counter()
+    with Server(folder, port=0, workers=workers) as server, Client(server.url, server.name) as client:
+        start_s = time.perf_counter() - started
+        for _ in range(400 * workers):
+            ids = rng.integers(len(weight), size=2000)
+            np.testing.assert_array_equal(client.predict({"ids": ids}).outputs["output"], weight[ids])
+        found = [p for p in psutil.Process().children(recursive=True) if Path(p.cwd()).name == "predict"]
+        together = sum(process.memory_full_info().pss for process in found)
+        return Served(start_s, private_bytes(found[0]), found[0].memory_info().rss, together)
+
+
+def main() -> None:
+    results = {}
+    for gigabytes in (1, 10):
+        with workload.scratch() as folder:
+            weight = workload.one_table(
+                gigabytes << 20, DIM, folder, dtype="fp32", placement="ssd", cache="256MB"
+            )
+            for placement, workers in [("ssd", 1), ("cpu=40%,ssd", 1), ("cpu=40%,ssd", 2)]:
+                reshard(Settings(str(folder)), Wishes(placement=placement))
+                served = results[gigabytes, placement, workers] = serve(folder, weight, workers)
+                print(
+                    f"  {gigabytes:>2} GB, {placement:<12} {workers} workers: ready in {served.start_s:.1f} s; a worker "
+                    f"has {format_size(served.private)} private, {format_size(served.resident)} resident; "
+                    f"all together {format_size(served.together)}"
+                )
+    small, large = (results[gigabytes, "cpu=40%,ssd", 1] for gigabytes in (1, 10))
+    times = f"{large.start_s:.1f} s", f"{small.start_s:.1f} s"
+    report("Start-up, table ten times larger", *times, large.start_s / small.start_s, 1.2, at_most=True)
+    sizes = format_size(large.private), format_size(small.private)
+    report("Private memory, table ten times larger", *sizes, large.private / small.private, 1.2, at_most=True)
+
+
+if __name__ == "__main__":
+    main()
