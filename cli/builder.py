@@ -83,7 +83,7 @@ def _users_code(what: str) -> Iterator[None]:
 
 
 def _arguments(name: str, built: Any) -> dict[str, Any]:
-    items = [*built, {}][:3] if isinstance(built, tuple | list) and len(built) in (2, 3) else None
+    items: list[Any] = [*built, {}][:3] if isinstance(built, tuple | list) and len(built) in (2, 3) else []
     if not (items and isinstance(items[0], torch.nn.Module) and isinstance(items[2], Mapping)):
         kinds = [type(item).__name__ for item in (built if isinstance(built, tuple) else [built])]
         raise ExportError(f"{name}() returns ({', '.join(kinds[:5])}). It must return {_RETURNS}.")

@@ -63,12 +63,12 @@ def export(
     verified and complete.
     """
     placer = Placer(Wishes(device, placement, buckets, cache, gpu_memory, ram, workers, sample, plan))
-    opener = partial(open_checkpoint, checkpoint, prefix=prefix, allow_pickle=allow_pickle)
+    opener = partial(open_checkpoint, prefix=prefix, allow_pickle=allow_pickle)
     with Draft(Path(out).expanduser().absolute()) as draft:
         kept = _to_keep(draft) if dense_only else None
         recipe = _recipe(placer.device, format, kept)
         with progress.step("Capturing the graph"):
-            prepared = prepare(model, None if checkpoint is None else opener)
+            prepared = prepare(model, None if checkpoint is None else partial(opener, checkpoint))
             ways, traced = _trace(prepared, example_inputs, options.checked_entries(entries))
         notes = check_usage(traced.sources, traced.usage)
 

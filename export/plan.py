@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import textwrap
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -104,12 +105,16 @@ def _parse(path: Path) -> dict[str, Any]:
     if len(data) > MAX_PLAN_BYTES:
         raise ExportError(f"{path} is too large for a plan: the limit is {MAX_PLAN_BYTES:,} bytes.")
     # Windows editors add a byte-order mark or save UTF-16. A name in another encoding matches no table.
-    text = data.decode(json.detect_encoding(data), "replace").rstrip("\x1a")
+    text = data.decode(json.detect_encoding(data), "replace").rstrip("\x1a").replace("\xa0", " ")
+    lines = re.split(r"\r\n?|\n", text)
     try:
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads("\n".join(lines))
     except (ValueError, RecursionError) as error:
+        at = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        line = lines[int(at[1]) - 1 if at else -1]
         raise ExportError(
-            f'{path} is not valid TOML: {error}. Text needs straight quotes, as in placement = "cpu".'
+            f'{path} is not valid TOML: {error}: {shown(line)}. A setting looks like `placement = "cpu"`, '
+            "with straight quotes."
         ) from None
 
 
@@ -123,7 +128,7 @@ def _check_fields(place: str, fields: Mapping[str, Any], known: Mapping[str, tup
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+    return re.sub("[\x7f\xa0]", lambda c: f"\\u{ord(c[0]):04x}", json.dumps(text, ensure_ascii=False))
 
 
 def _exact_size(size: int) -> str:

@@ -153,7 +153,8 @@ class Planner:
         total = lookups.total()
         shares = [f"{_percent(lookups[d] / total)} to {title(d)}" for d in self._devices if lookups[d]]
         where = f": {', '.join(shares)}" if len(table.shards) > 1 and total else ""
-        return f" The sample has {total:,} lookups of it, {1024 * total / table.data.size:.3g} a KB{where}."
+        density = np.format_float_positional(1024 * total / table.data.size, 3, fractional=False, trim="-")
+        return f" The sample has {total:,} lookups of it, {density} a KB{where}."
 
 
 def _changes(rows: Ints, lookups: Ints) -> list[int]:

@@ -28,7 +28,8 @@ class Traffic:
         for table in tables:
             if table.bytes_on("ssd"):
                 by_size[table.data.row_bytes].append(table)
-        on_ssd, hot = sum(table.bytes_on("ssd") for table in tables), {}
+        on_ssd = sum(table.bytes_on("ssd") for table in tables)
+        hot: dict[str, Ints] = {}
         for row_bytes, group in by_size.items():
             share = sum(table.bytes_on("ssd") for table in group) / on_ssd
             room = int(share * min(MAX_HOT_ROWS, cache_bytes / (row_bytes + OVERHEAD_BYTES)))
