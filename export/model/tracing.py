@@ -33,7 +33,10 @@ class Tracing(TorchFunctionMode):
         """In `packages`, len(tensor) stays symbolic: Python's own len would fix the batch size."""
         with contextlib.ExitStack() as stack:
             for name, loaded in list(sys.modules.items()):
-                if name.partition(".")[0] in (packages | {"torchrec"}) - {"torch"} and _lacks_len(loaded):
+                if name.partition(".")[0] in (packages | {"torchrec"}) - {
+                    "torch",
+                    "tierserve",
+                } and _lacks_len(loaded):
                     vars(loaded)["len"] = _symbolic_len
                     stack.callback(vars(loaded).pop, "len")
             if module := sys.modules.get("torchrec.sparse.jagged_tensor"):
