@@ -31,6 +31,7 @@ class Runner:
         self._loading = threading.Lock()
         self._closed = threading.Event()
         self._stamp = manifest_stamp(settings.folder_path)
+        self._outdated = False  # the folder's current generation failed to load
         self._model: Model | None = None
         self._model = self._load()
         self._watcher = threading.Thread(
@@ -84,10 +85,15 @@ class Runner:
             model = self._open_model()
             model.tiers.refresh()
             view = model.tiers.view
-            if view.head.version <= view.version or not may_wait:
+            acknowledged = view.head.version
+            if acknowledged <= view.version or not may_wait:
                 return use(model)
-        # A write to a newer export has been acknowledged, so this one is no longer good enough.
+        # That write went to another export. If it is a newer one, this one is no longer good enough.
         self._follow_folder()
+        with self._running:
+            if not self._outdated:  # if it is an older one, as during a deploy, the version must not fall
+                view = self._open_model().tiers.view
+                view.version = max(view.version, acknowledged)
         return self._at_latest(use, may_wait=False)
 
     def _follow_folder(self) -> None:
@@ -100,10 +106,11 @@ class Runner:
                 model = self._load()
             except Exception as error:  # whatever is wrong with the new generation, the old one works
                 log.warning("A new generation can't be loaded, so the former one is still served: %s", error)
+                self._outdated = True
                 return
             with self._running:
                 _carry_counters(self._open_model(), model)
-                self._model = model
+                self._model, self._outdated = model, False
 
     def _load(self) -> Model:
         manifest, former = read_manifest(self._settings.folder_path), self._model
