@@ -6,8 +6,13 @@ import sys
 import typer
 
 from tierserve.cli.bench import bench
+from tierserve.cli.demo.command import demo
+from tierserve.cli.deploy import deploy
 from tierserve.cli.doctor import doctor
+from tierserve.cli.export import export
+from tierserve.cli.inspect import inspect
 from tierserve.cli.predict import predict
+from tierserve.cli.reshard import reshard
 from tierserve.cli.rollback import rollback
 from tierserve.cli.serve import serve
 from tierserve.cli.text import printable
@@ -25,10 +30,15 @@ def _root() -> None:
 
 
 # One line a command, in the order of `tierserve --help`.
+app.command()(demo)
+app.command()(export)
+app.command()(inspect)
 app.command()(serve)
 app.command()(predict)
 app.command()(write)
+app.command()(deploy)
 app.command()(rollback)
+app.command()(reshard)
 app.command()(bench)
 app.command()(doctor)
 

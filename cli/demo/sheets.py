@@ -54,7 +54,8 @@ def _layout(path: Path, columns: Columns, needed: int) -> tuple[int, str, dict[s
                 return number - 1, separator, {name: place for place, name in enumerate(columns)}
         above = line
     raise RequestError(
-        f"{path} has no rows of {', '.join(columns)} at its start. Part them by '::', tabs, commas or semicolons."
+        f"{path} has no rows of {', '.join(columns)} at its start. "
+        "Part the cells by '::', tabs, commas or semicolons."
     )
 
 
