@@ -23,7 +23,7 @@ $(BIN)/python:
 # TorchRec asks for FBGEMM's CUDA build, which overwrites the CPU build: hence --no-deps.
 $(VENV)/.pinned: $(wildcard requirements/*.txt) | $(BIN)/python
 	$(BIN)/pip install --quiet -r requirements/dev.txt torch==$(TORCH) $(FBGEMM)==$(TORCHREC) 'triton==$(TRITON).*'
-	$(BIN)/pip install --quiet --no-deps torchrec==$(TORCHREC)
+	$(BIN)/pip install --quiet --no-deps torchrec==$(TORCHREC) -r requirements/models.txt
 	touch $@
 
 $(VENV)/.installed: | $(VENV)/.pinned
