@@ -156,7 +156,8 @@ class Parser:
         known = {*self._names, *(tensor.name for tensor in self._entry.tensors)}
         sent = [key.removesuffix(".values") for key in (*inputs, *shared)]
         for flat in (inputs, shared):
-            sent += [key for p in self._parameters if f"{p}.keys" in flat for key in flat[f"{p}.keys"]]
+            packed = (flat.get(f"{p}.keys") for p in self._parameters)  # not yet checked
+            sent += [str(key) for keys in packed if isinstance(keys, list | tuple) for key in keys]
         guess = nearest(name, (key for key in sent if key not in known))
         hint = f"The nearest key sent is {shown(guess)}." if guess else "`describe` lists the inputs."
         return RequestError(f"The input '{name}' is missing. {hint}")
