@@ -28,8 +28,8 @@ _LOOKS = {
     "cuda": _Look("GPU", "█", "#", "green"),
     "cpu": _Look("RAM", "▒", "=", "cyan"),
     "ssd": _Look("SSD", "░", ".", "yellow"),
+    "remote": _Look("remote", "~", "~", "magenta"),
 }
-_OTHER = _Look("elsewhere", "~", "~", "magenta")
 _BATCH_INFO = {"example": "a row per example", "request": "once per request", "constant": "constant"}
 
 
@@ -131,12 +131,10 @@ def print_tables(page: Page, manifest: Manifest) -> None:
     page.line(_SHARD_ROW.format("device", "row offset", "rows", "bucket offset", "buckets", "size"), 4, "dim")
     for table in manifest.tables:
         _table(page, table)
-    kinds = dict.fromkeys([*_LOOKS, *(s.device_type for table in manifest.tables for s in table.shards)])
     legend = []
-    for kind in kinds:
+    for kind, look in _LOOKS.items():
         if size := sum(table.bytes_on(kind) for table in manifest.tables):
-            label = _LOOKS.get(kind, _OTHER).label
-            legend.append(_cells(page, kind, 1) + Text(f" {label} {format_size(size)}"))
+            legend.append(_cells(page, kind, 1) + Text(f" {look.label} {format_size(size)}"))
     page.line()
     page.line(Text("   ").join(legend), 2)
     if any(table.bytes_on("ssd") for table in manifest.tables):
@@ -182,5 +180,5 @@ def _bar(page: Page, shards: Sequence[Shard]) -> Text:
 
 
 def _cells(page: Page, device_type: str, count: int) -> Text:
-    look = _LOOKS.get(device_type, _OTHER)
+    look = _LOOKS[device_type]
     return Text.assemble(((look.ascii_cell if page.ascii_only else look.cell) * count, look.colour))

@@ -35,6 +35,9 @@ def serve(
     require_gpu: Annotated[
         bool, Option("--require-gpu", help="Fail rather than run a GPU plan on the CPU.")
     ] = False,
+    ray: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="The head of the Ray cluster that holds remote shards.")
+    ] = None,
 ) -> None:
     """Serve a model folder through TorchServe, until Ctrl-C."""
     from tierserve.serving.launcher import Server
@@ -46,6 +49,7 @@ def serve(
         state=None if state is None else str(state),
         cache_bytes=None if cache is None else parse_size(cache),
         require_gpu=require_gpu,
+        ray=ray,
         rollback_bytes=parse_size(rollback_window),
     )
     server = Server(settings, name, host, port, workers, tls_cert, tls_key, metrics_port)

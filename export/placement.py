@@ -30,6 +30,7 @@ KINDS = {
     "cuda": Kind(("cuda", "gpu"), "cuda, cuda:N", r"0|[1-9]\d{0,2}", "0"),
     "cpu": Kind(("cpu", "ram"), "cpu"),
     "ssd": Kind(("ssd",), "ssd"),
+    "remote": Kind(("remote",), "remote:NAME, remote:NAME:ssd", r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}(:ssd)?"),
 }
 
 

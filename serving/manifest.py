@@ -77,7 +77,7 @@ class GraphStep(Spec, tag="graph"):
 
 class Submodule(Spec):
     name: str
-    device: str  # 'cpu' or 'cuda:N'
+    device: str  # 'cpu', 'cuda:N' or 'remote'
     steps: tuple[LookupStep | GraphStep, ...]
 
 
@@ -118,7 +118,7 @@ class Manifest(Spec):
     @property
     def gpus(self) -> list[str]:
         devices = {submodule.device for entry in self.entries.values() for submodule in entry.submodules}
-        return sorted(devices - {"cpu"})
+        return sorted(devices - {"cpu", "remote"})
 
     @property
     def uses_gpu(self) -> bool:

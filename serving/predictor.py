@@ -28,6 +28,7 @@ class Predictor:
         cache: str | int | None = None,
         threads: int | None = None,
         require_gpu: bool = False,
+        ray: str | None = None,
         rollback_window: str | int = "256MB",
     ) -> None:
         settings = Settings(
@@ -36,6 +37,7 @@ class Predictor:
             cache_bytes=None if cache is None else parse_size(cache),
             threads=threads,
             require_gpu=require_gpu,
+            ray=ray,
             rollback_bytes=parse_size(rollback_window),
         )
         self._runner, self._editor = Runner(settings), Editor(settings)

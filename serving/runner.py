@@ -13,7 +13,7 @@ from tierserve.serving.folder import manifest_stamp, read_manifest
 from tierserve.serving.inputs.writes import parse_read
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.model import Model, Result
-from tierserve.serving.runtime.tiers import Tiers, find_gpus
+from tierserve.serving.runtime.tiers import Tiers, find_gpus, warn_of_no_cluster
 from tierserve.serving.settings import Settings
 from tierserve.tables.errors import TierserveError, UnavailableError
 from tierserve.tables.formats import Floats
@@ -123,6 +123,7 @@ class Runner:
                 if former and same_gpus
                 else find_gpus(manifest.gpus, self._settings.require_gpu)
             )
+            warn_of_no_cluster(manifest, self._settings)
             tiers, exclusive = Tiers(manifest, self._settings, devices), threading.Lock()
         model = Model(manifest, tiers, self._settings.thread_count)
         with exclusive:

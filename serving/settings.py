@@ -12,6 +12,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cache_bytes: int | None = None  # each worker's SSD row cache; default: the plan's
     threads: int | None = None  # for one batch; default: every core this process may use
     require_gpu: bool = False
+    ray: str | None = None  # the head of the cluster that holds remote shards; default: read them here
     rollback_bytes: int = 256 << 20  # at least this much of the latest log can be rolled back
 
     @property

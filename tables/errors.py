@@ -44,6 +44,10 @@ class UnavailableError(TierserveError):
     status = 503
 
 
+class ShardError(UnavailableError):
+    """Another host can't give its rows now. Requests that need none of them still work."""
+
+
 class FolderError(TierserveError):
     """A model folder or its state is missing, damaged, or from a newer release."""
 

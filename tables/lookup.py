@@ -98,13 +98,13 @@ class HostShards:
 
     def run(self, lookups: Lookups, bags: Bags) -> list[Floats]:
         resolved = lookups.resolve(bags)
-        out = self._pool(resolved, bags)
+        out = self.pool(resolved, bags)
         return [
             out[start : start + rows * width].reshape(rows, width)
             for (start, rows), width in zip(resolved.outputs, lookups.widths, strict=False)
         ]
 
-    def _pool(self, resolved: Resolved, bags: Bags) -> Floats:
+    def pool(self, resolved: Resolved, bags: Bags) -> Floats:
         jobs, rows, outputs = resolved
         addresses = resolve_addresses(self._view.layout, jobs, rows, self._zeros_address)
         fetched = self.ssd.fetch(jobs, rows, addresses) if self.ssd else None

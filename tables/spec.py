@@ -42,7 +42,7 @@ class Part(Spec):
 
 
 class Shard(Spec):
-    """Whole buckets on one device: 'cpu', 'ssd' or 'cuda:N'."""
+    """Whole buckets on one device: 'cpu', 'ssd', 'cuda:N', 'remote:NAME' or 'remote:NAME:ssd'."""
 
     device: str
     row_offset: int
@@ -56,8 +56,8 @@ class Shard(Spec):
 
     @property
     def runs_on(self) -> str:
-        """The device that pools this shard's rows."""
-        return self.device if self.device_type == "cuda" else "cpu"
+        """The device that pools this shard's rows. All other hosts together are one."""
+        return {"cuda": self.device, "remote": "remote"}.get(self.device_type, "cpu")
 
 
 class Keys(Spec):

@@ -9,7 +9,7 @@ from tierserve.serving.manifest import MAIN, Manifest
 from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runtime.program import Program
 from tierserve.serving.runtime.tiers import Tiers
-from tierserve.tables.errors import RequestError, TierserveError, UnknownIdError, choices, shown
+from tierserve.tables.errors import RequestError, ShardError, TierserveError, UnknownIdError, choices, shown
 
 Result = Prediction | TierserveError
 
@@ -29,7 +29,8 @@ class Model:
         """Run every entry. This raises if predictions don't work, and compiles what they need."""
         for program in self.programs.values():
             batch = program.parse(Query(program.entry.example))
-            with contextlib.suppress(UnknownIdError):  # the example's ids may have been deleted since
+            # Other requests work even if the example's ids were deleted, or their host is down.
+            with contextlib.suppress(UnknownIdError, ShardError):
                 program.run(batch)
                 if not program.entry.unmergeable and 2 * batch.size <= program.max_merged:
                     program.run_merged([batch, batch])

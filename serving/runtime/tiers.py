@@ -8,6 +8,7 @@ from tierserve.serving.manifest import Manifest
 from tierserve.serving.settings import Settings
 from tierserve.tables.errors import UnavailableError
 from tierserve.tables.lookup import HostShards
+from tierserve.tables.remote.shards import RemoteShards
 from tierserve.tables.store.state import Updates
 from tierserve.tables.store.view import View
 
@@ -40,6 +41,11 @@ def find_gpus(planned: list[str], required: bool) -> dict[str, Any]:
     return {name: torch.device("cpu" if lacking else name) for name in planned}
 
 
+def warn_of_no_cluster(manifest: Manifest, settings: Settings) -> None:
+    if settings.ray is None and any(table.bytes_on("remote") for table in manifest.tables):
+        log.warning("No Ray cluster was given (--ray), so remote shards are read from this host's files.")
+
+
 class Tiers:
     def __init__(self, manifest: Manifest, settings: Settings, devices: dict[str, Any]) -> None:
         self.view, self.devices = new_view(manifest, settings).open(), devices
@@ -51,6 +57,8 @@ class Tiers:
             from tierserve.tables.gpu.shards import GpuShards
 
             self.gpus = {name: GpuShards(self.view, name, device) for name, device in devices.items()}
+        self.remote = RemoteShards(self.view, settings.ray, cache_bytes)
+        self.shards: dict[str, Any] = {"cpu": self.host, "remote": self.remote, **self.gpus}
         self._stale = False
 
     def suits(self, manifest: Manifest) -> bool:
@@ -61,6 +69,7 @@ class Tiers:
         """Catch up with the writer. Called between batches only, so that each sees one version."""
         missed, self._stale = self._stale, True  # if this fails midway, the GPUs can't know what they lack
         changed = self.view.refresh()
+        self.remote.follow()
         if missed or changed != []:
             for gpu in self.gpus.values():
                 gpu.update(None if missed else changed)

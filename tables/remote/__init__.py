@@ -1,0 +1,1 @@
+"""Shards on other hosts. Ray is imported only once a cluster is named."""
