@@ -48,7 +48,7 @@ class SsdTier:
         if self._queue < 0:
             log.warning("SSD rows are read one at a time: %s.", _NO_AIO.format(os.strerror(-self._queue)))
         else:
-            weakref.finalize(self, io.close_queue, self._queue).atexit = False
+            weakref.finalize(self, _close_queue, self._queue, os.getpid()).atexit = False
         if reason := view.files.not_direct:
             log.warning("SSD rows are read through the page cache: %s.", reason)
 
@@ -72,6 +72,11 @@ class SsdTier:
 
     def keep(self, reads: Records, buffer: Bytes) -> None:
         admit(self._cache, reads, buffer)
+
+
+def _close_queue(queue: int, owner: int) -> None:
+    if os.getpid() == owner:  # a fork inherits no queue, and may open its own under the same number
+        io.close_queue(queue)
 
 
 def new_cache(tables: tuple[Table, ...], cache_bytes: int) -> Cache:
