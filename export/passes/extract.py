@@ -11,6 +11,7 @@ from tierserve.export.passes.split import Piece
 from tierserve.export.quiet import quiet
 
 _SIZE = torch.ops.aten.sym_size.int
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 class Extracted(NamedTuple):
@@ -39,6 +40,8 @@ def extract(model: ModelGraph, piece: Piece, pieces: list[Piece]) -> Extracted:
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].meta = {}
+            if node.target in _VIEWS:  # a view needs the strides it was captured with, and a GPU's differ
+                copies[node].target = torch.ops.aten.reshape.default
     graph.output(tuple(copies[node] for node in outputs))
 
     examples = tuple(_example(node.meta["val"]) for node in inputs)
