@@ -54,10 +54,11 @@ def _program(file: io.BytesIO, device: Any) -> Callable[..., Any]:
 def _script(file: io.BytesIO, device: Any) -> Callable[..., Any]:
     import torch
 
-    module = torch.jit.load(file, map_location=device)  # type: ignore[no-untyped-call]
+    module = torch.jit.load(file, map_location=device)
 
     def run(*inputs: Any) -> Any:
-        with torch.jit.optimized_execution(device.type == "cpu"):  # else a GPU compiles for each new size
+        # On a GPU the optimizer would compile fused kernels for new sizes while requests wait.
+        with torch.jit.optimized_execution(device.type == "cpu"):  # type: ignore[attr-defined]
             return module(device, *inputs)
 
     return run

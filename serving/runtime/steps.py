@@ -50,14 +50,15 @@ class Values(dict[str, Any]):
         return self._repeated(names, values) if repeat and self.shared else values
 
     def on_device(self, names: Sequence[str], device: Any, repeat: bool) -> list[Any]:
-        from tierserve.tables.gpu.copies import send
+        from tierserve.tables.gpu.copies import device_errors, send
 
         values = [self[name] for name in names]
-        sent = iter(send([value for value in values if isinstance(value, np.ndarray)], device))
-        values = [
-            next(sent) if isinstance(v, np.ndarray) else v.to(device, non_blocking=True) for v in values
-        ]
-        return self._repeated(names, values) if repeat and self.shared else values
+        with device_errors():
+            sent = iter(send([value for value in values if isinstance(value, np.ndarray)], device))
+            values = [
+                next(sent) if isinstance(v, np.ndarray) else v.to(device, non_blocking=True) for v in values
+            ]
+            return self._repeated(names, values) if repeat and self.shared else values
 
     def _repeated(self, names: Sequence[str], values: list[Any]) -> list[Any]:
         for number, (name, value) in enumerate(zip(names, values, strict=True)):
@@ -102,7 +103,7 @@ class TableBatch:
 
     def __init__(self, step: LookupStep, device: str, tiers: Tiers, entry: Entry) -> None:
         self._groups = step.groups
-        self._shards = tiers.host if device == "cpu" else tiers.gpus[device]
+        self._shards = tiers.shards[device]
         self._computed: list[tuple[Lookup, Source]] = []
         self._shaped: dict[str, str] = {}  # the outputs that take the shape of their ids
         parts, sources = feature_parts(entry), []

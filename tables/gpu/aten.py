@@ -2,7 +2,7 @@
 
 import torch
 
-from tierserve.tables.formats import HEADER_BYTES
+from tierserve.tables.formats import HEADER_BYTES, RowFormat
 from tierserve.tables.kernels.records import DROPPED, JOB, MEAN, SEQUENCE, Records
 
 
@@ -15,8 +15,11 @@ def pool(
     places: torch.Tensor,
     size: int,
 ) -> torch.Tensor:
-    """Every output, end to end. `places` are byte offsets in `buffer`, or ZEROS or DROPPED."""
-    out = torch.empty(size, device=buffer.device)
+    """Every output, end to end. `places` are byte offsets in `buffer`, or ZEROS or DROPPED.
+
+    An integer row may start at any byte, and a float row at any multiple of its values' size.
+    """
+    out = torch.empty(size, dtype=torch.float32, device=buffer.device)
     for job in (dict(zip(JOB.names or (), fields, strict=True)) for fields in jobs.tolist()):
         if job["out_rows"] == 0:
             continue
@@ -38,15 +41,15 @@ def pool(
 
 
 def _dequantize(buffer: torch.Tensor, places: torch.Tensor, bits: int, dim: int) -> torch.Tensor:
-    def take(columns: torch.Tensor) -> torch.Tensor:
-        return buffer[(places[:, None] + columns).clamp(max=len(buffer) - 1)]  # a masked row may not fit
-
-    def first(count: int) -> torch.Tensor:
-        return torch.arange(count, device=buffer.device)
-
+    row_bytes = RowFormat("", bits).row_bytes(dim)
+    rows = buffer.unfold(0, row_bytes, 1)[places]  # a view with a row at every byte
     if bits > 8:
-        return take(first(dim * bits // 8)).view(torch.float32 if bits == 32 else torch.float16).float()
-    header = take(first(HEADER_BYTES)).view(torch.float16).float()
-    bit = first(dim) * bits
-    codes = (take(HEADER_BYTES + bit // 8) >> (bit % 8)) & (2**bits - 1)
-    return codes * header[:, :1] + header[:, 1:]
+        return _floats(rows, torch.float32 if bits == 32 else torch.float16)
+    header = _floats(rows[:, :HEADER_BYTES], torch.float16)
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=buffer.device)
+    codes = (rows[:, HEADER_BYTES:, None] >> shifts) & (2**bits - 1)
+    return torch.addcmul(header[:, 1:], codes.flatten(1)[:, :dim].float(), header[:, :1])
+
+
+def _floats(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return rows.flatten().view(dtype).view(len(rows), rows.shape[1] // dtype.itemsize).float()

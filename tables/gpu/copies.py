@@ -1,36 +1,76 @@
 """Arrays to a GPU and back, through pinned memory, with as few copies and waits as can be."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import numpy.typing as npt
 import torch
 
+from tierserve.tables.errors import UnavailableError
+
+Array = npt.NDArray[Any]
 _ALIGN = 16
 
 
-def send(arrays: Sequence[npt.NDArray[Any]], device: torch.device) -> list[torch.Tensor]:
+@contextlib.contextmanager
+def device_errors() -> Iterator[None]:
+    """Work on a GPU is queued, so its failure can surface at any later call."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UnavailableError(
+            "The GPU is out of memory. Send smaller batches, run fewer workers, or move rows off it with "
+            f"`tierserve reshard`. {_cause(error)}"
+        ) from error
+    except torch.AcceleratorError as error:
+        raise UnavailableError(f"The GPU has failed, so restart this process. {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    """Where pieces of these sizes lie in one buffer, each aligned; then the buffer's size."""
+    return [0, *itertools.accumulate(-(-size // _ALIGN) * _ALIGN for size in sizes)]
+
+
+def send(arrays: Sequence[Array], device: torch.device) -> list[torch.Tensor]:
     """All in one asynchronous copy. torch's allocator holds the pinned memory until it has finished."""
-    starts = [0]
-    for array in arrays:
-        starts.append(starts[-1] + -(-array.nbytes // _ALIGN) * _ALIGN)
-    packed = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=device.type == "cuda")
+    if not arrays:
+        return []
+    *starts, size = _starts([array.nbytes for array in arrays])
+    packed = _staging(size, device)
     staging = packed.numpy()
-    for array, start in zip(arrays, starts, strict=False):
+    for array, start in zip(arrays, starts, strict=True):
         staging[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
     sent = packed.to(device, non_blocking=True)
     return [
-        sent[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
-        for array, start in zip(arrays, starts, strict=False)
+        _piece(sent, start, array, getattr(torch, array.dtype.name))
+        for array, start in zip(arrays, starts, strict=True)
     ]
 
 
-def fetch(tensors: Sequence[torch.Tensor]) -> list[npt.NDArray[Any]]:
-    """Asynchronous copies into pinned memory, and one wait for them all."""
-    copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=t.is_cuda) for t in tensors]
-    for copy, tensor in zip(copies, tensors, strict=True):
-        copy.copy_(tensor.detach(), non_blocking=True)
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()
-    return [np.array(copy.numpy()) for copy in copies]  # callers keep these, so not in pinned memory
+@device_errors()
+def fetch(tensors: Sequence[torch.Tensor]) -> list[Array]:
+    """Packed on the first one's device, then one copy and one wait."""
+    device = tensors[0].device
+    *starts, size = _starts([tensor.nbytes for tensor in tensors])
+    packed = torch.empty(size, dtype=torch.uint8, device=device)
+    for tensor, start in zip(tensors, starts, strict=True):
+        _piece(packed, start, tensor, tensor.dtype).copy_(tensor.detach())
+    fetched = _staging(size, device).copy_(packed)
+    return [
+        _piece(fetched, start, tensor, tensor.dtype).numpy().copy()  # callers keep it, so not pinned memory
+        for tensor, start in zip(tensors, starts, strict=True)
+    ]
+
+
+def _staging(size: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+
+
+def _piece(packed: torch.Tensor, start: int, like: Array | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return packed[start : start + like.nbytes].view(dtype).view(like.shape)

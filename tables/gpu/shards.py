@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from tierserve.tables.formats import Ints
-from tierserve.tables.gpu.aten import pool
-from tierserve.tables.gpu.copies import send
+from tierserve.tables.gpu import aten
+from tierserve.tables.gpu.choice import Pool, choose_pool
+from tierserve.tables.gpu.copies import device_errors, send
 from tierserve.tables.kernels.bags import Bags
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.kernels.resolve import resolve_offsets
@@ -19,6 +20,7 @@ _ALIGN = 16
 
 
 class GpuShards:
+    @device_errors()
     def __init__(self, view: View, planned: str, device: torch.device) -> None:
         """Holds the shards planned for one GPU. `device` is that GPU, or the CPU where there is none."""
         self._view, self._device = view, device
@@ -32,8 +34,11 @@ class GpuShards:
                     size += -(-shard.rows * table.data.row_bytes // _ALIGN) * _ALIGN
         self._origins = np.array(origins, np.int64)
         self.buffer = torch.zeros(size, dtype=torch.uint8, device=device)
+        self._pool: Pool = choose_pool(device) if self.buffer.is_cuda and size else aten.pool
         self.update(None)
 
+    @device_errors()
+    @torch.inference_mode()  # the buffer may have been made in that mode, on another thread
     def update(self, changed: list[Ints] | None) -> None:
         """Copy in the rows with these keys, or every row."""
         keys = None if changed is None else np.unique(np.concatenate(changed))
@@ -46,15 +51,16 @@ class GpuShards:
                     [rows, read_rows(self._view.layout, number, rows + shard.row_offset)], self._device
                 )
                 stored[places] = data
+        if self.buffer.is_cuda:  # the next batch may come from a thread with another stream
+            torch.cuda.current_stream(self._device).synchronize()
 
+    @device_errors()
     def run(self, lookups: Lookups, bags: Bags) -> list[torch.Tensor]:
         """This GPU's part of each output. The host has checked the ids and found their rows."""
         jobs, rows, outputs = lookups.resolve(bags)
         places = resolve_offsets(self._view.layout, jobs, rows, self._origins)
-        sent = send(
-            [jobs.view(np.int64).reshape(len(jobs), -1), bags.offsets, bags.weights, places], self._device
-        )
-        out = pool(self.buffer, jobs, *sent, outputs[-1][0])
+        sent = send([jobs.view(np.int64), bags.offsets, bags.weights, places], self._device)
+        out = self._pool(self.buffer, jobs, *sent, outputs[-1][0])
         return [
             out[start : start + count * width].view(count, width)
             for (start, count), width in zip(outputs, lookups.widths, strict=False)
