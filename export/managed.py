@@ -75,11 +75,22 @@ def _hashzch(module: Any, state: Mapping[str, Stored]) -> IdMap:
             f"{identities.name} has {identities.shape[0]} slots in {buckets} buckets, but the model has "
             f"{segments[-1]} in {len(segments) - 1}. Build it unsharded, with total_num_buckets as trained."
         )
+    _check_hash(identities.name)
     reserved, drops = max(module.get_reserved_slots_per_bucket(), 0), module._disable_fallback
     divides = module.input_mapper._inference_dispatch_div_train_world_size
     params = fallback.hashzch_params(module.input_size(), segments, divides, reserved, drops)
     owners = partial(_hashzch_owners, identities, segments, reserved, module._max_probe, np.array(params))
     return IdMap("hashzch", params, drops, owners)
+
+
+def _check_hash(name: str) -> None:
+    """With another hash than FBGEMM's, every trained id would seem out of place, and lose its row."""
+    keys, size = torch.arange(-32, 32) * (2**57 + 1), 1_000_003
+    free = torch.full((1, 1), -1).expand(size, 1)
+    theirs, _ = torch.ops.fbgemm.zero_collision_hash(keys, free, 1, circular_probe=True, readonly=True)
+    params = np.array(fallback.hashzch_params(0, [0, size], divides=False, reserved=0, drops=False))
+    if not np.array_equal(theirs, fallback.fallback_slots(fallback.HASHZCH, params, keys.numpy())):
+        raise ExportError(f"This FBGEMM hashes the ids of {name} in a new way. Export with FBGEMM 1.8.")
 
 
 def _hashzch_owners(

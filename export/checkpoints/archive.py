@@ -29,7 +29,13 @@ class Archive:
             }
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
                 raise ExportError(f"{path} is a TorchScript program. Save its state_dict() and give that.")
-        self.content: Any = load_saved(io.BufferedReader(_Reader(data)), path, "meta", allow_pickle)
+        try:
+            self.content: Any = load_saved(io.BufferedReader(_Reader(data)), path, "meta", allow_pickle)
+        except NotImplementedError as error:
+            raise ExportError(
+                f"{path} holds tensors that can't be mapped, such as torch.qint8 ones. "
+                "Give the checkpoint from before torch's quantization."
+            ) from error
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
         with reading(self._path):

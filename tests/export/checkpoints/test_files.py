@@ -159,6 +159,12 @@ def test_weights_saved_from_meta(tmp_path):
         open_checkpoint(tmp_path / "saved", {"weight": (3, 2)})
 
 
+def test_a_torchscript_program(tmp_path):
+    torch.jit.script(torch.nn.Linear(2, 1)).save(tmp_path / "saved")
+    with pytest.raises(ExportError, match="TorchScript"):
+        open_checkpoint(tmp_path / "saved", {"weight": (1, 2)})
+
+
 def test_sources_that_are_no_checkpoint(tmp_path):
     (tmp_path / "notes.txt").write_text("hello")
     (tmp_path / "in").mkdir()
