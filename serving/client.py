@@ -65,8 +65,10 @@ class Client:
             self._writer: bearer + _header("X-Write-Key", write_key),
         }
 
-    def predict(self, inputs: Any, shared: Any = None, entry: str | None = None) -> Prediction:
-        return self._infer(self._reader, packing.pack_predict(inputs, shared, entry))
+    def predict(
+        self, inputs: Any, shared: Any = None, entry: str | None = None, min_version: int | None = None
+    ) -> Prediction:
+        return self._infer(self._reader, packing.pack_predict(inputs, shared, entry, min_version))
 
     def write(self, table: Any, ids: Any = None, values: Any = None) -> int:
         """Sets rows of one table, or those of a KeyedJaggedTensor. Returns the durable version."""

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from tierserve.serving.editor import Editor
+from tierserve.serving.editor import new_editor
 from tierserve.serving.keys import Keys, matches
 from tierserve.serving.messages import MAX_BODY_BYTES, Prediction, Query
+from tierserve.serving.replica.status import check_following
 from tierserve.serving.runner import Runner
 from tierserve.serving.settings import Settings
 from tierserve.serving.wire import calls
@@ -104,7 +105,7 @@ class PredictEndpoint(_Endpoint):
         super().__init__(name or settings.folder_path.name, max_response_bytes)
         state = settings.state_path
         self._keys = [Keys(state, "read"), Keys(state, "write")] if require_read_key else []
-        self._runner = Runner(settings)
+        self._settings, self._runner = settings, Runner(settings)
 
     def counters(self) -> dict[str, Any]:
         return {**self._runner.counters(), "refusals": dict(self._refusals)}
@@ -119,11 +120,15 @@ class PredictEndpoint(_Endpoint):
         if "upsert" in call.fields or "delete" in call.fields:
             raise RequestError(f"This model only predicts. Send writes to /predictions/{self._name}-write.")
         if "op" not in call.fields:
-            _check_fields(call, required=("inputs",), optional=("shared", "entry"))
+            _check_fields(call, required=("inputs",), optional=("shared", "entry", "min_version"))
         return call
 
     def _run(self, batch: list[Call]) -> list[Any]:
-        return self._runner.predict_many([Query(**call.fields) for call in batch])
+        results = _attempt(self._runner.predict_many, [Query(**call.fields) for call in batch])
+        if not isinstance(results, TierserveError):
+            return results
+        # A bug has struck. Scoring changes nothing, so each request can have a try alone.
+        return [results] if len(batch) == 1 else [self._run([call])[0] for call in batch]
 
     def _encode(self, call: Call, result: Prediction) -> HttpResponse:
         if call.infer:
@@ -136,6 +141,8 @@ class PredictEndpoint(_Endpoint):
         description = self._runner.describe()
         if op == "describe":
             return calls.json_response(description)
+        if self._settings.updates:
+            check_following(self._settings.state_path)
         try:
             self._runner.check()
         except TierserveError as error:
@@ -157,7 +164,7 @@ class WriteEndpoint(_Endpoint):
     ) -> None:
         super().__init__(name or f"{settings.folder_path.name}-write", max_response_bytes)
         self._keys = [Keys(settings.state_path, "write")]
-        self._editor = Editor(settings)
+        self._editor = new_editor(settings)
         self._editor.open()
 
     def counters(self) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def read_predict(request: HttpRequest) -> Call:
     call, tensors = _read(request)
     if call.infer is None:
         return call
-    parameters = _parameters(call.infer, ("entry", "shared"))
+    parameters = _parameters(call.infer, ("entry", "shared", "min_version"))
     shared = _shared_names(parameters.pop("shared", ""), tensors)
     for name, value in parameters.items():
         _put(call.fields, name, value)

@@ -23,7 +23,7 @@ _JAGGED_PARTS = ("values", "lengths", "weights")
 Message = tuple[bytes, int]  # the body, and the length of its header
 
 
-def pack_predict(inputs: Any, shared: Any, entry: Any) -> Message:
+def pack_predict(inputs: Any, shared: Any, entry: Any, min_version: Any = None) -> Message:
     arrays: dict[str, Array] = {}
     if mapping := _as_mapping(inputs):
         leaves: dict[str, Any] = {}
@@ -36,7 +36,7 @@ def pack_predict(inputs: Any, shared: Any, entry: Any) -> Message:
                 arrays.update(jagged)
             else:
                 inputs[name] = leaf
-    return _pack({"inputs": inputs, "shared": shared, "entry": entry}, arrays)
+    return _pack({"inputs": inputs, "shared": shared, "entry": entry, "min_version": min_version}, arrays)
 
 
 def pack_write(fields: Mapping[str, Any]) -> Message:

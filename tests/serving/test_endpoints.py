@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.shop import INPUTS, WEIGHTS, expected, post, random_inputs, request, shop_folder
 from tierserve.serving.endpoints import PredictEndpoint, WriteEndpoint
+from tierserve.serving.inputs.batch import Parser
 from tierserve.serving.keys import read_key, write_key
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.serving.settings import Settings
@@ -84,6 +85,7 @@ BAD = [
     ({"inputs": INPUTS | {"user": [7, 9, 200]}}, {}, 400, "200"),
     ({"inputs": INPUTS | {"dense": [[float("nan"), 1]] * 3}}, {}, 400, "'dense'[0][0]"),
     ({"inputs": INPUTS | {"user": [7, 9, 10**400]}}, {}, 400, "user"),
+    ({"inputs": {"sparse": {"keys": [1.5]}, "scored": {"keys": 1}}}, {}, 400, "'dense' is missing"),
     ({"op": "read"}, {}, 400, "no op 'read'"),
     ({"op": ["describe"]}, {}, 400, "no op"),
     ({"upsert": []}, {}, 400, "shop-write"),
@@ -120,6 +122,13 @@ def test_bad_requests_name_their_cause_and_harm_no_other(reader):
         assert bad.status == status and message in json.loads(bad.body)["error"], bad.body
     assert all(json.loads(one.body)["outputs"]["rows"] == expected() for one in responses[1::2])
     assert reader.counters()["refusals"][415] - before["refusals"].get(415, 0) == 2
+
+
+def test_a_bug_that_one_request_meets_fails_that_one_alone(reader, monkeypatch):
+    parse = Parser.parse
+    monkeypatch.setattr(Parser, "parse", lambda self, query: 1 / 0 if query.shared else parse(self, query))
+    responses = reader.handle([request({"inputs": INPUTS, "shared": {"x": 1}}), request({"inputs": INPUTS})])
+    assert [response.status for response in responses] == [500, 200]
 
 
 def test_a_batch_is_scored_together(reader):
