@@ -12,7 +12,15 @@ import numpy as np
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.index import find, new_index, put
 from tierserve.tables.kernels.locate import file_of
-from tierserve.tables.kernels.native import address_of, copy_bytes, kernel, mix, prefetch, scale_hash
+from tierserve.tables.kernels.native import (
+    borrowing,
+    address_of,
+    copy_bytes,
+    kernel,
+    mix,
+    prefetch,
+    scale_hash,
+)
 from tierserve.tables.kernels.records import Layout, Records, record
 from tierserve.tables.kernels.resolve import ON_SSD
 
@@ -33,12 +41,12 @@ class Cache(NamedTuple):
     rows: Bytes
 
 
-@kernel
+@borrowing
 def _first_way(region: Records, tag: int) -> int:
     return int(region["first_way"] + WAYS * scale_hash(mix(tag), region["sets"]))
 
 
-@kernel
+@borrowing
 def _way_address(rows: Bytes, region: Records, way: int) -> int:
     return int(address_of(rows) + region["first_byte"] + (way - region["first_way"]) * region["row_bytes"])
 
@@ -99,7 +107,7 @@ def find_cached(
     return reads[:read_count], buffer, hits
 
 
-@kernel
+@borrowing
 def _count_miss(sketch: Bytes, region: Records, tag: int, times: int) -> int:
     """How often this row has been missed lately, from the lower of its two counters."""
     first, size = SKETCH * region["first_way"], SKETCH * WAYS * region["sets"]
@@ -109,13 +117,13 @@ def _count_miss(sketch: Bytes, region: Records, tag: int, times: int) -> int:
     return int(count)
 
 
-@kernel
+@borrowing
 def _halve(counters: Bytes) -> None:
     for i in range(len(counters)):
         counters[i] >>= 1
 
 
-@kernel
+@borrowing
 def admit(cache: Cache, reads: Records, buffer: Bytes) -> None:
     """Offer the rows just read. Only after pooling, since they may evict this batch's hits."""
     tags, counts = cache.tags, cache.counts

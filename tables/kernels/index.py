@@ -1,13 +1,14 @@
 """A hash index from row keys to int64 values, in one flat array so that it can be mapped.
 
 The array is [entries, slots, filter..., (key + 1, value)...]. The filter has 8 bits a slot: it
-is small enough to stay in the processor's cache, and answers for most keys that are absent.
+answers for most keys that are absent. Keys index it unhashed, so one table's bits lie together in
+the processor's cache.
 """
 
 import numpy as np
 
 from tierserve.tables.formats import Ints
-from tierserve.tables.kernels.native import address_of, kernel, mix, prefetch
+from tierserve.tables.kernels.native import borrowing, address_of, kernel, mix, prefetch
 
 
 @kernel
@@ -25,30 +26,30 @@ def index_words(slots: int) -> int:
     return 2 + slots // 8 + 2 * slots
 
 
-@kernel
-def _filter_bit(index: Ints, hashed: int) -> int:
-    return int(hashed & (8 * index[1] - 1))
+@borrowing
+def _filter_bit(index: Ints, key: int) -> int:
+    return int(key & (8 * index[1] - 1))
 
 
-@kernel
+@borrowing
 def _pair(index: Ints, slot: int) -> int:
     return int(2 + (index[1] >> 3) + 2 * (slot & (index[1] - 1)))
 
 
-@kernel
-def may_hold(index: Ints, hashed: int) -> int:
-    bit = _filter_bit(index, hashed)
+@borrowing
+def may_hold(index: Ints, key: int) -> int:
+    bit = _filter_bit(index, key)
     return int((index[2 + (bit >> 6)] >> (bit & 63)) & 1)
 
 
-@kernel
-def prefetch_slot(index: Ints, hashed: int) -> None:
-    prefetch(address_of(index) + 8 * _pair(index, hashed >> 3))
+@borrowing
+def prefetch_slot(index: Ints, key: int) -> None:
+    prefetch(address_of(index) + 8 * _pair(index, mix(key)))
 
 
-@kernel
-def _probe(index: Ints, key: int, hashed: int) -> int:
-    slot = hashed >> 3
+@borrowing
+def _probe(index: Ints, key: int) -> int:
+    slot = mix(key)
     at = _pair(index, slot)
     while index[at] != 0 and index[at] != key + 1:
         slot += 1
@@ -56,20 +57,18 @@ def _probe(index: Ints, key: int, hashed: int) -> int:
     return at
 
 
-@kernel
+@borrowing
 def find(index: Ints, key: int) -> int:
     """Where in the array the key's value is, or 0."""
-    hashed = mix(key)
-    if not may_hold(index, hashed):
+    if not may_hold(index, key):
         return 0
-    at = _probe(index, key, hashed)
+    at = _probe(index, key)
     return at + 1 if index[at] else 0
 
 
-@kernel
+@borrowing
 def _put(index: Ints, key: int, value: int) -> None:
-    hashed = mix(key)
-    at, bit = _probe(index, key, hashed), _filter_bit(index, hashed)
+    at, bit = _probe(index, key), _filter_bit(index, key)
     index[0] += index[at] == 0
     index[at], index[at + 1] = key + 1, value
     index[2 + (bit >> 6)] |= 1 << (bit & 63)
@@ -111,6 +110,6 @@ def put_all(index: Ints, keys: Ints, values: Ints) -> Ints:
     index = _with_room(index, len(keys))
     for i in range(len(keys)):
         if i + 8 < len(keys):
-            prefetch_slot(index, mix(keys[i + 8]))
+            prefetch_slot(index, keys[i + 8])
         _put(index, keys[i], values[i])
     return index

@@ -4,13 +4,13 @@ import numpy as np
 
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.index import find, may_hold, prefetch_slot
-from tierserve.tables.kernels.native import address_of, copy_bytes, kernel, mix
+from tierserve.tables.kernels.native import borrowing, address_of, copy_bytes, kernel, lowest_bit
 from tierserve.tables.kernels.records import Layout, Records
 
-_AHEAD = 12
+_BLOCK = 63  # rows; a bit of an int64 for each
 
 
-@kernel
+@borrowing
 def file_of(part: Records, row: int) -> int:
     """The inverse of `bucket_start`."""
     if part["files"] == 1:
@@ -19,7 +19,7 @@ def file_of(part: Records, row: int) -> int:
     return int(part["first_file"] + np.int64(within))
 
 
-@kernel
+@borrowing
 def address_of_row(files: Records, tail: Ints, delta: Ints, part: Records, row: int) -> int:
     at = find(tail, part["first_key"] + row)
     if at:
@@ -30,22 +30,28 @@ def address_of_row(files: Records, tail: Ints, delta: Ints, part: Records, row: 
     return int(files[file_of(part, row)]["origin"] + row * part["row_bytes"])
 
 
-@kernel
+@borrowing
 def apply_updates(index: Ints, base: int, first_key: int, rows: Ints, addresses: Ints) -> None:
-    """Point each row that `index` holds at its update. Two passes, so that probes can be prefetched."""
-    if index[0] == 0:
-        return
-    likely, count = np.empty(len(rows), np.int64), 0
-    for i in range(len(rows)):
-        likely[count] = i
-        count += may_hold(index, mix(first_key + rows[i])) & (rows[i] >= 0)
-    for n in range(-_AHEAD, count):
-        if n + _AHEAD < count:
-            prefetch_slot(index, mix(first_key + rows[likely[n + _AHEAD]]))
-        if n >= 0:
-            at = find(index, first_key + rows[likely[n]])
+    """Point each row that `index` holds at its update.
+
+    Rows go in blocks: the filter marks the likely ones, whose probes are prefetched and made a block later.
+    """
+    earlier = 0
+    for start in range(0, len(rows) + _BLOCK if index[0] else 0, _BLOCK):
+        likely = 0
+        for i in range(min(_BLOCK, len(rows) - start)):
+            likely |= (may_hold(index, first_key + rows[start + i]) & (rows[start + i] >= 0)) << i
+        marks = likely
+        while marks:
+            prefetch_slot(index, first_key + rows[start + lowest_bit(marks)])
+            marks &= marks - 1
+        while earlier:
+            i = start - _BLOCK + lowest_bit(earlier)
+            at = find(index, first_key + rows[i])
             if at:
-                addresses[likely[n]] = base + index[at]
+                addresses[i] = base + index[at]
+            earlier &= earlier - 1
+        earlier = likely
 
 
 @kernel

@@ -27,14 +27,20 @@ def _cache_folder() -> str:
 _CACHE_FOLDER = _cache_folder()
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, counts_references: bool = True) -> Function:
     """Compile on first use, keep the result on disk, and run without the GIL."""
     config: Any = numba.config
     former, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
     try:
-        return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+        options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": counts_references}
+        return cast(Function, numba.njit(cache=True, **options)(function))
     finally:
         config.CACHE_DIR = former
+
+
+def borrowing(function: Function) -> Function:
+    """A kernel that makes no array and returns none, so it can skip an atomic count for each slice."""
+    return kernel(function, counts_references=False)
 
 
 def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -89,6 +95,11 @@ def scale_hash(builder: Any, hashed: Any, size: Any) -> Any:
 
 
 @instruction(types.int64)
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, ir.IntType(1)(0))
+
+
+@instruction(types.int64)
 def syscall(builder: Any, *values: Any) -> Any:
     """A Linux system call. A failure gives minus its errno."""
     libc = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I64, [I64], True), "syscall")
@@ -97,7 +108,7 @@ def syscall(builder: Any, *values: Any) -> Any:
     return builder.select(builder.icmp_signed("<", result, I64(0)), builder.neg(errno), result)
 
 
-@kernel
+@borrowing
 def mix(key: int) -> int:
     """SplitMix64's finalizer. Stored indexes and id maps depend on it, so it never changes."""
     x = np.uint64(key)
@@ -106,6 +117,6 @@ def mix(key: int) -> int:
     return int(np.int64(x ^ (x >> np.uint64(31))))
 
 
-@kernel
+@borrowing
 def address_of(array: Any) -> int:
     return int(np.int64(array.ctypes.data))

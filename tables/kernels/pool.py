@@ -3,15 +3,18 @@
 import numpy as np
 
 from tierserve.tables.formats import Floats, Ints
-from tierserve.tables.kernels.native import address_of, copy_bytes, kernel
+from tierserve.tables.kernels.native import borrowing, address_of, copy_bytes, prefetch
 from tierserve.tables.kernels.records import DROPPED, MEAN, SEQUENCE, Records
-from tierserve.tables.kernels.simd import pool_bag
+from tierserve.tables.kernels.simd import AHEAD, pool_bag
 
 _ONE = np.ones(1, np.float32)
 
 
-@kernel
+@borrowing
 def pool(jobs: Records, offsets: Ints, weights: Floats, rows: Ints, addresses: Ints, out: Floats) -> None:
+    for i in range(AHEAD if len(jobs) else 0):  # the loop prefetches only the rows after these
+        prefetch(addresses[jobs[0]["start"] + i])
+        prefetch(addresses[jobs[0]["start"] + i] + 64)
     for job in jobs:
         bits, dim, pooling = job["bits"], job["dim"], job["pooling"]
         shift = job["start"] - job["first_id"]  # from a place among the ids to one among the rows

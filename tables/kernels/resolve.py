@@ -6,7 +6,7 @@ from tierserve.tables.fallback import fallback_slot
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.idmap import find_slots
 from tierserve.tables.kernels.locate import apply_updates, file_of
-from tierserve.tables.kernels.native import address_of, kernel
+from tierserve.tables.kernels.native import borrowing, address_of, kernel
 from tierserve.tables.kernels.records import (
     DROPPED,
     ELSEWHERE,
@@ -25,7 +25,7 @@ from tierserve.tables.kernels.simd import AHEAD
 ON_SSD = 0  # in place of an address: the row has yet to be fetched
 
 
-@kernel
+@borrowing
 def size_jobs(jobs: Records, offsets: Ints, spans: Ints, outputs: Ints) -> int:
     """Fill in the jobs for these bags, and each output's (start, rows). Returns the ids in all.
 
@@ -48,16 +48,19 @@ def size_jobs(jobs: Records, offsets: Ints, spans: Ints, outputs: Ints) -> int:
     return total
 
 
-@kernel
+@borrowing
 def _rows_of(layout: Layout, job: Records, ids: Ints, rows: Ints) -> int:
     """Returns the position of the first id that the table refuses, or -1."""
     table, size = layout.tables[job["table"]], layout.parts[job["table"]]["rows"]
     if table["cells"] >= 0:
         find_slots(layout, layout.parts[table["cells"]], ids, rows)
+        signs = -1
     else:
-        for i in range(len(ids)):
-            rows[i] = ids[i] if 0 <= ids[i] < size else -1
-    for i in range(len(ids)):
+        signs = 0
+        for i in range(len(ids)):  # with no branch, so that it is vectorized
+            row = ids[i] if np.uint64(ids[i]) < np.uint64(size) else -1
+            rows[i], signs = row, signs | row
+    for i in range(len(ids) if signs < 0 or job["padded"] else 0):
         if job["padded"] and ids[i] == job["padding_id"]:
             rows[i] = DROPPED
         elif rows[i] < 0:
@@ -67,7 +70,7 @@ def _rows_of(layout: Layout, job: Records, ids: Ints, rows: Ints) -> int:
     return -1
 
 
-@kernel
+@borrowing
 def _missing_row(table: Records, params: Ints, size: int, key: int) -> int:
     if table["missing"] == GIVE_ZEROS:
         return ZEROS
@@ -85,16 +88,22 @@ def resolve_rows(
 ) -> tuple[Ints, int, int]:
     """Each job's rows, end to end; then the job and the id that were refused, or -1."""
     rows = np.empty(size_jobs(jobs, offsets, spans, outputs), np.int64)
+    refused, key = _fill_rows(layout, jobs, ids, rows)
+    return rows, refused, key
+
+
+@borrowing
+def _fill_rows(layout: Layout, jobs: Records, ids: Ints, rows: Ints) -> tuple[int, int]:
     for number in range(len(jobs)):
         job = jobs[number]
         mine = ids[job["first_id"] : job["first_id"] + job["ids"]]
         bad = _rows_of(layout, job, mine, rows[job["start"] : job["start"] + job["ids"]])
         if bad >= 0:
-            return rows, number, mine[bad]
-    return rows, -1, 0
+            return number, mine[bad]
+    return -1, 0
 
 
-@kernel
+@borrowing
 def shard_of(shards: Records, first_shard: int, row: int) -> int:
     while row >= shards[first_shard]["end_row"]:
         first_shard += 1
@@ -106,15 +115,32 @@ def resolve_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int) -> 
     """Each row's address, or ON_SSD. A row that another device pools gets the row of zeros."""
     addresses = np.empty(len(rows) + AHEAD, np.int64)
     addresses[len(rows) :] = zeros
-    files, shards = layout.files, layout.shards
+    _fill_addresses(layout, jobs, rows, zeros, addresses)
+    return addresses
+
+
+@borrowing
+def _in_files(files: Records, part: Records, rows: Ints, zeros: int, found: Ints) -> None:
+    origin, row_bytes = files[part["first_file"]]["origin"], part["row_bytes"]
+    if part["files"] == 1:  # vectorized
+        for i in range(len(rows)):
+            found[i] = origin + rows[i] * row_bytes if rows[i] >= 0 else zeros
+    else:
+        for i in range(len(rows)):
+            found[i] = (
+                files[file_of(part, rows[i])]["origin"] + rows[i] * row_bytes if rows[i] >= 0 else zeros
+            )
+
+
+@borrowing
+def _fill_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int, addresses: Ints) -> None:
+    shards = layout.shards
     for job in jobs:
         table, part = layout.tables[job["table"]], layout.parts[job["table"]]
         mine = rows[job["start"] : job["start"] + job["ids"]]
         found = addresses[job["start"] : job["start"] + job["ids"]]
-        first, row_bytes = table["first_shard"], part["row_bytes"]
-        for i in range(len(mine)):
-            row = mine[i]
-            found[i] = files[file_of(part, row)]["origin"] + row * row_bytes if row >= 0 else zeros
+        first = table["first_shard"]
+        _in_files(layout.files, part, mine, zeros, found)
         for i in range(len(mine) if job["direct"] else 0):
             if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == SSD:
                 found[i] = ON_SSD
@@ -123,7 +149,6 @@ def resolve_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int) -> 
         for i in range(len(mine) if table["elsewhere"] else 0):
             if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == ELSEWHERE:
                 found[i] = zeros
-    return addresses
 
 
 @kernel

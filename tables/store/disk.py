@@ -1,11 +1,12 @@
 """Every change to the disk passes through here, so that tests can cut the power at any step."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 Buffer = Any  # bytes, or a contiguous NumPy array
+_BLOCK_BYTES = 4 << 20
 
 
 class Disk:
@@ -14,8 +15,7 @@ class Disk:
         return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
 
     def write(self, fd: int, offset: int, data: Buffer) -> None:
-        rest = memoryview(data)
-        rest = rest.cast("B") if rest.nbytes else memoryview(b"")
+        rest = _bytes_of(data)
         while rest:
             written = os.pwrite(fd, rest, offset)
             offset, rest = offset + written, rest[written:]
@@ -56,9 +56,9 @@ class Disk:
         self.remove(path)
         fd, size = self.open(path), 0
         try:
-            for chunk in chunks:
-                self.write(fd, size, chunk)
-                size += memoryview(chunk).nbytes
+            for block in _in_blocks(chunks):
+                self.write(fd, size, block)
+                size += len(block)
             self.sync(fd)
         except BaseException:
             self.remove(path)
@@ -73,3 +73,21 @@ class Disk:
         self.write_file(draft, [data])
         self.rename(draft, path)
         self.sync_folder(path.parent)
+
+
+def _bytes_of(data: Buffer) -> memoryview:
+    view = memoryview(data)
+    return view.cast("B") if view.nbytes else memoryview(b"")
+
+
+def _in_blocks(chunks: Iterable[Buffer]) -> Iterator[bytearray]:
+    """Large, aligned writes let the page cache hold a file in huge pages, which makes lookups faster."""
+    block = bytearray()
+    for rest in map(_bytes_of, chunks):
+        while len(block) + len(rest) >= _BLOCK_BYTES:
+            room = _BLOCK_BYTES - len(block)
+            block += rest[:room]
+            yield block
+            block, rest = bytearray(), rest[room:]
+        block += rest
+    yield block

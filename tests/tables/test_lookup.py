@@ -25,9 +25,25 @@ def pooled(view, groups, bags, threads=1):
     """What every device gives, added up as the shard pass has it."""
     lookups = Lookups(view, groups, range(sum(map(len, groups))))
     outputs = HostShards(view, cache_bytes=4096, threads=threads).run(lookups, bags)
-    for gpu in {s.device for table in view.tables for s in table.shards if s.device_type == "cuda"}:
-        parts = GpuShards(view, gpu, torch.device("cpu")).run(lookups, bags)
-        outputs = [output + part.numpy() for output, part in zip(outputs, parts, strict=True)]
+    columns = [
+        (lookup, each)
+        for group, output in zip(groups, outputs, strict=True)
+        for lookup, each in zip(
+            group, np.hsplit(output, np.cumsum([view.table(g.table).dim for g in group])), strict=False
+        )
+    ]
+    for gpu in ("cuda:0", "cuda:1"):
+        there = [
+            n
+            for n, (each, _) in enumerate(columns)
+            if gpu in {s.device for s in view.table(each.table).shards}
+        ]
+        if there:
+            lookups = Lookups(view, [[columns[n][0]] for n in there], there)
+            for n, part in zip(
+                there, GpuShards(view, gpu, torch.device("cpu")).run(lookups, bags), strict=True
+            ):
+                columns[n][1][:] += part.numpy()
     return outputs
 
 
