@@ -5,9 +5,9 @@ import pytest
 
 from tests.support.shop import INPUTS, WEIGHTS, expected, post, random_inputs, request, shop_folder
 from tierserve.serving.endpoints import PredictEndpoint, WriteEndpoint
-from tierserve.serving.inputs.batch import Parser
 from tierserve.serving.keys import read_key, write_key
 from tierserve.serving.messages import MAX_BODY_BYTES
+from tierserve.serving.runner import Runner
 from tierserve.serving.settings import Settings
 from tierserve.tables.errors import ConflictError, TierserveError
 
@@ -125,8 +125,12 @@ def test_bad_requests_name_their_cause_and_harm_no_other(reader):
 
 
 def test_a_bug_that_one_request_meets_fails_that_one_alone(reader, monkeypatch):
-    parse = Parser.parse
-    monkeypatch.setattr(Parser, "parse", lambda self, query: 1 / 0 if query.shared else parse(self, query))
+    real = Runner.predict_many
+
+    def with_bug(runner, queries):
+        return 1 / 0 if any(query.shared for query in queries) else real(runner, queries)
+
+    monkeypatch.setattr(Runner, "predict_many", with_bug)
     responses = reader.handle([request({"inputs": INPUTS, "shared": {"x": 1}}), request({"inputs": INPUTS})])
     assert [response.status for response in responses] == [500, 200]
 
