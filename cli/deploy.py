@@ -119,6 +119,6 @@ def _await_workers(client: "Client", manifest: "Manifest", timeout_s: float) -> 
         if time.monotonic() > deadline_s:
             raise UnavailableError(
                 f"After {timeout_s:g} s, a worker still answers from what it served before. "
-                "It is still loading, or server.log in the state folder says why it can't. --back undoes the deploy."
+                "Either it is loading, or the server's log says why it can't. --back undoes the deploy."
             )
         time.sleep(0.1)

@@ -24,6 +24,7 @@ from tierserve.export.report import auc
 from tierserve.serving import Client
 from tierserve.serving.keys import Keys
 from tierserve.serving.launcher import Server, jvm
+from tierserve.serving.settings import Settings
 
 PLACEMENT = {"users": "cuda=12.5%,cpu=25%,ssd", "films": "cpu", "genres": "cuda"}
 CHECKPOINT = "trained.pt"
@@ -69,7 +70,8 @@ def serve(folder: Path, port: int) -> Iterator[tuple[Server, Client]]:
         _say("There is no GPU here, so the GPU submodule and its shards run on the CPU.")
         # The worker is about to warn of the same.
         logging.getLogger(jvm.__name__).addFilter(lambda record: "usable GPU" not in record.getMessage())
-    with Server(folder, port=port) as server, Client(server.url, server.name, server.write_key) as client:
+    settings = Settings(str(folder), threads=1)  # as in training
+    with Server(settings, port=port) as server, Client(server.url, server.name, server.write_key) as client:
         _say(f"Ready on {server.url}/predictions/{server.name}")
         yield server, client
 
