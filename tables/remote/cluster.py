@@ -59,8 +59,9 @@ def actor_on(host: str) -> Any:
     check_joined()
     if host not in ray.cluster_resources():
         raise UnavailableError(f"no Ray node was started with --resources '{{\"{host}\": 1}}'")
-    kind = ray.remote(concurrency_groups={"files": 1}, max_restarts=-1, num_cpus=0, resources={host: 1})
-    named = kind(Actor).options(name=host, namespace=NAMESPACE, lifetime="detached", get_if_exists=True)
+    remote: Any = ray.remote  # its annotations lack concurrency_groups
+    kind = remote(concurrency_groups={"files": 1}, max_restarts=-1, num_cpus=0, resources={host: 1})(Actor)
+    named = kind.options(name=host, namespace=NAMESPACE, lifetime="detached", get_if_exists=True)
     return named.remote(host.partition(":")[2])
 
 

@@ -91,7 +91,7 @@ class Holder:
             self._opened[key] = _Opened(holding, tiers, self._blobs)
 
     def renew(self, keys: Iterable[str]) -> list[str]:
-        """Returns those of the keys that are open. Only this drops files, so with no callers they all stay."""
+        """Returns those of the keys that are open. Only this drops files: with no callers, all stay."""
         now = self._clock()
         self._renewed.update((key, now) for key in keys if key in self._holdings)
         for key in [key for key, at in self._renewed.items() if now - at > LEASE_S]:

@@ -27,7 +27,7 @@ def route(
         start, end = job["start"], job["start"] + job["ids"]
         mine, found = rows[start:end], addresses[start:end]
         apply_updates(layout.delta, address_of(layout.delta), part["first_key"], mine, found)
-        apply_updates(layout.tail, np.int64(0), part["first_key"], mine, found)
+        apply_updates(layout.tail, np.int64(0), part["first_key"], mine, found)  # type: ignore[arg-type]
         for i in range(start, end):
             host = hosts[shard_of(layout.shards, first, rows[i])] if rows[i] >= 0 else NO_HOST
             if host == NO_HOST:
@@ -45,7 +45,7 @@ def route(
 def question_for(
     host: int, asked: Ints, jobs: Records, offsets: Ints, weights: Floats, rows: Ints
 ) -> tuple[Records, Ints, Ints, Floats, Ints]:
-    """One host's rows as weighted sums: jobs, offsets, rows and weights. Then the bag that each sum is part of.
+    """One host's rows as weighted sums: jobs, offsets, rows and weights. Then each sum's bag.
 
     Bags without a row there are left out, so that more hosts don't mean more bytes. A mean's weights
     are divided by the length of the whole bag.

@@ -1,6 +1,6 @@
 """What a calling host tells a shard's host: which files to hold, and which rows to pool."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,6 +12,7 @@ from tierserve.tables.kernels.records import JOB, Records
 from tierserve.tables.spec import Blob, Shard, Spec, Table
 
 _NO_FILE = Blob("", 0)
+_DTYPES: list[np.dtype[Any]] = [JOB, np.dtype(np.int64), np.dtype(np.int64), np.dtype(np.float32)]
 
 
 def host_of(shard: Shard) -> str | None:
@@ -19,7 +20,7 @@ def host_of(shard: Shard) -> str | None:
     return ":".join(shard.device.split(":")[:2]) if shard.device_type == "remote" else None
 
 
-class Share(Spec):
+class Share(Spec, frozen=True):
     """An export's tables as one host sees them: its own shards are on 'cpu' and 'ssd'."""
 
     tables: tuple[Table, ...]
@@ -76,9 +77,7 @@ class Question(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> "Question":
         buffer, at, arrays = bytearray(data), 32, []
-        for count, dtype in zip(
-            np.frombuffer(data, np.int64, 4), (JOB, np.int64, np.int64, np.float32), strict=True
-        ):
+        for count, dtype in zip(np.frombuffer(data, np.int64, 4), _DTYPES, strict=True):
             arrays.append(np.frombuffer(buffer, dtype, count, at))
             at += arrays[-1].nbytes
         return cls(*arrays)
