@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from tierserve.export.graph import ancestors
 from tierserve.export.passes.capture import saved
 from tierserve.export.quiet import quiet
 from tierserve.serving.manifest import Engine
@@ -18,6 +19,7 @@ def _onnx(program: ExportedProgram) -> bytes:
     import onnxruntime
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+    _keep_integers_exact(program.graph_module)
     with quiet():
         converted = torch.onnx.export(program, dynamo=True, verbose=False)
         assert converted is not None
@@ -31,6 +33,26 @@ def _onnx(program: ExportedProgram) -> bytes:
     return data
 
 
+def _keep_integers_exact(module: torch.fx.GraphModule) -> None:
+    """ONNX takes some integer ops through floats. Small example ids don't show it, and large ones would."""
+    node: Any
+    hashed = ancestors(
+        node for node in module.graph.nodes if _op(node) in ("remainder", "fmod", "bitwise_and")
+    )
+    for node in module.graph.nodes:
+        if getattr(node.meta.get("val"), "dtype", None) not in (torch.int32, torch.int64):
+            continue
+        if _op(node) == "div" and node.kwargs.get("rounding_mode") == "floor":
+            node.target, node.kwargs = aten.floor_divide.default, {}
+        elif _op(node) == "div" or (_op(node) in ("sum", "prod", "pow") and node in hashed):
+            raise NotImplementedError(f"ONNX would round large integers in {node.target}")
+    module.recompile()
+
+
+def _op(node: torch.fx.Node) -> str:
+    return getattr(node.target, "_opname", "")
+
+
 def _torchscript(program: ExportedProgram) -> bytes:
     """Scripted, not traced, so that sizes stay dynamic. Its first argument is the device to run on."""
     module: Any = program.module(check_guards=False)
@@ -41,11 +63,7 @@ def _torchscript(program: ExportedProgram) -> bytes:
         if node.target in (aten._assert_tensor_metadata.default, aten._assert_scalar.default):
             graph.erase_node(node)
             continue
-        node.target = (
-            torch.ops.aten.size
-            if node.target is aten.sym_size.int
-            else getattr(node.target, "overloadpacket", node.target)
-        )
+        node.target = _script_target(node)
         node.type = torch.device if node is device else None
         node.args, node.kwargs = torch.fx.node.map_aggregate(
             (node.args, node.kwargs), lambda value: _scriptable(value, device)
@@ -54,6 +72,14 @@ def _torchscript(program: ExportedProgram) -> bytes:
     with quiet():
         torch.jit.save(torch.jit.script(torch.fx.GraphModule(module, graph)), file)
     return file.getvalue()
+
+
+def _script_target(node: torch.fx.Node) -> Any:
+    if _op(node) in ("item", "_local_scalar_dense"):  # TorchScript must know which kind of number it is
+        return {torch.SymInt: int, torch.SymBool: bool}.get(type(node.meta["val"]), float)
+    return (
+        aten.size if node.target is aten.sym_size.int else getattr(node.target, "overloadpacket", node.target)
+    )
 
 
 def _scriptable(value: Any, device: torch.fx.Node) -> Any:

@@ -70,8 +70,8 @@ def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) 
     """What the user should know. Raises for what can't be served."""
     if not usage:
         raise ExportError(
-            "No output of this model depends on an embedding table. tierserve serves models that look rows up in "
-            "TorchRec's collections, nn.Embedding or nn.EmbeddingBag."
+            "No output of this model depends on an embedding table. tierserve serves models that look "
+            "rows up in TorchRec's collections, nn.Embedding or nn.EmbeddingBag."
         )
     notes = []
     for name, source in sources.items():
@@ -84,12 +84,13 @@ def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) 
             notes.append(f"Table '{name}' is left out, since no output depends on it.")
         if use.shifted:
             notes.append(
-                f"The model shifts or hashes ids before it looks them up in '{name}'. Writes take the shifted ids."
+                f"The model shifts or hashes ids before it looks them up in '{name}'. "
+                "Writes take the shifted ids."
             )
         if use.through_float32 and source.rows > _EXACT_IN_FLOAT32:
             notes.append(
-                f"The ids of '{name}' pass through float32, which is exact only up to 2^24, and the table has "
-                f"{source.rows:,} rows. Higher ids read a neighbour's row, as they did in training."
+                f"The ids of '{name}' pass through float32, which is exact only up to 2^24, and the "
+                f"table has {source.rows:,} rows. Higher ids read a neighbour's row, as they did in training."
             )
         if use.as_sequence and source.id_map and source.id_map.drops:
             raise ExportError(

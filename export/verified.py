@@ -53,6 +53,11 @@ class Verifier:
         self.score_difference = max(
             self.score_difference, trials.largest_gap(partial(trials.original, rows=original_rows))
         )
+        for axis, (low, high) in entry.ranges.items():
+            sizes = f"{max(low, 1):,} to {high:,}"
+            self.notes.append(
+                f"{way.title} takes only {sizes} on the axis '{axis}', since its code tests that size."
+            )
         if entry.unmergeable:
             self.notes.append(f"{way.title} is never given merged requests, since {entry.unmergeable}.")
         return entry
@@ -105,7 +110,8 @@ class Verifier:
             truth.append(to_floats(labels, "labels"))
             if truth[-1].size != after[-1].size or not np.isin(truth[-1], (0, 1)).all():
                 raise ExportError(
-                    f"A labelled batch has {after[-1].size} scores in its first output, so it needs as many labels, each 0 or 1."
+                    f"A labelled batch has {after[-1].size} scores in its first output, so it needs as "
+                    "many labels, each 0 or 1."
                 )
         if not truth:
             raise ExportError("`labelled` has no batches. Give pairs of (inputs, labels).")

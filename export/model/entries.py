@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tierserve.export.model.len_callers import LenCallers
 from tierserve.export.model.prepare import Prepared
 from tierserve.export.model.samples import Samples
 from tierserve.export.model.signature import Sample, Signature, named_outputs
@@ -27,9 +28,7 @@ class Way:
         self.name, self.prepared = name, prepared
         self._function = partial(function, prepared.model) if function else prepared.model
         self.signature = Signature.of(self._function if function else prepared.model.forward, example)
-        homes = [type(module).__module__ for module in prepared.model.modules()]
-        homes.append(getattr(function, "__module__", None) or "torch")
-        self.packages = {home.partition(".")[0] for home in homes}  # where its Python code lies
+        self.len_callers = LenCallers()
         self.samples = Samples(self.signature)
         self._probe()
 
@@ -68,12 +67,12 @@ class Way:
             self.prepared.stage.offsets_seen,
         )
         seen.clear()
-        with _eagerly(), torch.random.fork_rng(devices=[]):
+        with _eagerly(), torch.random.fork_rng(devices=[]), self.len_callers:
             self.call(sample)
         return any(sample[name].untyped_storage().data_ptr() in seen for name in self.signature.tensors)
 
     def _probe_batch(self) -> None:
-        """An input without a row for each example may still belong to the rows, as ids do to their lengths."""
+        """An input without a row for each example may still go with the rows, as ids do with lengths."""
         samples = self.samples
         if all(name in samples.batched or not samples.example[name].dim() for name in self.signature.tensors):
             return
@@ -86,7 +85,7 @@ class Way:
         """An error that points at the user's own line."""
         cause = str(error).strip().partition("\n")[0][:400]
         if isinstance(error, TierserveError):
-            advice = ""
+            cause, advice = str(error), ""
         else:
             cause = f"{type(error).__name__}: {cause}"
         frames = list(traceback.walk_tb(error.__traceback__))

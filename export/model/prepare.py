@@ -65,8 +65,8 @@ def _check_exportable(model: Any) -> None:
             module, "distributed.types", "ShardedModule"
         ):
             raise ExportError(
-                f"'{path or 'model'}' is sharded or scripted. Build the plain model (its tables may be on the meta "
-                "device), and give the trained weights as `checkpoint`."
+                f"'{path or 'model'}' is sharded or scripted. Build the plain model (its tables may be on "
+                "the meta device), and give the trained weights as `checkpoint`."
             )
 
 
@@ -145,7 +145,7 @@ def _dense_tensors(
 def _trained(name: str, tensor: torch.Tensor, stored: Stored | None) -> torch.Tensor:
     if stored is None and tensor.is_meta:
         raise ExportError(
-            f"{name} is on the meta device, and no checkpoint can fill it, since it is not in the state dict. "
+            f"{name} is on the meta device, and not in the state dict, so no checkpoint can fill it. "
             "Build the dense part on the CPU, and only the tables on meta."
         )
     value = tensor.detach().cpu().clone() if stored is None else stored.whole().to(tensor.dtype)

@@ -108,7 +108,7 @@ def named_outputs(result: Any) -> dict[str, Tensor]:
 
 
 def _arguments(parameters: inspect.Signature, inputs: Any) -> dict[str, Any]:
-    """From a tuple in the parameters' order, keyword-only ones too; a dict by their names; or the only one."""
+    """From a tuple in the parameters' order, keyword-only ones too; a dict by name; or the only one."""
     kinds = {name: parameter.kind for name, parameter in parameters.parameters.items()}
     if type(inputs) is dict:
         with contextlib.suppress(TypeError):  # then it is the one argument

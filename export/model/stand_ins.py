@@ -89,6 +89,8 @@ class TableWeight:
         return getattr(self.as_matrix(), name)
 
     def _look_up(self, func: Any, ids: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        if ids.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"table '{self.source.name}' takes int32 or int64 ids, not {ids.dtype}")
         if options.get("padding_idx") is not None:
             options["padding_idx"] %= self.source.rows
         if self._stage.tracing is None:

@@ -8,12 +8,12 @@ import contextlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -29,16 +29,8 @@ class Tracing(TorchFunctionMode):
         self._lengths: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
     @contextlib.contextmanager
-    def active(self, packages: set[str]) -> Iterator[None]:
-        """In `packages`, len(tensor) stays symbolic: Python's own len would fix the batch size."""
+    def active(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for name, loaded in list(sys.modules.items()):
-                if name.partition(".")[0] in (packages | {"torchrec"}) - {
-                    "torch",
-                    "tierserve",
-                } and _lacks_len(loaded):
-                    vars(loaded)["len"] = _symbolic_len
-                    stack.callback(vars(loaded).pop, "len")
             if module := sys.modules.get("torchrec.sparse.jagged_tensor"):
                 stack.enter_context(
                     mock.patch.multiple(module.KeyedJaggedTensor, **self._keyed_methods(module))
@@ -71,16 +63,18 @@ class Tracing(TorchFunctionMode):
             return args[0].squeeze(
                 [axis for axis, size in enumerate(args[0].shape) if type(size) is int and size == 1]
             )
+        if func in (torch.split, Tensor.split) and (pieces := self._same_cut(*args[:2])):
+            return tuple(pieces)
         result = func(*args, **kwargs)
         if func in (torch.cat, torch.concat) and args and result.dim() == 1:
-            self._pieces[result] = list(args[0])
+            self._pieces[result] = result._version, list(args[0])
         return result
 
     def _decomposed(self, name: str, args: Any, kwargs: Any) -> Any:
         if name not in jagged_ops.DECOMPOSITIONS:
             raise ExportError(
-                f"fbgemm.{name} has no ATen form here, and a saved model may not need FBGEMM. Write that step "
-                f"with torch's own ops, or with these: {', '.join(jagged_ops.DECOMPOSITIONS)}."
+                f"fbgemm.{name} has no ATen form here, and a saved model may not need FBGEMM. Write that "
+                f"step with torch's own ops, or with these: {', '.join(jagged_ops.DECOMPOSITIONS)}."
             )
         result = jagged_ops.DECOMPOSITIONS[name](*args, **kwargs)
         if name == "asynchronous_complete_cumsum" and args:
@@ -98,8 +92,22 @@ class Tracing(TorchFunctionMode):
     def bag_numbers(self, lengths: Tensor, size: Any) -> Tensor:
         return jagged_ops.bag_numbers(jagged_ops.complete_cumsum(lengths)[:-1], size)
 
+    def _joined_from(self, whole: Tensor) -> list[Tensor]:
+        version, pieces = self._pieces.get(whole, (None, []))
+        unchanged = version == whole._version and all(piece.dtype == whole.dtype for piece in pieces)
+        return pieces if unchanged else []
+
+    def _same_cut(self, whole: Tensor, sizes: Any = ()) -> list[Tensor]:
+        """The pieces that went in, if a split into these sizes gives just those."""
+        pieces = self._joined_from(whole)
+        sizes = sizes if isinstance(sizes, list | tuple) else [sizes] * len(pieces)
+        same = (
+            statically_known_true(piece.shape[0] == size) for piece, size in zip(pieces, sizes, strict=True)
+        )
+        return pieces if len(pieces) == len(sizes) and all(same) else []
+
     def _parted(self, whole: Tensor, count: int, sizes: Any) -> list[Tensor]:
-        pieces: list[Tensor] = self._pieces.get(whole, [])
+        pieces = self._joined_from(whole)
         return pieces if len(pieces) == count else [whole] if count == 1 else list(whole.split(sizes()))
 
     def _keyed_methods(self, module: Any) -> dict[str, Any]:
@@ -156,14 +164,6 @@ def keyed(module: Any, keys: list[str], features: list[Any]) -> Any:
         lengths=torch.cat([feature.lengths() for feature in features]),
         weights=None if weights[0] is None else torch.cat(weights),
     )
-
-
-def _lacks_len(module: Any) -> bool:
-    return type(module) is ModuleType and "len" not in vars(module)
-
-
-def _symbolic_len(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
 
 
 def _jagged_lengths(jagged: Any) -> Tensor:

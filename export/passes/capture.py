@@ -19,8 +19,8 @@ from tierserve.serving.manifest import Feature
 from tierserve.tables.errors import ExportError
 
 _ADVICE = (
-    "A graph can't branch on, or take a size from, the values in a tensor, nor fix the batch size. "
-    "Use torch.where or a mask in place of `if`, and pad to a fixed length in place of .item() or .tolist()."
+    "A graph can't branch on or loop over the values in a tensor, nor hand them to NumPy. Use torch.where "
+    "or a mask in place of `if`, and pad to a fixed length in place of .tolist() or a packed sequence."
 )
 _INTERFACE = "interface.json"
 
@@ -80,7 +80,7 @@ def _traced(way: Way, sample: dict[str, torch.Tensor], names: list[str]) -> tupl
             torch._check(
                 sample[f"{feature.name}.weights"].shape[0] == sample[f"{feature.name}.values"].shape[0]
             )
-    sizes = {"the batch size": sample[name].shape[0] for name in way.samples.batched[:1]}
+    sizes = {"the batch size": sample[way.samples.batched[0]].shape[0]} if way.samples.batched else {}
     sizes |= {
         f"the number of ids in '{f.name}'": sample[f"{f.name}.values"].shape[0]
         for f in way.signature.features
@@ -88,7 +88,7 @@ def _traced(way: Way, sample: dict[str, torch.Tensor], names: list[str]) -> tupl
     stage = way.prepared.stage
     stage.tracing = Tracing({what: size for what, size in sizes.items() if isinstance(size, torch.SymInt)})
     try:
-        with stage.tracing.active(way.packages):
+        with way.len_callers.symbolic(), stage.tracing.active():
             outputs = way.call(sample)
     finally:
         stage.tracing = None
@@ -146,6 +146,6 @@ def _check_deterministic(way: Way, program: ExportedProgram) -> None:
     random = [node for node in random if False not in node.args[1:]]  # not a dropout that is turned off
     culprit = f" (it calls {random[0].target})" if random else ""
     raise ExportError(
-        f"{way.title} is random in eval mode{culprit}: the same inputs give different outputs, so no export could be "
-        "verified. A common cause is F.dropout(x, p) without training=self.training."
+        f"{way.title} is random in eval mode{culprit}: the same inputs give different outputs, so no "
+        "export could be verified. A common cause is F.dropout(x, p) without training=self.training."
     )

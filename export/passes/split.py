@@ -36,7 +36,7 @@ def split(model: ModelGraph, device: str, branches: bool) -> list[Piece]:
     done = {*model.inputs, *tbes}
 
     def claim(wanted: list[Node]) -> list[Node]:
-        """What these need that no earlier piece has. What reads no input's values is redone wherever needed."""
+        """What these need that no earlier piece has. What reads no input's values is redone where used."""
         nodes = {
             node for node in ancestors(wanted) - done if node in wanted or (reads[node] and not is_size(node))
         }

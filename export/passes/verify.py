@@ -13,7 +13,7 @@ import numpy as np
 from tierserve.export.model.entries import Way
 from tierserve.export.model.signature import Sample
 from tierserve.export.model.sources import TableSource
-from tierserve.export.model.stand_ins import RowsOf
+from tierserve.export.model.stand_ins import RowsOf, made_up_rows
 from tierserve.serving.manifest import BATCH, GraphStep
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.program import Outputs, Program
@@ -43,7 +43,7 @@ def trained_rows(view: View, quantized: bool) -> RowsOf:
 
     def rows(source: TableSource, ids: Ints) -> tuple[Floats, Any]:
         if source.name not in view.numbers:  # no output depends on it
-            return np.zeros((len(ids), source.dim), np.float32), np.zeros(len(ids), bool)
+            return made_up_rows(source, ids)
         table = view.table(source.name)
         slots = rows_of(view, table, ids)
         values = source.take(np.maximum(slots, 0))
@@ -58,6 +58,8 @@ def served_rows(view: View) -> RowsOf:
     """Rows from the folder, for an export that keeps its tables."""
 
     def rows(source: TableSource, ids: Ints) -> tuple[Floats, Any]:
+        if source.name not in view.numbers:
+            return made_up_rows(source, ids)
         table = view.table(source.name)
         return read(view, table, ids), rows_of(view, table, ids) == DROPPED
 
@@ -184,5 +186,6 @@ class Trials:
             scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
             close = np.isclose(got, wanted, tolerance, 1e-6 + tolerance * min(scale, 1e4), equal_nan=True)
             if not close.all():
-                return f"'{name}' is {got[~close].flat[0]:.6g} where the original gives {wanted[~close].flat[0]:.6g}."
+                ours, theirs = got[~close].flat[0], wanted[~close].flat[0]
+                return f"'{name}' is {ours:.6g} where the original gives {theirs:.6g}."
         return None

@@ -86,7 +86,7 @@ def rechub_bst():
 
 
 def rechub_dcn():
-    return rechub(lambda m, f: m.ranking.DCNv2([f.user, f.item, f.price], 1, MLP, low_rank=2, num_experts=2))
+    return rechub(lambda m, f: m.ranking.DCN([f.user, f.item, f.price], 1, MLP))
 
 
 def rechub_youtube():
