@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 PACKAGES := cli export handlers serving streaming tables
 LINKS := build/links
 
-.PHONY: setup java demo test soak bench lint test-next
+.PHONY: setup java nats demo test soak bench lint test-next
 .DELETE_ON_ERROR:
 
 setup: $(VENV)/.installed java
@@ -33,10 +33,13 @@ $(VENV)/.installed: | $(VENV)/.pinned
 java: | $(BIN)/python
 	@scripts/ensure-java $(VENV)
 
+nats: | $(BIN)/python
+	@scripts/ensure-nats $(VENV)
+
 demo: setup
 	$(BIN)/tierserve demo $(ARGS)
 
-test: setup
+test: setup nats
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 soak: setup

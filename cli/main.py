@@ -8,6 +8,7 @@ import typer
 from tierserve.cli.bench import bench
 from tierserve.cli.demo.command import demo
 from tierserve.cli.deploy import deploy
+from tierserve.cli.digest import digest
 from tierserve.cli.doctor import doctor
 from tierserve.cli.export import export
 from tierserve.cli.inspect import inspect
@@ -40,6 +41,7 @@ app.command()(deploy)
 app.command()(rollback)
 app.command()(reshard)
 app.command()(bench)
+app.command()(digest)
 app.command()(doctor)
 
 

@@ -35,6 +35,14 @@ def serve(
     require_gpu: Annotated[
         bool, Option("--require-gpu", help="Fail rather than run a GPU plan on the CPU.")
     ] = False,
+    updates: Annotated[
+        str | None,
+        Option(
+            metavar="nats://HOST:PORT",
+            envvar="TIERSERVE_UPDATES",
+            help="Be a replica of this broker's writes.",
+        ),
+    ] = None,
     ray: Annotated[
         str | None, Option(metavar="HOST:PORT", help="The head of the Ray cluster that holds remote shards.")
     ] = None,
@@ -51,6 +59,7 @@ def serve(
         require_gpu=require_gpu,
         ray=ray,
         rollback_bytes=parse_size(rollback_window),
+        updates=updates,
     )
     server = Server(settings, name, host, port, workers, tls_cert, tls_key, metrics_port)
     for stop in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tierserve.serving.folder import PREVIOUS, Draft, files_of, read_manifest
 from tierserve.serving.manifest import MAIN, Manifest, Tensor
+from tierserve.serving.replica.status import check_deployable
 from tierserve.serving.runtime.model import Model
 from tierserve.serving.runtime.tiers import Tiers, new_view
 from tierserve.serving.settings import Settings
@@ -66,7 +67,9 @@ def _try_out(manifest: Manifest, served: Settings) -> int:
     """Do what the workers are about to. Returns the version that the export's live updates reach."""
     try:
         load_as_exported(manifest, served.folder_path).try_example()
-        return new_view(manifest, served).open().log.version
+        view = new_view(manifest, served).open()
+        check_deployable(view)
+        return view.log.version
     except TierserveError:
         raise
     except Exception as error:  # each engine has errors of its own

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, BinaryIO
 
 from tierserve.serving.describe import describe
@@ -15,6 +16,7 @@ from tierserve.serving.inputs.writes import (
     parse_write,
 )
 from tierserve.serving.manifest import Manifest
+from tierserve.serving.replica.status import check_not_replica
 from tierserve.serving.runtime.tiers import new_view
 from tierserve.serving.settings import Settings
 from tierserve.tables.errors import RequestError, TierserveError, UnavailableError, shown
@@ -129,6 +131,8 @@ class Editor:
             self._opened[1].view.refresh()
             return self._opened
         manifest = read_manifest(self._settings.folder_path)
+        if not self._settings.updates:
+            check_not_replica(self._settings.state_path)
         self._state_lock = self._state_lock or lock_state(self._settings.state_path, Disk())
         if self._opened and self._opened[0].export == manifest.export:  # placement is nothing to a writer
             writer = self._opened[1]
@@ -147,3 +151,13 @@ class Editor:
         if self._opened:
             self._opened[1].close()
             self._opened = None
+
+
+def new_editor(settings: Settings) -> Editor:
+    if not settings.updates:
+        return Editor(settings)
+    if not find_spec("nats"):
+        raise UnavailableError("--updates needs nats-py. Run: pip install 'tierserve[nats]'")
+    from tierserve.serving.replica.editor import Replica
+
+    return Replica(settings)

@@ -16,6 +16,7 @@ class Query(NamedTuple):
     inputs: Any
     shared: Any = None
     entry: Any = None
+    min_version: Any = None
 
 
 class Prediction(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tierserve.serving.changes import upserts
-from tierserve.serving.editor import Editor
+from tierserve.serving.editor import new_editor
 from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runner import Runner
 from tierserve.serving.settings import Settings
@@ -30,6 +30,7 @@ class Predictor:
         require_gpu: bool = False,
         ray: str | None = None,
         rollback_window: str | int = "256MB",
+        updates: str | None = None,
     ) -> None:
         settings = Settings(
             folder=str(Path(folder).expanduser().absolute()),
@@ -39,12 +40,15 @@ class Predictor:
             require_gpu=require_gpu,
             ray=ray,
             rollback_bytes=parse_size(rollback_window),
+            updates=updates,
         )
-        self._runner, self._editor = Runner(settings), Editor(settings)
+        self._runner, self._editor = Runner(settings), new_editor(settings)
 
-    def predict(self, inputs: Any, shared: Any = None, entry: str | None = None) -> Prediction:
+    def predict(
+        self, inputs: Any, shared: Any = None, entry: str | None = None, min_version: int | None = None
+    ) -> Prediction:
         """Score a batch. `shared` holds the inputs that are the same for every example, given once."""
-        return _only(self._runner.predict_many([Query(inputs, shared, entry)]))
+        return _only(self._runner.predict_many([Query(inputs, shared, entry, min_version)]))
 
     def write(self, table: Any, ids: Any = None, values: Any = None) -> int:
         """Replace or add rows. They are durable, and in every prediction, once this returns their version."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tierserve.serving.describe import describe
 from tierserve.serving.folder import manifest_stamp, read_manifest
+from tierserve.serving.freshness import await_versions
 from tierserve.serving.inputs.writes import parse_read
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.model import Model, Result
@@ -41,9 +42,12 @@ class Runner:
 
     def predict_many(self, queries: Sequence[Query]) -> list[Result]:
         try:
-            return self._at_latest(lambda model: model.predict_many(queries))
+            refused = await_versions(queries, lambda: self._at_latest(lambda model: model.tiers.view.version))
+            rest = [query for number, query in enumerate(queries) if number not in refused]
+            results = iter(self._at_latest(lambda model: model.predict_many(rest)))
         except TierserveError as error:
             return [error] * len(queries)
+        return [refused.get(number) or next(results) for number in range(len(queries))]
 
     def check(self) -> None:
         """Raise unless predictions work."""

@@ -24,6 +24,8 @@ METRICS = {
     "version": Metric("tierserve_version", "gauge", "count"),
     "version_age_s": Metric("tierserve_version_age_seconds", "gauge", "seconds"),
     "log_bytes": Metric("tierserve_log_bytes", "gauge", "bytes"),
+    "lag": Metric("tierserve_replica_lag_messages", "gauge", "count"),
+    "following": Metric("tierserve_replica_following", "gauge", "count"),
 }
 
 # TorchServe's own counters. They alone see the requests that a full queue refuses.

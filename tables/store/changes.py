@@ -23,6 +23,7 @@ class Change(NamedTuple):
 class Write(NamedTuple):
     changes: list[Change]
     id: str | None = None
+    stamp: tuple[int, float] | None = None  # its version and time, where a replica's stream has set them
 
     def digest(self) -> int:
         digest = xxhash.xxh3_64()

@@ -55,6 +55,13 @@ class View:
         self.version = max(self.log.version, head.version, self.updates.version_elsewhere())
         return self
 
+    def past(self, snapshots: list[Snapshot], version: int) -> "View":
+        """Another view, of a version between the first of these snapshots and the log's end."""
+        base = [snapshot for snapshot in snapshots if snapshot.version <= version][-1]
+        # A version may be another export's. Then the rows are as this export's log left them before it.
+        ends = [s.undoes for s in snapshots if s.version > version and s.undoes is not None]
+        return View(self.tables, self.files.exported, self.updates).open_at(base, min([version, *ends]))
+
     def open_at(self, snapshot: Snapshot, version: int) -> "View":
         """A past version, which the log after `snapshot` must reach."""
         self._load(snapshot)

@@ -57,16 +57,19 @@ class Writer:
                 NO_ID if write.id is None else xxhash.xxh3_128_digest(write.id.encode(errors="surrogatepass"))
             )
             digest = 0 if write.id is None else write.digest()
+            proposed, written_at = write.stamp or (version + 1, time.time())
+            earlier = requests.get(request) or self._requests.get(request)
             try:
-                if earlier := requests.get(request) or self._requests.get(request):
+                # By version, so that the outcome doesn't depend on batching or restarts.
+                if earlier and proposed - earlier[0] <= REMEMBERED_REQUESTS:
                     results.append(_repeated(write, digest, *earlier))
                     continue
                 routed = router.route(write)
             except RequestError as error:
                 results.append(error)
                 continue
-            version += 1
-            records.append(encode_record(Stamp(version, time.time(), request, digest), *routed))
+            version = proposed
+            records.append(encode_record(Stamp(version, written_at, request, digest), *routed))
             results.append(version)
             if write.id is not None:
                 requests[request] = version, digest
@@ -151,11 +154,7 @@ class Writer:
 
     def _snapshot(self, rows_of: int, new: Snapshot, requests: bytes) -> None:
         """Publish the rows of version `rows_of` as the snapshot `new`."""
-        base = [snapshot for snapshot in self._snapshots if snapshot.version <= rows_of][-1]
-        # A version may be another export's. Then the rows are as this export's log left them before it.
-        ends = [s.undoes for s in self._snapshots if s.version > rows_of and s.undoes is not None]
-        rows_of = min(rows_of, *ends, self._log.version)
-        past = View(self.view.tables, self.view.files.exported, self._updates).open_at(base, rows_of)
+        past = self.view.past(self._snapshots, min(rows_of, self._log.version))
         rewritten, delta = write_rows(past, self._policy)
         ids = self._updates.blobs.put([requests], "ids") if requests else None
         new = Snapshot(new.version, new.time, rewritten, delta, ids, new.undoes)
@@ -183,7 +182,9 @@ class Writer:
                 self._log.check()
 
     def _remember(self, requests: dict[bytes, tuple[int, int]]) -> None:
-        self._requests.update(requests)
+        for request, outcome in requests.items():
+            self._requests[request] = outcome
+            self._requests.move_to_end(request)
         while len(self._requests) > REMEMBERED_REQUESTS:
             self._requests.popitem(last=False)
 
@@ -199,6 +200,7 @@ class Writer:
         for stamp, _, _ in LogReader(self._updates.folder, snapshot.version).read(LATEST):
             if stamp.request != NO_ID:
                 requests[stamp.request] = stamp.version, stamp.digest
+                requests.move_to_end(stamp.request)
         return requests
 
 
