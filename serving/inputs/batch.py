@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierserve.serving.inputs.features import Flat, check_weighted, read_feature, read_keyed, read_plain_lists
-from tierserve.serving.inputs.names import flatten, from_records
+from tierserve.serving.inputs.features import check_weighted, read_feature, read_keyed, read_plain_lists
+from tierserve.serving.inputs.names import Flat, flatten, from_records
 from tierserve.serving.inputs.values import Array, to_array
 from tierserve.serving.manifest import BATCH, Axis, Entry, Feature, Tensor
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_IDS, Query
@@ -75,6 +75,8 @@ class Parser:
     def _tensor(self, spec: Tensor, inputs: Flat, shared: Flat, axes: "_Axes", once: list[str]) -> Array:
         name, rank = spec.name, len(spec.shape)
         if (name in inputs) == (name in shared):
+            if f"{name}.lengths" in inputs:  # how Client sends rows of different lengths
+                raise RequestError(f"'{name}' is not a regular array: pad its rows to one length.")
             raise _twice(name) if name in inputs else self._missing(name, inputs, shared)
         array = to_array((inputs if name in inputs else shared)[name], name, spec.dtype, spec.finite)
         is_shared, given = name in shared and spec.batch == "example", list(array.shape)

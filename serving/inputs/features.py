@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from tierserve.serving.inputs.names import Flat
 from tierserve.serving.inputs.values import native, to_floats, to_ids
 from tierserve.serving.manifest import Feature
 from tierserve.tables.errors import RequestError, shown
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, offsets_of
-
-Flat = dict[str, Any]  # a request's values by dotted name
 
 
 def checked_bags(name: str, ids: Ints, lengths: Ints, weights: Any, spans: Ints | None = None) -> Bags:
@@ -76,6 +75,8 @@ def _is_list(value: Any) -> bool:
 
 def _from_rows(value: Any) -> Any:
     """Weights that are laid out as their bags are."""
+    if value is None:
+        return []
     if isinstance(value, list | tuple):
         return [leaf for row in value if row is not None for leaf in (row if _is_list(row) else [row])]
     return native(value).reshape(-1) if hasattr(value, "reshape") else [value]
@@ -99,7 +100,7 @@ def _from_bags(bags: Any, name: str) -> tuple[Ints, Ints, list[Any] | None]:
         if isinstance(bag, Mapping):
             if "values" not in bag:
                 raise RequestError(f"'{name}': a bag is a list of ids, or has 'values' and 'weights'.")
-            weights += _from_rows(bag.get("weights", []))
+            weights.extend(_from_rows(bag.get("weights")))
             bag = bag["values"]
         members = [] if bag is None else list(native(bag)) if _is_list(bag) else [bag]
         ids += members

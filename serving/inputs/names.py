@@ -6,28 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from tierserve.serving.inputs.features import Flat
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_NESTING
 from tierserve.tables.errors import LimitError, RequestError, shown
 
+Flat = dict[str, Any]  # a request's values by dotted name
 _LEAVES = (list, np.ndarray, int, float, str, type(None))
 
 
 def flatten(inputs: Any, field: str) -> Flat:
     flat: Flat = {}
-    if isinstance(inputs, Mapping):
-        _add(flat, "", inputs, 0)
-    elif inputs is not None:
+    if inputs is None:
+        return flat
+    if (fields := inputs if type(inputs) is dict else fields_of(inputs)) is None:
         raise RequestError(f"'{field}' must map input names to values, not be {shown(inputs)}.")
+    _add(flat, "", fields, 0)
     return flat
 
 
 def _add(flat: Flat, prefix: str, values: Mapping[Any, Any], depth: int) -> None:
     if depth > MAX_NESTING:
-        raise LimitError(f"The inputs are nested more than {MAX_NESTING} deep.")
+        raise LimitError(f"The inputs are nested too deeply; the limit is {MAX_NESTING} levels.")
     for key, value in values.items():
         name = f"{prefix}{key}"
-        fields = None if isinstance(value, _LEAVES) else _fields(value, name)
+        fields = None if isinstance(value, _LEAVES) else fields_of(value)
         if fields is not None:
             _add(flat, name + ".", fields, depth + 1)
         elif name in flat:
@@ -36,16 +37,15 @@ def _add(flat: Flat, prefix: str, values: Mapping[Any, Any], depth: int) -> None
             flat[name] = value
 
 
-def _fields(value: Any, name: str) -> Mapping[Any, Any] | None:
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """What a mapping, jagged tensor, dataclass or named tuple holds."""
     if hasattr(value, "weights_or_none"):  # TorchRec's jagged tensors, known without importing it
         fields = {"values": value.values(), "lengths": value.lengths(), "weights": value.weights_or_none()}
         if hasattr(value, "keys"):
             if value.variable_stride_per_key():
-                raise RequestError(
-                    f"'{name}' has a batch size for each key. Give every key one bag an example."
-                )
+                raise RequestError("Every key needs one bag for each example. Send the others as `shared`.")
             fields["keys"] = value.keys()
-        return fields
+        return {name: part for name, part in fields.items() if part is not None}
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value):
@@ -86,4 +86,4 @@ class _Columns(dict[str, Any]):
         return [row[name] for row in self._rows]
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self[name] if name in self else default  # noqa: SIM401

@@ -3,7 +3,6 @@
 Nothing here knows the model or judges a value. The server does, so Client and Predictor agree.
 """
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from itertools import chain
@@ -12,10 +11,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tierserve.serving.inputs.names import fields_of, flatten
 from tierserve.serving.messages import MAX_NESTING, Prediction
 from tierserve.serving.wire import frames, text
 from tierserve.serving.wire.frames import Array, InferRequest, InferResponse, Tensor, TensorParameters
-from tierserve.tables.errors import LimitError, RequestError, shown
+from tierserve.tables.errors import LimitError, RequestError
 
 _SHORT_LIST = 64  # below this many items, a tensor's own header costs more than the list as text
 _JAGGED_PARTS = ("values", "lengths", "weights")
@@ -25,10 +25,8 @@ Message = tuple[bytes, int]  # the body, and the length of its header
 
 def pack_predict(inputs: Any, shared: Any, entry: Any, min_version: Any = None) -> Message:
     arrays: dict[str, Array] = {}
-    if mapping := _as_mapping(inputs):
-        leaves: dict[str, Any] = {}
-        _flatten(mapping, "", leaves, MAX_NESTING)
-        inputs = {}
+    if fields_of(inputs):
+        leaves, inputs = flatten(inputs, "inputs"), {}
         for name, leaf in leaves.items():
             if (array := _as_array(leaf)) is not None:
                 arrays[name] = array
@@ -93,34 +91,6 @@ def _pack(fields: Mapping[str, Any], arrays: dict[str, Array]) -> Message:
     return frames.join(InferRequest(tensors, parameters={"binary_data_output": True}), parts)
 
 
-def _flatten(mapping: Mapping[Any, Any], prefix: str, leaves: dict[str, Any], levels_left: int) -> None:
-    if not levels_left:
-        raise LimitError(f"The inputs are nested too deeply; the limit is {MAX_NESTING} levels.")
-    for key, value in mapping.items():
-        name = f"{prefix}{key}"
-        if not isinstance(value, list | np.ndarray) and (parts := _as_mapping(value)):
-            _flatten(parts, f"{name}.", leaves, levels_left - 1)
-        elif name in leaves:
-            raise RequestError(f"The input {shown(name)} is given twice. Keep one.")
-        else:
-            leaves[name] = value
-
-
-def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    if hasattr(value, "weights_or_none"):  # TorchRec's JaggedTensor or KeyedJaggedTensor, which stays packed
-        parts = {"values": value.values(), "lengths": value.lengths(), "weights": value.weights_or_none()}
-        if hasattr(value, "keys"):
-            if value.variable_stride_per_key():
-                raise RequestError("Every key needs one bag for each example. Send the others as `shared`.")
-            parts["keys"] = value.keys()
-        return {name: part for name, part in parts.items() if part is not None}
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value._asdict() if hasattr(value, "_asdict") else None
-
-
 def _as_jagged(name: str, leaves: Mapping[str, Any]) -> dict[str, Array]:
     """A long list of bags of ids as values and lengths, unless it has other parts that go by its layout."""
     bags = leaves[name]
@@ -178,7 +148,7 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, range):
         return list(value)
-    if (parts := _as_mapping(value)) is not None:
+    if (parts := fields_of(value)) is not None:
         return dict(parts)
     raise TypeError(f"it holds a {type(value).__name__}")
 
