@@ -10,7 +10,7 @@ from tierserve.serving.editor import new_editor
 from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runner import Runner
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import TierserveError
+from tierserve.tables.errors import RequestError, TierserveError
 from tierserve.tables.formats import Floats
 from tierserve.tables.sizes import parse_size
 
@@ -42,12 +42,13 @@ class Predictor:
             rollback_bytes=parse_size(rollback_window),
             updates=updates,
         )
-        self._runner, self._editor = Runner(settings), new_editor(settings)
+        self._runner, self._editor, self._pid = Runner(settings), new_editor(settings), os.getpid()
 
     def predict(
         self, inputs: Any, shared: Any = None, entry: str | None = None, min_version: int | None = None
     ) -> Prediction:
         """Score a batch. `shared` holds the inputs that are the same for every example, given once."""
+        self._check_process()
         return _only(self._runner.predict_many([Query(inputs, shared, entry, min_version)]))
 
     def write(self, table: Any, ids: Any = None, values: Any = None) -> int:
@@ -62,24 +63,34 @@ class Predictor:
         export: str | None = None,
     ) -> int:
         """Several changes as one. The same `id` is applied once; `export` refuses any other export."""
+        self._check_process()
         return _only(
             self._editor.apply_many([{"upsert": upsert, "delete": delete, "id": id, "export": export}])
         )
 
-    def rollback(self, to: int) -> int:
+    def rollback(self, to: int, export: str | None = None) -> int:
         """Make the rows of an earlier version the next version."""
-        return self._editor.rollback(to)
+        self._check_process()
+        return self._editor.rollback(to, export)
 
     def read(self, table: str, ids: Any) -> Floats:
         """The rows of these ids as they are served."""
+        self._check_process()
         return self._runner.read(table, ids)
 
     def describe(self) -> dict[str, Any]:
+        self._check_process()
         return self._runner.describe()
 
     def close(self) -> None:
-        self._editor.close()
-        self._runner.close()
+        if self._pid == os.getpid():
+            self._editor.close()
+            self._runner.close()
+
+    def _check_process(self) -> None:
+        # A fork has none of the threads or the queue of reads, and would be a second writer.
+        if self._pid != os.getpid():
+            raise RequestError("This Predictor was made before the process forked. Make one in each process.")
 
     def __enter__(self) -> Self:
         return self

@@ -23,6 +23,7 @@ from tierserve.tables.lookup import read
 log = logging.getLogger("tierserve")
 T = TypeVar("T")
 POLL_S = 0.1  # how often an idle worker catches up
+RETRY_S = 30  # a load may have failed for want of memory, or of a file still being copied
 
 
 class Runner:
@@ -32,7 +33,7 @@ class Runner:
         self._loading = threading.Lock()
         self._closed = threading.Event()
         self._stamp = manifest_stamp(settings.folder_path)
-        self._outdated = False  # the folder's current generation failed to load
+        self._retry_at: float | None = None  # set while the folder's current generation fails to load
         self._model: Model | None = None
         self._model = self._load()
         self._watcher = threading.Thread(
@@ -95,26 +96,26 @@ class Runner:
         # That write went to another export. If it is a newer one, this one is no longer good enough.
         self._follow_folder()
         with self._running:
-            if not self._outdated:  # if it is an older one, as during a deploy, the version must not fall
+            if self._retry_at is None:  # if it is an older one, as during a deploy, the version must not fall
                 view = self._open_model().tiers.view
                 view.version = max(view.version, acknowledged)
         return self._at_latest(use, may_wait=False)
 
-    def _follow_folder(self) -> None:
+    def _follow_folder(self, retry: bool = False) -> None:
         with self._loading:
             stamp = manifest_stamp(self._settings.folder_path)
-            if stamp == self._stamp:
+            if stamp == self._stamp and not retry:
                 return
             self._stamp = stamp
             try:
                 model = self._load()
             except Exception as error:  # whatever is wrong with the new generation, the old one works
                 log.warning("A new generation can't be loaded, so the former one is still served: %s", error)
-                self._outdated = True
+                self._retry_at = time.monotonic() + RETRY_S
                 return
             with self._running:
                 _carry_counters(self._open_model(), model)
-                self._model, self._outdated = model, False
+                self._model, self._retry_at = model, None
 
     def _load(self) -> Model:
         manifest, former = read_manifest(self._settings.folder_path), self._model
@@ -136,7 +137,7 @@ class Runner:
         return model
 
     def _catch_up(self) -> None:
-        self._follow_folder()
+        self._follow_folder(retry=self._retry_at is not None and time.monotonic() > self._retry_at)
         with contextlib.suppress(TierserveError):  # the next request reports it
             self._at_latest(lambda _: None)
 

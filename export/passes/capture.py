@@ -16,6 +16,7 @@ from tierserve.export.model.entries import Way
 from tierserve.export.model.tracing import Tracing
 from tierserve.export.quiet import quiet
 from tierserve.serving.manifest import Feature
+from tierserve.serving.runtime.engines import load_program
 from tierserve.tables.errors import ExportError
 
 _ADVICE = (
@@ -47,7 +48,7 @@ class Captured:
     def from_bytes(cls, data: bytes) -> "Captured":
         extra = {_INTERFACE: ""}
         with quiet():
-            program = torch.export.load(io.BytesIO(data), extra_files=extra)
+            program = load_program(io.BytesIO(data), extra)
         return cls(program, msgspec.json.decode(extra[_INTERFACE], type=Interface))
 
 

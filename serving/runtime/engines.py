@@ -1,6 +1,7 @@
 """What can run a graph step. torch is imported only by the engines that need it."""
 
 import io
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from tierserve.serving.manifest import Engine
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
+_LOADING = threading.Lock()  # torch's deserializer is a global
 
 
 def load_engine(engine: Engine, data: bytes, device: Any, threads: int) -> Run:
@@ -34,11 +36,17 @@ def load_engine(engine: Engine, data: bytes, device: Any, threads: int) -> Run:
     return on_arrays if device is None else on_tensors
 
 
-def _program(file: io.BytesIO, device: Any) -> Callable[..., Any]:
+def load_program(file: io.BytesIO, extra_files: dict[str, Any] | None = None) -> Any:
     import torch
+
+    with _LOADING:
+        return torch.export.load(file, extra_files=extra_files)
+
+
+def _program(file: io.BytesIO, device: Any) -> Callable[..., Any]:
     from torch.export.passes import move_to_device_pass
 
-    program = torch.export.load(file)
+    program = load_program(file)
     if device.type != "cpu":
         program = move_to_device_pass(program, device)
         for module in program.graph_module.modules():  # the pass edits the graphs, but not their code

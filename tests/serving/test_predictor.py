@@ -1,5 +1,6 @@
 """Predictor on one exported DLRM: inputs as people send them, merging, writes and generations."""
 
+import os
 import shutil
 import threading
 import time
@@ -267,6 +268,20 @@ def test_a_second_writer_is_refused_until_the_first_closes(folder, live, tmp_pat
         assert second.predict(CLEAN).version == 1
         live.close()
         assert second.write("users", [1], [ROW]) == 2
+
+
+def test_a_forked_process_cannot_become_a_second_writer(live):
+    live.write("users", [1], [ROW])
+    if not (child := os.fork()):
+        try:
+            live.close()
+            live.write("users", [1], [ROW])
+        except TierserveError as error:
+            os._exit("forked" not in str(error))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert live.write("users", [1], [ROW]) == 2
 
 
 def test_under_concurrent_writes_each_prediction_is_of_the_version_that_it_reports(live):
