@@ -5,7 +5,7 @@ This pass also finds out whether requests may be merged, which shapes alone can'
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from tierserve.export.model.entries import Way
 from tierserve.export.model.signature import Sample
 from tierserve.export.model.sources import TableSource
 from tierserve.export.model.stand_ins import RowsOf, made_up_rows
-from tierserve.serving.manifest import BATCH, GraphStep
+from tierserve.serving.manifest import BATCH, GraphStep, LookupStep
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.program import Outputs, Program
 from tierserve.serving.runtime.steps import PARTS
@@ -64,6 +64,17 @@ def served_rows(view: View) -> RowsOf:
         return read(view, table, ids), rows_of(view, table, ids) == DROPPED
 
     return rows
+
+
+def _made_from(steps: list[GraphStep | LookupStep]) -> Iterator[tuple[str, Sequence[str]]]:
+    """Each value, in order, and those that it is made from. A step's lookups don't depend on each other."""
+    for step in steps:
+        if isinstance(step, GraphStep):
+            yield from ((output, step.inputs) for output in step.outputs)
+        else:
+            yield from (
+                (g.output, [name for source in g.sources for name in source.names]) for g in step.groups
+            )
 
 
 class Trials:
@@ -120,8 +131,8 @@ class Trials:
         steps = [step for submodule in entry.submodules for step in submodule.steps]
         for step in (step for step in steps if isinstance(step, GraphStep) and step.once):
             needed = set(step.inputs)
-            for earlier in reversed(steps):
-                needed |= set(earlier.inputs) if needed & set(earlier.outputs) else set()
+            for output, inputs in reversed(list(_made_from(steps))):
+                needed.update(inputs if output in needed else ())
             for feature in entry.features:
                 parts = {f"{feature.name}.{part}" for part in PARTS}
                 needed |= parts if needed & parts else set()
