@@ -29,7 +29,7 @@ def digest(settings: Settings, at: int | None = None) -> tuple[str, int]:
     for table in sorted(view.tables, key=lambda table: table.name):
         checksum.update(table.name.encode())
         for chunk in _content(view, table):
-            checksum.update(chunk)
+            checksum.update(chunk.tobytes())
     return checksum.hexdigest(), version
 
 
@@ -37,7 +37,8 @@ def _past(latest: View, version: int) -> View:
     snapshots = latest.updates.snapshots()
     if not snapshots[0].version <= version <= latest.version:
         raise RequestError(
-            f"There is no version {version} here: the versions kept are {snapshots[0].version} to {latest.version}."
+            f"Can't digest version {version}: "
+            f"the versions kept are {snapshots[0].version} to {latest.version}."
         )
     return latest.past(snapshots, min(version, latest.log.version))
 

@@ -13,13 +13,14 @@ from tierserve.serving.inputs.writes import (
     check_export,
     logged_bytes,
     parse_read,
+    parse_rollback,
     parse_write,
 )
 from tierserve.serving.manifest import Manifest
 from tierserve.serving.replica.status import check_not_replica
 from tierserve.serving.runtime.tiers import new_view
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import RequestError, TierserveError, UnavailableError, shown
+from tierserve.tables.errors import RequestError, TierserveError, UnavailableError
 from tierserve.tables.formats import Floats
 from tierserve.tables.lookup import read
 from tierserve.tables.store.changes import Write
@@ -68,12 +69,11 @@ class Editor:
         return [lost if waiting.result is None else waiting.result for waiting in mine]
 
     def rollback(self, to: Any, export: Any = None) -> int:
-        if isinstance(to, bool) or not hasattr(to, "__index__"):
-            raise RequestError(f"'to' must be the version to return to, not {shown(to)}.")
+        to = parse_rollback(to)
         with self._busy:
             manifest, writer = self._current()
             check_export(manifest, export)
-            return writer.rollback(int(to))
+            return writer.rollback(to)
 
     def read(self, table: Any, ids: Any) -> tuple[Floats, int]:
         with self._busy:

@@ -27,7 +27,7 @@ def await_versions(queries: Sequence[Query], version: Callable[[], int]) -> dict
             refusals[number] = RequestError(f"'min_version' must be a write's version, not {shown(value)}.")
         elif wanted[number] > now:
             refusals[number] = UnavailableError(
-                f"Version {wanted[number]} was asked for, and this server is at {now}. Try again, or another one."
+                f"Version {wanted[number]} was asked for, and this server is at {now}. Try again."
             )
     return refusals
 

@@ -51,6 +51,12 @@ def parse_read(manifest: Manifest, name: Any, ids: Any) -> tuple[Table, Ints]:
     return table, ids
 
 
+def parse_rollback(to: Any) -> int:
+    if isinstance(to, bool) or not hasattr(to, "__index__"):
+        raise RequestError(f"'to' must be the version to return to, not {shown(to)}.")
+    return int(to)
+
+
 def parse_write(manifest: Manifest, request: Any) -> Write:
     _check_fields(request, "A write", ("id", "export", "upsert", "delete"))
     check_export(manifest, request.get("export"))

@@ -1,25 +1,19 @@
 """The write side of a replica: a write goes to the stream, and is answered when it has come back."""
 
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
 
 from tierserve.serving.editor import Editor
-from tierserve.serving.inputs.writes import parse_write
+from tierserve.serving.inputs.writes import check_export, parse_rollback, parse_write
 from tierserve.serving.manifest import Manifest
 from tierserve.serving.replica.encoding import HEADER_BYTES, Envelope, encode
-from tierserve.serving.replica.follower import Follower, in_doubt
+from tierserve.serving.replica.follower import Follower, InDoubtError
+from tierserve.serving.replica.rollback import undoing
 from tierserve.serving.replica.stream import BrokerError, Info, Stream, addresses
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import (
-    ConflictError,
-    LimitError,
-    RequestError,
-    TierserveError,
-    UnavailableError,
-)
+from tierserve.tables.errors import LimitError, RequestError, TierserveError, UnavailableError
 from tierserve.tables.sizes import format_size
 from tierserve.tables.store.writer import Writer
 
@@ -34,6 +28,7 @@ class Replica(Editor):
         super().__init__(settings)
         assert settings.updates
         addresses(settings.updates)
+        self._closed = False
         try:
             self._follower = Follower(settings.updates, settings.state_path, self._held)
         except BaseException:
@@ -49,7 +44,7 @@ class Replica(Editor):
                 pass
             for number, request in enumerate(requests):
                 try:
-                    envelopes[number] = encode(parse_write(manifest, request), os.urandom(16))
+                    envelopes[number] = encode(parse_write(manifest, request))
                 except RequestError as error:
                     results[number] = error
             stream, info = self._follower.stream_for(manifest.export)
@@ -65,10 +60,16 @@ class Replica(Editor):
         return [results[number] for number in range(len(requests))]
 
     def rollback(self, to: Any, export: Any = None) -> int:
-        raise ConflictError(
-            "Replicas can't roll back: each compacts at its own times, so they keep different earlier versions. "
-            "Write the former rows again, or export the model again and deploy that."
-        )
+        with self._held() as (manifest, writer):
+            check_export(manifest, export)
+            envelope = encode(undoing(writer, parse_rollback(to)), only_after=writer.view.log.version)
+        stream, info = self._follower.stream_for(manifest.export)
+        (result,) = self._send(stream, [_stage(stream, info, envelope)])
+        if isinstance(result, InDoubtError):  # not a 503: a second try could undo writes made since
+            raise TierserveError(f"The rollback may or may not be applied: check the rows. {result.why}")
+        if isinstance(result, TierserveError):
+            raise result
+        return result
 
     def counters(self) -> dict[str, Any]:
         follower = self._follower
@@ -77,11 +78,14 @@ class Replica(Editor):
 
     def close(self) -> None:
         self._follower.close()
+        self._closed = True
         super().close()
 
     @contextmanager
     def _held(self) -> Iterator[tuple[Manifest, Writer]]:
         with self._busy:
+            if self._closed:  # or it would take the state's lock again
+                raise UnavailableError("This replica is closed. Make a new one.")
             yield self._current()
 
     def _send(self, stream: Stream, envelopes: list[Envelope]) -> list[int | TierserveError]:
@@ -97,7 +101,7 @@ class Replica(Editor):
         finally:
             for ticket in waiting:
                 self._follower.tickets.pop(ticket, None)
-        return [future.result() if future.done() else in_doubt(why) for future in waiting.values()]
+        return [future.result() if future.done() else InDoubtError(why) for future in waiting.values()]
 
 
 def _stage(stream: Stream, info: Info, envelope: Envelope) -> Envelope:

@@ -1,5 +1,6 @@
 """A write as messages: one, or chunks and then a commit that names them. docs/formats.md has the layout."""
 
+import os
 import struct
 from enum import IntEnum
 from typing import NamedTuple
@@ -8,9 +9,9 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tierserve.tables.errors import RequestError, UnavailableError
-from tierserve.tables.formats import Ints
-from tierserve.tables.spec import Table
+from tierserve.tables.errors import ConflictError, RequestError, UnavailableError
+from tierserve.tables.formats import Bytes, Ints
+from tierserve.tables.spec import Table, parts_of
 from tierserve.tables.store.changes import Change, Write
 
 FORMAT = 1
@@ -53,7 +54,7 @@ def unpack(data: bytes) -> Envelope | None:
     _, version, kind, ticket, checksum = _HEADER.unpack_from(data)
     if version > FORMAT:  # skipping it would fork this replica from the newer ones
         raise UnavailableError(
-            f"The stream has a message of format version {version}; this tierserve reads {FORMAT}. Upgrade it."
+            f"The stream has a message of format {version}; this tierserve reads {FORMAT}. Upgrade it."
         )
     return Envelope(kind, ticket, checksum, data[HEADER_BYTES:])
 
@@ -68,22 +69,31 @@ class _Change(msgspec.Struct, array_like=True):
 class _Write(msgspec.Struct, array_like=True):
     id: bytes | None
     changes: list[_Change]
+    stored: tuple[bytearray, bytearray] | None
+    only_after: int | None
 
 
-def encode(write: Write, ticket: bytes) -> Envelope:
+def encode(write: Write, only_after: int | None = None) -> Envelope:
+    """With `only_after`, the write is refused unless its messages come straight after that version."""
     name = None if write.id is None else write.id.encode(errors="surrogatepass")
-    body = msgspec.msgpack.encode((name, write.changes), enc_hook=np.ndarray.tobytes)
-    return Envelope(Kind.WHOLE, ticket, xxhash.xxh3_64_intdigest(body), body)
+    fields = name, write.changes, write.stored, only_after
+    body = msgspec.msgpack.encode(fields, enc_hook=np.ndarray.tobytes)
+    return Envelope(Kind.WHOLE, os.urandom(16), xxhash.xxh3_64_intdigest(body), body)
 
 
-def decode(body: bytes, checksum: int, tables: tuple[Table, ...]) -> Write:
+def decode(body: bytes, checksum: int, tables: tuple[Table, ...], after: int) -> Write:
     """Whatever this refuses, every replica refuses."""
     try:
         if xxhash.xxh3_64_intdigest(body) != checksum:
             raise ValueError("its checksum is wrong")
         found, by_name = msgspec.msgpack.decode(body, type=_Write), {table.name: table for table in tables}
+        if found.only_after not in (None, after):
+            raise ConflictError(
+                "A write arrived during the rollback, so it was not applied. Stop the writers first."
+            )
         changes = [_change(change, by_name[change.table]) for change in found.changes]
-        return Write(changes, None if found.id is None else found.id.decode(errors="surrogatepass"))
+        name = None if found.id is None else found.id.decode(errors="surrogatepass")
+        return Write(changes, name, stored=found.stored and _stored(*found.stored, tables))
     except (ValueError, KeyError, msgspec.DecodeError) as error:
         raise RequestError(f"The write was damaged in the stream ({error}). Send it again.") from None
 
@@ -100,6 +110,14 @@ def _change(found: _Change, table: Table) -> Change:
         slots = np.frombuffer(found.slots, np.int64).reshape(len(ids))
         _check_range(slots, table.reserved_rows)
     return Change(table.name, ids, rows, slots)
+
+
+def _stored(key_bytes: bytearray, rows: bytearray, tables: tuple[Table, ...]) -> tuple[Ints, Bytes]:
+    keys, parts = np.frombuffer(key_bytes, np.int64), parts_of(tables)
+    ends = np.cumsum([part.rows for part in parts])
+    _check_range(keys, ends[-1])
+    size = np.array([part.row_bytes for part in parts])[np.searchsorted(ends, keys, "right")].sum()
+    return keys, np.frombuffer(rows, np.uint8).reshape(size)
 
 
 def _check_range(numbers: Ints, end: int) -> None:

@@ -12,7 +12,7 @@ from tierserve.serving.inputs.writes import MAX_WRITE_BYTES, logged_bytes
 from tierserve.serving.manifest import Manifest
 from tierserve.serving.replica.reader import Entry, Position, Reader, check_no_local_writes
 from tierserve.serving.replica.status import STARTING, read_status, update_status
-from tierserve.serving.replica.stream import TIMEOUT_S, WINDOW, BrokerError, Info, Stream
+from tierserve.serving.replica.stream import TIMEOUT_S, BrokerError, Info, Stream
 from tierserve.tables.errors import TierserveError, UnavailableError
 from tierserve.tables.store.changes import Write
 from tierserve.tables.store.writer import Writer
@@ -66,7 +66,7 @@ class Follower:
         self._news.set()
         self._thread.join()
         self._disconnect()
-        self._conclude(None, UnavailableError("This replica is closed."))
+        self._conclude(None, UnavailableError("This replica was closed."))
 
     def _catch_up(self) -> None:
         with self._held() as (manifest, writer):
@@ -75,7 +75,7 @@ class Follower:
         self._fault: str | None = STARTING
         update_status(self._state, fault=former or STARTING)
         self._try_round()
-        while self.lag > WINDOW and not self.trouble:
+        while self.lag and not self.trouble:
             self._try_round()
         if isinstance(self.trouble, BrokerError):  # all that is known is what was known before
             self._report(None if former == STARTING else former)
@@ -95,7 +95,7 @@ class Follower:
     def _try_round(self) -> None:
         try:
             self._round()
-            if self._fault != STARTING or self.lag <= WINDOW:
+            if self._fault != STARTING or not self.lag:
                 self._report(None)
         except Exception as error:  # whatever it is, a replica that stops following must say so
             trouble = error if isinstance(error, TierserveError) else _unexpected(error)
@@ -120,8 +120,10 @@ class Follower:
         size = 0
         for entry in self._reader.entries(stream, info, position):
             frame.append(entry)
-            size += logged_bytes(entry.write) if isinstance(entry.write, Write) else 0
-            if size > MAX_WRITE_BYTES:
+            if not isinstance(entry.write, Write):
+                continue
+            size += logged_bytes(entry.write)
+            if size > MAX_WRITE_BYTES or entry.write.stored:
                 self._apply(manifest.export, frame)
                 frame, size = [], 0
         if frame:
@@ -153,7 +155,7 @@ class Follower:
     def _fail_tickets(self, why: str) -> None:
         for ticket in list(self.tickets):
             if waiting := self.tickets.pop(ticket, None):
-                waiting.set_result(in_doubt(why))
+                waiting.set_result(InDoubtError(why))
 
     def _report(self, fault: str | None) -> None:
         if fault != self._fault:
@@ -167,8 +169,12 @@ class Follower:
             self._stream = None
 
 
-def in_doubt(why: str) -> UnavailableError:
-    return UnavailableError(f"The write may or may not be applied: send it again with the same id. {why}")
+class InDoubtError(UnavailableError):
+    """The stream may hold the write. If it does, every replica applies it."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"The write may or may not be applied: send it again with the same id. {why}")
+        self.why = why
 
 
 def _position(writer: Writer) -> Position:

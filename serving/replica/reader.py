@@ -64,8 +64,8 @@ class Reader:
             info = stream.info()
         if info is None:
             raise UnavailableError(
-                f"The broker has no stream {stream.name}, which this replica follows. Check --updates. If the "
-                "stream was deleted, restore it, or export the model again and deploy that."
+                f"The broker has no stream {stream.name}, which this replica follows. Check --updates. "
+                "If the stream was deleted, restore it, or export the model again and deploy that."
             )
         if info.origin is None or self._origin not in (None, info.origin):
             raise UnavailableError(
@@ -74,8 +74,8 @@ class Reader:
             )
         if position.version > max(position.logged, info.origin.base):
             raise UnavailableError(
-                f"{self._state} has reached version {position.version}, and the stream {stream.name} would take "
-                f"it back to {max(position.logged, info.origin.base)}. {_RESEED}"
+                f"{self._state} has reached version {position.version}, and the stream {stream.name} "
+                f"would take it back to {max(position.logged, info.origin.base)}. {_RESEED}"
             )
         if self._origin is None:
             update_status(self._state, streams=read_status(self._state).streams | {self.export: info.origin})
@@ -107,8 +107,8 @@ class Reader:
             self._doubted = found is None or found.time != stamped
             if self._doubted:
                 raise UnavailableError(
-                    f"The stream {stream.name} has lost messages that this replica applied: its message {applied} "
-                    f"is gone or is another one now. {_RESEED}"
+                    f"The stream {stream.name} has lost messages that this replica applied: "
+                    f"its message {applied} is gone or is another one now. {_RESEED}"
                 )
         self._checked = stream
 
@@ -117,8 +117,9 @@ class Reader:
         if envelope is None or envelope.kind not in (Kind.WHOLE, Kind.COMMIT):
             return Entry(stamp)
         body = envelope.body if envelope.kind == Kind.WHOLE else self._assemble(stream, message, envelope)
+        own_messages = 1 if envelope.kind == Kind.WHOLE else 1 + len(envelope.sequences)
         try:
-            write = decode(body, envelope.checksum, self._tables)
+            write = decode(body, envelope.checksum, self._tables, after=stamp[0] - own_messages)
         except RequestError as error:
             return Entry(stamp, envelope.ticket, error)
         return Entry(stamp, envelope.ticket, write._replace(stamp=stamp))

@@ -15,14 +15,14 @@ NAME = "replica.json"
 STARTING = "This replica is still catching up with its stream."
 
 
-class Origin(Spec):
+class Origin(Spec, frozen=True):
     """What a stream is made with. Message n is version `base` + n."""
 
     id: str  # random: tells a stream from a later one of the same name
     base: int
 
 
-class Status(Spec):
+class Status(Spec, frozen=True):
     format: int
     streams: dict[str, Origin]  # by export
     fault: str | None  # why the replica isn't ready
@@ -49,8 +49,8 @@ def check_following(state: Path) -> None:
 def check_not_replica(state: Path) -> None:
     if (state / NAME).exists():
         raise ConflictError(
-            f"{state} is a replica's state, and a local write would fork it from the others. Give --updates, or "
-            f"send the write to a running replica. To make it a single host for good, delete {state / NAME}."
+            f"{state} is a replica's state, and a local write would fork it from the others. Give --updates, "
+            f"or write to a running replica. To make it a single host for good, delete {state / NAME}."
         )
 
 
@@ -60,5 +60,6 @@ def check_deployable(view: View) -> None:
     if export in read_status(state).streams and view.version > view.log.version:
         raise ConflictError(
             f"A replica can't go back to export {export}: its stream is at version {view.log.version}, and "
-            f"{state} has reached {view.version}. Export that model again and deploy it, or see docs/scaling.md."
+            f"{state} has reached {view.version}. Export that model again and deploy it, "
+            "or see docs/scaling.md."
         )

@@ -24,6 +24,7 @@ class Write(NamedTuple):
     changes: list[Change]
     id: str | None = None
     stamp: tuple[int, float] | None = None  # its version and time, where a replica's stream has set them
+    stored: tuple[Ints, Bytes] | None = None  # or keys and rows, routed already: a replica's rollback
 
     def digest(self) -> int:
         digest = xxhash.xxh3_64()
@@ -48,6 +49,8 @@ class Router:
 
     def route(self, write: Write) -> tuple[list[Ints], list[Buffer]]:
         """The keys and bytes of every row and id-map cell that the request changes, in order."""
+        if write.stored:  # it must be the last of its sync
+            return [write.stored[0]], [write.stored[1]]
         self._edits = new_index(0)
         keys: list[Ints] = []
         rows: list[Buffer] = []

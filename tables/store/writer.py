@@ -81,8 +81,8 @@ class Writer:
             self.view.refresh()
         return results
 
-    def rollback(self, to: int) -> int:
-        """Make the rows of an earlier version the next version."""
+    def restorable(self, to: int) -> list[Snapshot]:
+        """The snapshots, once no compaction is changing them. Raises unless they reach this version."""
         self._log.check()
         self.wait()
         oldest, now = self._snapshots[0].version, self._head.version
@@ -91,6 +91,12 @@ class Writer:
                 f"Can't roll back to version {to}: the versions kept are {oldest} to {now}. "
                 "A larger --rollback-window keeps more."
             )
+        return self._snapshots
+
+    def rollback(self, to: int) -> int:
+        """Make the rows of an earlier version the next version."""
+        self.restorable(to)
+        now = self._head.version
         try:
             self._snapshot(
                 to, Snapshot(now + 1, time.time(), undoes=self._log.version), self._packed_requests()

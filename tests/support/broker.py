@@ -27,7 +27,8 @@ class Broker:
         self.url = f"nats://ops:{PASSWORD}@127.0.0.1:{self.port}"
         self.store, self._config = folder / "jetstream", folder / "nats.conf"
         self._config.write_text(
-            f'listen: "127.0.0.1:{self.port}"\nmax_payload: {max_payload}\njetstream {{ store_dir: "{folder}" }}\n'
+            f'listen: "127.0.0.1:{self.port}"\nmax_payload: {max_payload}\n'
+            f'jetstream {{ store_dir: "{folder}" }}\n'
             f'authorization {{ user: ops, password: "{PASSWORD}" }}\n'
         )
         self._log = folder / "nats.log"

@@ -1,6 +1,7 @@
 """Replicas in this process, over a real nats-server."""
 
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,11 +17,19 @@ from tierserve.serving.endpoints import PredictEndpoint
 from tierserve.serving.folder import read_manifest
 from tierserve.serving.inputs.writes import parse_write
 from tierserve.serving.replica.encoding import encode
+from tierserve.serving.replica.rollback import undoing
 from tierserve.serving.settings import Settings
 from tierserve.tables.errors import ConflictError, LimitError, RequestError, UnavailableError
 from tierserve.tables.store.compaction import Policy
 
 pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def exported_again(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("next")
+    export(Shop(), tuple(arguments().values()), folder, dtype="fp32", format="torch")
+    return folder
 
 
 @pytest.fixture
@@ -98,7 +107,7 @@ def test_an_old_id_is_forgotten_at_the_same_version_however_messages_are_batched
 def test_chunks_do_nothing_until_their_commit_even_across_a_restart(replica, broker, folder):
     a, subject = replica("a"), subject_of(folder)
     request = {"upsert": [{"table": "user", "ids": np.arange(200), "values": rows(9, 200)}]}
-    envelope = encode(parse_write(read_manifest(folder), request), bytes(16))
+    envelope = encode(parse_write(read_manifest(folder), request))
     sequences = []
     for chunk in envelope.chunks(2000):
         sequences.append(broker.call("publish", subject, chunk.pack()).seq)
@@ -110,6 +119,52 @@ def test_chunks_do_nothing_until_their_commit_even_across_a_restart(replica, bro
     assert a.read("user", [0, 199]).tolist() == [[1] * 4, WEIGHTS["user"][199].tolist()]
     reach(a, broker.call("publish", subject, envelope.commit(sequences).pack()).seq)
     assert (a.read("user", np.arange(200)) == 9).all()
+
+
+def test_a_rollback_is_the_same_on_replicas_that_keep_different_snapshots(replica, folder, monkeypatch):
+    rng, a = np.random.default_rng(0), replica("a")
+    with monkeypatch.context() as patch:
+        patch.setattr("tierserve.serving.editor.Policy", lambda _: Policy(0, tail_requests=2))
+        forgetful = replica("forgetful")
+    versions = [forgetful.apply(**random_write(rng)) for _ in range(20)]
+    with pytest.raises(RequestError, match="versions kept"):
+        forgetful.rollback(versions[2])
+    for to in (versions[2], versions[-1], 0, versions[9], versions[9]):
+        version = reach(a, forgetful.describe()["version"]).rollback(to)
+        reach(forgetful, version)
+        assert digest_of(folder, "forgetful") == (digest_of(folder, "a", to)[0], version)
+        last = a.apply(**random_write(rng))  # a late replica meets it in one batch with the rollback
+    replica("late"), reach(forgetful, last)
+    assert digest_of(folder, "late") == digest_of(folder, "forgetful") == digest_of(folder, "a")
+
+
+def test_a_rollback_that_another_write_overtakes_is_refused(replica, folder, monkeypatch):
+    a, b = replica("a"), replica("b")
+    a.write("item", [500], rows(1))
+
+    def overtaken(*arguments):
+        b.write("item", [501], rows(2))
+        return undoing(*arguments)
+
+    monkeypatch.setattr("tierserve.serving.replica.editor.undoing", overtaken)
+    with pytest.raises(ConflictError, match="Stop the writers"):
+        a.rollback(0)
+    assert reach(b, 3).read("item", [500, 501])[:, 0].tolist() == [1, 2]
+    assert digest_of(folder, "a") == digest_of(folder, "b")
+
+
+def test_a_broker_that_stops_answering_leaves_a_write_in_doubt_and_its_id_settles_it(
+    replica, broker, monkeypatch
+):
+    a = replica("a")
+    write = {"id": "x", "upsert": [{"table": "user", "ids": [1], "values": rows(1)}]}
+    with monkeypatch.context() as patch:
+        patch.setattr("tierserve.serving.replica.stream.TIMEOUT_S", 0.5)
+        broker.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(UnavailableError, match="may or may not be applied"):
+            a.apply(**write)
+    broker.process.send_signal(signal.SIGCONT)
+    assert eventually(lambda: a.apply(**write)) == 1
 
 
 def test_a_newer_message_format_stops_the_replica(replica, broker, folder, readiness):
@@ -208,22 +263,25 @@ def test_local_writes_and_a_stream_never_mix(replica, broker, folder):
         assert local.write("user", [1], rows(2)) == 2
     with replica("a") as a:
         a.write("user", [1], rows(3))
+    with pytest.raises(UnavailableError, match="closed"):
+        a.write("user", [1], rows(4))
     with Predictor(folder, folder.parent / "a") as plain:
         assert plain.read("user", [1])[0, 0] == 3
         with pytest.raises(ConflictError, match="would fork it"):
             plain.write("user", [1], rows(4))
 
 
-def test_a_rolling_deploy_keeps_versions_rising_and_going_back_is_refused(broker, folder, tmp_path):
-    export(Shop(), tuple(arguments().values()), tmp_path / "next", dtype="fp32", format="torch")
+def test_a_rolling_deploy_keeps_versions_rising_and_going_back_is_refused(
+    broker, folder, exported_again, tmp_path
+):
     other = shutil.copytree(folder, tmp_path / "other")
     with Predictor(folder, updates=broker.url) as a, Predictor(other, updates=broker.url) as b:
         reach(b, a.write("user", [7], rows(1)))
-        deploy(tmp_path / "next", Settings(str(folder)))
+        deploy(exported_again, Settings(str(folder)))
         new = a.write("user", [9], rows(2))
         old = [b.write("user", [7], rows(3)) for _ in range(3)]
         assert old == [2, 3, 4] and new == 10**9 + 1
-        deploy(tmp_path / "next", Settings(str(other)))
+        deploy(exported_again, Settings(str(other)))
         assert b.write("user", [1], rows(4)) == new + 1
         for model in (reach(a, new + 1), b):
             assert model.read("user", [7, 9, 1])[:, 0].tolist() == [WEIGHTS["user"][7, 0], 2, 4]
@@ -236,11 +294,13 @@ def test_a_rolling_deploy_keeps_versions_rising_and_going_back_is_refused(broker
         assert a.describe()["version"] == 4 and a.read("user", [7])[0, 0] == 3
 
 
-def test_a_stream_that_would_lower_the_version_is_refused(broker, folder, tmp_path):
-    export(Shop(), tuple(arguments().values()), tmp_path / "next", dtype="fp32", format="torch")
-    with Predictor(tmp_path / "next", updates=broker.url), Predictor(folder, updates=broker.url) as a:
+def test_a_stream_that_would_lower_the_version_is_refused(broker, folder, exported_again, tmp_path):
+    with (
+        Predictor(exported_again, tmp_path / "fresh", updates=broker.url),
+        Predictor(folder, updates=broker.url) as a,
+    ):
         a.write("user", [7], rows(1))
-        deploy(tmp_path / "next", Settings(str(folder)))
+        deploy(exported_again, Settings(str(folder)))
         with pytest.raises(UnavailableError, match="would take it back to 0"):
             a.write("user", [7], rows(2))
 
