@@ -1,4 +1,4 @@
-"""Run the benchmarks named, or the main ones, each in a process of its own: python -m benchmarks lookup ssd"""
+"""Run the benchmarks named, or the main ones, each in its own process: python -m benchmarks lookup ssd"""
 
 import subprocess
 import sys

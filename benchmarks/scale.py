@@ -52,7 +52,8 @@ def main() -> None:
                 reshard(Settings(str(folder)), Wishes(placement=placement))
                 served = results[gigabytes, placement, workers] = serve(folder, weight, workers)
                 print(
-                    f"  {gigabytes:>2} GB, {placement:<12} {workers} workers: ready in {served.start_s:.1f} s; a worker "
+                    f"  {gigabytes:>2} GB, {placement:<12} {workers} workers: "
+                    f"ready in {served.start_s:.1f} s; a worker "
                     f"has {format_size(served.private)} private, {format_size(served.resident)} resident; "
                     f"all together {format_size(served.together)}"
                 )

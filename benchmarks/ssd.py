@@ -118,7 +118,8 @@ def beside_ram(folder: Path) -> None:
         report_rates("predict on SSD beside RAM, batch 256", 1 / times["ssd"], 1 / times["ram"], 0.5)
         best = zipf.cumulative[workload.ROWS // 10]
         print(
-            f"  hit rate {hit_rate(ssd, ssd.predict, requests(100)):.1%}; the best for a tenth of the rows is {best:.1%}"
+            f"  hit rate {hit_rate(ssd, ssd.predict, requests(100)):.1%}; "
+            f"the best for a tenth of the rows is {best:.1%}"
         )
 
 

@@ -56,7 +56,8 @@ def endless_writes(folder: Path, rows: int = 4_000_000) -> None:
                 np.testing.assert_allclose(restarted.read("table", ids[-1:]), values[-1:], atol=0.01)
             seconds += took
             print(
-                f"  {lap:>7}x {rows / took:>10,.0f} {format_size(disk):>14} {format_size(memory):>15} {restart_s:>7.2f}s"
+                f"  {lap:>7}x {rows / took:>10,.0f} {format_size(disk):>14} {format_size(memory):>15} "
+                f"{restart_s:>7.2f}s"
             )
     report(
         "Durable rows written", f"{10 * rows / seconds:,.0f}/s", "500,000/s", 10 * rows / seconds / 500_000, 1

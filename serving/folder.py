@@ -114,7 +114,8 @@ class Draft:
         strangers = [path for path in strangers if not path.name.startswith((".", "lost+found"))]
         if strangers:
             raise FolderError(
-                f"{self.folder} is not a model folder, and it holds {strangers[0].name}. Choose a new or empty folder."
+                f"{self.folder} is not a model folder, and it holds {strangers[0].name}. "
+                "Choose a new or empty folder."
             )
 
     def _read(self, name: str) -> Manifest | None:

@@ -2,7 +2,9 @@
 
 from typing import Any, Literal
 
-from tierserve.tables.spec import Blob, Lookup, Spec, Table, blobs_of
+from msgspec import Struct
+
+from tierserve.tables.spec import Blob, Lookup, Table, blobs_of
 
 FORMAT = 1
 MAIN = "main"  # the entry that is the model's own forward
@@ -12,7 +14,7 @@ Engine = Literal["torch", "torchscript", "onnx", "onnx-int8"]
 Axis = int | str  # a fixed size, or a name; axes of the same name are equal
 
 
-class Tensor(Spec):
+class Tensor(Struct, frozen=True):
     """A tensor and its batch info, which says how requests are merged in it and parted again."""
 
     name: str
@@ -23,7 +25,7 @@ class Tensor(Spec):
     finite: bool = True  # an input may hold NaN or infinity only if the example did
 
 
-class Feature(Spec):
+class Feature(Struct, frozen=True):
     """A sparse input. Steps know its parts as NAME.values, NAME.lengths and NAME.weights."""
 
     name: str
@@ -33,7 +35,7 @@ class Feature(Spec):
     ids: Axis  # how many it has in all
 
 
-class Source(Spec):
+class Source(Struct, frozen=True):
     """The values that a lookup takes its bags from. Without lengths, each row of the ids is a bag."""
 
     ids: str
@@ -45,7 +47,7 @@ class Source(Spec):
         return [name for name in (self.ids, self.lengths, self.weights) if name is not None]
 
 
-class Group(Spec):
+class Group(Struct, frozen=True):
     """Lookups whose results lie side by side in one value."""
 
     output: str
@@ -53,7 +55,7 @@ class Group(Spec):
     sources: tuple[Source, ...]
 
 
-class LookupStep(Spec, tag="lookup"):
+class LookupStep(Struct, frozen=True, tag="lookup"):
     groups: tuple[Group, ...]
 
     @property
@@ -67,7 +69,7 @@ class LookupStep(Spec, tag="lookup"):
         return tuple(group.output for group in self.groups)
 
 
-class GraphStep(Spec, tag="graph"):
+class GraphStep(Struct, frozen=True, tag="graph"):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     engine: Engine
@@ -75,13 +77,13 @@ class GraphStep(Spec, tag="graph"):
     once: bool = False  # if all its inputs are shared, one example's worth is computed for all
 
 
-class Submodule(Spec):
+class Submodule(Struct, frozen=True):
     name: str
     device: str  # 'cpu', 'cuda:N' or 'remote'
     steps: tuple[LookupStep | GraphStep, ...]
 
 
-class Crossing(Spec):
+class Crossing(Struct, frozen=True):
     """A tensor that passes from one step to another: within a device, or between two."""
 
     tensor: Tensor
@@ -89,7 +91,7 @@ class Crossing(Spec):
     target: str  # a submodule's name, or 'response'
 
 
-class Entry(Spec):
+class Entry(Struct, frozen=True):
     """One way into the model."""
 
     tensors: tuple[Tensor, ...]
@@ -104,7 +106,7 @@ class Entry(Spec):
     captured: Blob  # the graph before sharding, from which `reshard` starts
 
 
-class Manifest(Spec):
+class Manifest(Struct, frozen=True):
     format: int
     export: str  # shared by the generations that share tables and live updates
     generation: int

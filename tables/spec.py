@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-import msgspec
+from msgspec import Struct
 
 from tierserve.tables.formats import FORMATS, RowFormat
 
@@ -15,18 +15,14 @@ def bucket_start(bucket: int, buckets: int, rows: int) -> int:
     return bucket * rows // buckets
 
 
-class Spec(msgspec.Struct, frozen=True):
-    """The base of the records that are stored as JSON."""
-
-
-class Blob(Spec):
+class Blob(Struct, frozen=True):
     """A file that never changes. Its name is its checksum and a suffix."""
 
     name: str
     size: int
 
 
-class Part(Spec):
+class Part(Struct, frozen=True):
     """Rows at a fixed stride, cut into one file for each bucket of the export."""
 
     rows: int
@@ -41,7 +37,7 @@ class Part(Spec):
         return self.rows * self.row_bytes
 
 
-class Shard(Spec):
+class Shard(Struct, frozen=True):
     """Whole buckets on one device: 'cpu', 'ssd', 'cuda:N', 'remote:NAME' or 'remote:NAME:ssd'."""
 
     device: str
@@ -60,7 +56,7 @@ class Shard(Spec):
         return {"cuda": self.device, "remote": "remote"}.get(self.device_type, "cpu")
 
 
-class Keys(Spec):
+class Keys(Struct, frozen=True):
     """A key-value table's map from any 64-bit id to a row."""
 
     rule: Literal["exact", "mch", "hashzch"]  # how training treated an id that it hadn't seen
@@ -68,7 +64,7 @@ class Keys(Spec):
     cells: Part
 
 
-class Table(Spec):
+class Table(Struct, frozen=True):
     name: str
     weight: str  # its key in the trained model's state dict
     features: tuple[str, ...]
@@ -99,7 +95,7 @@ class Table(Spec):
         return sum(s.rows for s in self.shards if s.device_type == device_type) * self.data.row_bytes
 
 
-class Lookup(Spec):
+class Lookup(Struct, frozen=True):
     """One feature's read of one table."""
 
     table: str

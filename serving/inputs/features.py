@@ -129,7 +129,8 @@ def read_plain_lists(values: Sequence[Any]) -> Bags | None:
         array = np.fromiter(ids, np.int64, len(ids))
     except OverflowError:
         return None
-    spans, first = [], 0
+    spans: list[int] = []
+    first = 0
     for value in values:
         spans += first, len(value)
         first += len(value)

@@ -113,8 +113,9 @@ def to_array(value: Any, name: str, dtype: str, finite: bool = True) -> Array:
 
 def _flatten(value: Any, name: str) -> tuple[list[Any], list[int]]:
     """The leaves and shape of nested lists, which must be regular."""
-    items, shape = [value], []
-    while items and (isinstance(items[0], list | tuple | range) or getattr(items[0], "ndim", 0)):
+    items = [value]
+    shape: list[int] = []
+    while items and (isinstance(items[0], list | tuple | range) or getattr(items[0], "ndim", 0) > 0):
         if set(map(type, items)) != {list}:
             items = [_as_list(item) for item in items]
         sizes = {len(item) if isinstance(item, list) else -1 for item in items}

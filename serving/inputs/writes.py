@@ -70,7 +70,8 @@ def parse_write(manifest: Manifest, request: Any) -> Write:
     write = Write(changes, name)
     if (size := logged_bytes(write)) > MAX_WRITE_BYTES:
         raise LimitError(
-            f"This write takes {format_size(size)}, over the limit of {format_size(MAX_WRITE_BYTES)}. Send it in parts."
+            f"This write takes {format_size(size)}, over the limit of {format_size(MAX_WRITE_BYTES)}. "
+            "Send it in parts."
         )
     return write
 
@@ -131,7 +132,8 @@ def _upsert(manifest: Manifest, item: Any, field: str) -> Change:
     slots = None if item.get("slots") is None else _slots(table, item["slots"], len(ids), field)
     if not table.keys and (outside := (ids < 0) | (ids >= table.data.rows)).any():
         raise RequestError(
-            f"'{field}.ids': id {ids[outside][0]} is out of range for table '{table.name}', whose ids are 0 to "
+            f"'{field}.ids': id {ids[outside][0]} is out of range for table '{table.name}', "
+            "whose ids are 0 to "
             f"{table.data.rows - 1}. To add new ids, export the table as key-value."
         )
     return Change(table.name, ids, _quantized(table, item.get("values"), ids, field), slots)

@@ -5,7 +5,6 @@ from pathlib import Path
 import msgspec
 
 from tierserve.tables.errors import ConflictError, UnavailableError
-from tierserve.tables.spec import Spec
 from tierserve.tables.store.blobs import decode_versioned
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.view import View
@@ -15,14 +14,14 @@ NAME = "replica.json"
 STARTING = "This replica is still catching up with its stream."
 
 
-class Origin(Spec, frozen=True):
+class Origin(msgspec.Struct, frozen=True, frozen=True):
     """What a stream is made with. Message n is version `base` + n."""
 
     id: str  # random: tells a stream from a later one of the same name
     base: int
 
 
-class Status(Spec, frozen=True):
+class Status(msgspec.Struct, frozen=True, frozen=True):
     format: int
     streams: dict[str, Origin]  # by export
     fault: str | None  # why the replica isn't ready

@@ -85,4 +85,4 @@ def _onnx(data: bytes, threads: int) -> Run:
     session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
     outputs = [output.name for output in session.get_outputs()]
-    return lambda inputs: session.run(outputs, dict(zip(names, inputs, strict=True)))  # type: ignore[no-any-return]
+    return lambda inputs: session.run(outputs, dict(zip(names, inputs, strict=True)))

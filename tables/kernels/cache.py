@@ -13,15 +13,15 @@ from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.index import find, new_index, put
 from tierserve.tables.kernels.locate import file_of
 from tierserve.tables.kernels.native import (
-    borrowing,
     address_of,
+    borrowing,
     copy_bytes,
     kernel,
     mix,
     prefetch,
     scale_hash,
 )
-from tierserve.tables.kernels.records import Layout, Records, record
+from tierserve.tables.kernels.records import Layout, Record, Records, record
 from tierserve.tables.kernels.resolve import ON_SSD
 
 WAYS = 16
@@ -42,12 +42,12 @@ class Cache(NamedTuple):
 
 
 @borrowing
-def _first_way(region: Records, tag: int) -> int:
+def _first_way(region: Record, tag: int) -> int:
     return int(region["first_way"] + WAYS * scale_hash(mix(tag), region["sets"]))
 
 
 @borrowing
-def _way_address(rows: Bytes, region: Records, way: int) -> int:
+def _way_address(rows: Bytes, region: Record, way: int) -> int:
     return int(address_of(rows) + region["first_byte"] + (way - region["first_way"]) * region["row_bytes"])
 
 
@@ -108,7 +108,7 @@ def find_cached(
 
 
 @borrowing
-def _count_miss(sketch: Bytes, region: Records, tag: int, times: int) -> int:
+def _count_miss(sketch: Bytes, region: Record, tag: int, times: int) -> int:
     """How often this row has been missed lately, from the lower of its two counters."""
     first, size = SKETCH * region["first_way"], SKETCH * WAYS * region["sets"]
     one, other = first + scale_hash(mix(~tag), size), first + scale_hash(mix(tag + (1 << 62)), size)

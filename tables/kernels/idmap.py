@@ -13,7 +13,7 @@ from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.index import find, put
 from tierserve.tables.kernels.locate import address_of_row, file_of
 from tierserve.tables.kernels.native import borrowing, kernel, load_int64, mix, prefetch, scale_hash
-from tierserve.tables.kernels.records import Layout, Records
+from tierserve.tables.kernels.records import Layout, Record
 
 FREED, UNUSED, OWNERS = 0, 1, 2
 CELL_BYTES = 8
@@ -52,7 +52,7 @@ def fill(cells: Ints, keys: Ints, owned: Ints) -> None:
 
 
 @borrowing
-def find_slots(layout: Layout, part: Records, keys: Ints, found: Ints) -> None:
+def find_slots(layout: Layout, part: Record, keys: Ints, found: Ints) -> None:
     """Each id's slot, or -1."""
     files, tail, delta = layout.files, layout.tail, layout.delta
     slots = _slot_count(part["rows"])
@@ -71,7 +71,7 @@ def find_slots(layout: Layout, part: Records, keys: Ints, found: Ints) -> None:
 
 # The writer edits a map without touching it. A draft is (layout, part, earlier, edits): the stored
 # cells under two indexes of changed ones, from earlier requests of this sync and from this request.
-Draft = tuple[Layout, Records, Ints, list[Ints]]
+Draft = tuple[Layout, Record, Ints, list[Ints]]
 
 
 @kernel

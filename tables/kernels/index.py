@@ -8,7 +8,7 @@ the processor's cache.
 import numpy as np
 
 from tierserve.tables.formats import Ints
-from tierserve.tables.kernels.native import borrowing, address_of, kernel, mix, prefetch
+from tierserve.tables.kernels.native import address_of, borrowing, kernel, mix, prefetch
 
 
 @kernel

@@ -4,14 +4,14 @@ import numpy as np
 
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.index import find, may_hold, prefetch_slot
-from tierserve.tables.kernels.native import borrowing, address_of, copy_bytes, kernel, lowest_bit
-from tierserve.tables.kernels.records import Layout, Records
+from tierserve.tables.kernels.native import address_of, borrowing, copy_bytes, kernel, lowest_bit
+from tierserve.tables.kernels.records import Layout, Record, Records
 
 _BLOCK = 63  # rows; a bit of an int64 for each
 
 
 @borrowing
-def file_of(part: Records, row: int) -> int:
+def file_of(part: Record, row: int) -> int:
     """The inverse of `bucket_start`."""
     if part["files"] == 1:
         return int(part["first_file"])
@@ -20,7 +20,7 @@ def file_of(part: Records, row: int) -> int:
 
 
 @borrowing
-def address_of_row(files: Records, tail: Ints, delta: Ints, part: Records, row: int) -> int:
+def address_of_row(files: Records, tail: Ints, delta: Ints, part: Record, row: int) -> int:
     at = find(tail, part["first_key"] + row)
     if at:
         return int(tail[at])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tierserve.tables.formats import Floats, Ints
-from tierserve.tables.kernels.native import borrowing, address_of, copy_bytes, prefetch
+from tierserve.tables.kernels.native import address_of, borrowing, copy_bytes, prefetch
 from tierserve.tables.kernels.records import DROPPED, MEAN, SEQUENCE, Records
 from tierserve.tables.kernels.simd import AHEAD, pool_bag
 

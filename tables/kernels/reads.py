@@ -7,7 +7,7 @@ import numpy as np
 
 from tierserve.tables.formats import Bytes
 from tierserve.tables.kernels.native import address_of, copy_bytes, kernel, syscall
-from tierserve.tables.kernels.records import Records
+from tierserve.tables.kernels.records import Record, Records
 
 DEPTH = 128
 _BURST = 32  # reads a submission: the disk works on one burst while the next is prepared
@@ -33,14 +33,14 @@ def close_queue(queue: int) -> None:
 
 
 @kernel
-def _blocks(read: Records, block: int) -> tuple[int, int]:
+def _blocks(read: Record, block: int) -> tuple[int, int]:
     """The offset and size of the whole blocks around a row."""
     start = read["offset"] // block * block
     return start, (read["offset"] + read["size"] - start + block - 1) // block * block
 
 
 @kernel
-def _deliver(read: Records, block: int, got: int, lane: int, buffer: Bytes) -> int:
+def _deliver(read: Record, block: int, got: int, lane: int, buffer: Bytes) -> int:
     """Copy a row out of its blocks. Returns 0, or the errno."""
     skipped = read["offset"] % block
     if got < skipped + read["size"]:

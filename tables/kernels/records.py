@@ -8,6 +8,7 @@ import numpy.typing as npt
 from tierserve.tables.formats import Ints
 
 Records = npt.NDArray[Any]
+Record = Any  # one of them
 
 
 def record(fields: str) -> np.dtype[Any]:

@@ -6,7 +6,7 @@ from tierserve.tables.fallback import fallback_slot
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.idmap import find_slots
 from tierserve.tables.kernels.locate import apply_updates, file_of
-from tierserve.tables.kernels.native import borrowing, address_of, kernel
+from tierserve.tables.kernels.native import address_of, borrowing, kernel
 from tierserve.tables.kernels.records import (
     DROPPED,
     ELSEWHERE,
@@ -18,6 +18,7 @@ from tierserve.tables.kernels.records import (
     SSD,
     ZEROS,
     Layout,
+    Record,
     Records,
 )
 from tierserve.tables.kernels.simd import AHEAD
@@ -49,7 +50,7 @@ def size_jobs(jobs: Records, offsets: Ints, spans: Ints, outputs: Ints) -> int:
 
 
 @borrowing
-def _rows_of(layout: Layout, job: Records, ids: Ints, rows: Ints) -> int:
+def _rows_of(layout: Layout, job: Record, ids: Ints, rows: Ints) -> int:
     """Returns the position of the first id that the table refuses, or -1."""
     table, size = layout.tables[job["table"]], layout.parts[job["table"]]["rows"]
     if table["cells"] >= 0:
@@ -71,7 +72,7 @@ def _rows_of(layout: Layout, job: Records, ids: Ints, rows: Ints) -> int:
 
 
 @borrowing
-def _missing_row(table: Records, params: Ints, size: int, key: int) -> int:
+def _missing_row(table: Record, params: Ints, size: int, key: int) -> int:
     if table["missing"] == GIVE_ZEROS:
         return ZEROS
     if table["missing"] == GIVE_MODULO:
@@ -120,7 +121,7 @@ def resolve_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int) -> 
 
 
 @borrowing
-def _in_files(files: Records, part: Records, rows: Ints, zeros: int, found: Ints) -> None:
+def _in_files(files: Records, part: Record, rows: Ints, zeros: int, found: Ints) -> None:
     origin, row_bytes = files[part["first_file"]]["origin"], part["row_bytes"]
     if part["files"] == 1:  # vectorized
         for i in range(len(rows)):
@@ -145,7 +146,7 @@ def _fill_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int, addre
             if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == SSD:
                 found[i] = ON_SSD
         apply_updates(layout.delta, address_of(layout.delta), part["first_key"], mine, found)
-        apply_updates(layout.tail, np.int64(0), part["first_key"], mine, found)
+        apply_updates(layout.tail, 0, part["first_key"], mine, found)
         for i in range(len(mine) if table["elsewhere"] else 0):
             if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == ELSEWHERE:
                 found[i] = zeros

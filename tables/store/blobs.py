@@ -89,7 +89,8 @@ def decode_versioned(path: Path, data: bytes, kind: type[T], newest: int) -> T:
         found = msgspec.json.decode(data, type=_Versioned).format
         if found > newest:
             raise FolderError(
-                f"{path} has format version {found}, and this tierserve reads up to {newest}. Upgrade tierserve."
+                f"{path} has format version {found}, and this tierserve reads up to {newest}. "
+                "Upgrade tierserve."
             )
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -47,7 +47,7 @@ class Mapping:
 
     def bytes(self) -> np.typing.NDArray[np.uint8]:
         """Valid only while the mapping is."""
-        return np.frombuffer((ctypes.c_uint8 * self.size).from_address(self.address), np.uint8)
+        return np.frombuffer(memoryview((ctypes.c_uint8 * self.size).from_address(self.address)), np.uint8)
 
 
 def open_direct(path: Path) -> tuple[int, int, str | None]:
@@ -102,7 +102,8 @@ class RowFiles:
         shards = [table.shards for table in tables] + [()] * (len(parts) - len(tables))
         self.places = [(p, n, s) for p, s in zip(parts, shards, strict=True) for n in range(len(p.files))]
         self.open: list[RowFile] = []
-        self.block_bytes, self.not_direct = 512, None
+        self.block_bytes = 512
+        self.not_direct: str | None = None
         self._preloading = False
         # SSD shards keep a descriptor for each file, and the usual soft limit is 1,024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

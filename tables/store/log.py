@@ -56,7 +56,8 @@ def segments(folder: Path) -> dict[int, Path]:
 def encode_record(stamp: Stamp, keys: list[Ints], rows: list[Buffer]) -> bytes:
     size = sum(chunk.nbytes for chunk in rows)
     header = _RECORD.pack(*stamp, sum(map(len, keys)), size + -size % 8)
-    return b"".join([header, *keys, *rows, bytes(-size % 8)])
+    pieces: list[Buffer] = [header, *keys, *rows, bytes(-size % 8)]
+    return b"".join(pieces)
 
 
 def _frame_at(fd: int, offset: int, path: Path, limit: int) -> tuple[int, int, int] | None:
@@ -151,7 +152,8 @@ class LogReader:
 
     def damage(self) -> FolderError:
         return FolderError(
-            f"The update log is damaged or incomplete after version {self.version}, at byte {self.offset:,} of "
+            f"The update log is damaged or incomplete after version {self.version}, "
+            f"at byte {self.offset:,} of "
             f"{self.path}. Restore the state folder from a backup; or, to give up all later writes, cut that "
             "file to that size and delete the later .log files and the state's `head` file."
         )

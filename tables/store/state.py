@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from tierserve.tables.errors import ConflictError, UnavailableError
-from tierserve.tables.spec import Blob, Spec
+from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs, decode_versioned
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.log import LogReader, segments
@@ -63,12 +63,12 @@ class HeadReader:
             self._file.close()
 
 
-class Snapshot(Spec):
+class Snapshot(msgspec.Struct, frozen=True):
     """One export's rows at one version, less the log that follows."""
 
     version: int = 0
     time: float = 0.0  # of that version's write
-    rewritten: dict[int, Blob] = {}  # noqa: RUF012 (msgspec copies it); files that replace exported ones
+    rewritten: dict[int, Blob] = {}
     delta: Blob | None = None  # updated rows that are in no such file
     requests: Blob | None = None  # the latest request ids
     undoes: int | None = None  # if it is a rollback: the version at which the log before it ends
@@ -78,7 +78,7 @@ class Snapshot(Spec):
         return [*self.rewritten.values(), *filter(None, [self.delta, self.requests])]
 
 
-class Catalog(Spec):
+class Catalog(msgspec.Struct, frozen=True):
     format: int
     snapshots: list[Snapshot]  # oldest first. Any version from the oldest on can be restored.
 
