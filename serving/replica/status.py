@@ -14,14 +14,14 @@ NAME = "replica.json"
 STARTING = "This replica is still catching up with its stream."
 
 
-class Origin(msgspec.Struct, frozen=True, frozen=True):
+class Origin(msgspec.Struct, frozen=True):
     """What a stream is made with. Message n is version `base` + n."""
 
     id: str  # random: tells a stream from a later one of the same name
     base: int
 
 
-class Status(msgspec.Struct, frozen=True, frozen=True):
+class Status(msgspec.Struct, frozen=True):
     format: int
     streams: dict[str, Origin]  # by export
     fault: str | None  # why the replica isn't ready

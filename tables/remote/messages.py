@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.records import JOB, Records
-from tierserve.tables.spec import Blob, Shard, Spec, Table
+from tierserve.tables.spec import Blob, Shard, Table
 
 _NO_FILE = Blob("", 0)
 _DTYPES: list[np.dtype[Any]] = [JOB, np.dtype(np.int64), np.dtype(np.int64), np.dtype(np.float32)]
@@ -20,7 +20,7 @@ def host_of(shard: Shard) -> str | None:
     return ":".join(shard.device.split(":")[:2]) if shard.device_type == "remote" else None
 
 
-class Share(Spec, frozen=True):
+class Share(msgspec.Struct, frozen=True):
     """An export's tables as one host sees them: its own shards are on 'cpu' and 'ssd'."""
 
     tables: tuple[Table, ...]
