@@ -67,7 +67,9 @@ class Verifier:
         example = way.samples.example
         tensors = tuple(replace(t, finite=bool(example[t.name].isfinite().all())) for t in entry.tensors)
         entry = replace(
-            entry, tensors=tensors, example=way.samples.as_json({i.name for i in (*tensors, *entry.features)})
+            entry,
+            tensors=tensors,
+            example=way.samples.as_json({t.name for t in tensors} | {f.name for f in entry.features}),
         )
         trials = self._load(way, entry)
         steps = [
@@ -85,6 +87,8 @@ class Verifier:
             return entry
         if not entry.unmergeable and trials.mixes_examples():
             entry = replace(entry, unmergeable="an example's outputs depend on the others in its batch")
+        if not entry.unmergeable and way.samples.too_alike(self._id_limits, captured.has_sizes_from_data):
+            entry = replace(entry, unmergeable="example_inputs is too uniform to show that it is safe")
         if any(step.once for step in steps) and (entry.unmergeable or not trials.shares_rightly()):
             return self._build(way, captured, saved, recipe._replace(branches=False))
         self.notes += notes

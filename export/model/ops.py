@@ -3,13 +3,13 @@
 import torch
 
 _library = torch.library.Library("tierserve", "DEF")
-_library.define(  # type: ignore[no-untyped-call]
+_library.define(
     "lookup(Tensor ids, Tensor? lengths, Tensor? weights, str table, int dim, str pooling, int? padding_id)"
     " -> Tensor"
 )
 
 
-@torch.library.register_fake("tierserve::lookup", lib=_library)
+@torch.library.register_fake("tierserve::lookup", lib=_library)  # type: ignore[untyped-decorator]
 def _shape(
     ids: torch.Tensor,
     lengths: torch.Tensor | None,

@@ -31,7 +31,8 @@ def prepare(model: nn.Module, open_checkpoint: OpenCheckpoint | None) -> Prepare
     _check_exportable(model)
     own = dict(_state(model, ""))
     stored = _stored(model, own, open_checkpoint)
-    stage, memo = Stage(), {}  # deepcopy takes whatever is in the memo in place of the original
+    stage = Stage()
+    memo: dict[int, Any] = {}  # deepcopy takes whatever is in the memo in place of the original
     sources = _find_tables(model, stored)
     for source, parameter in sources:
         if parameter is not None:
@@ -45,7 +46,8 @@ def prepare(model: nn.Module, open_checkpoint: OpenCheckpoint | None) -> Prepare
             memo[id(module)] = plain = collections.unquantized(module, lambda part: _copy(part, memo))
             for _, holder in collections.tables_of(plain):
                 source = next(s for s, _ in sources if s.weight == _join(path, holder, "weight"))
-                plain.get_submodule(holder)._parameters["weight"] = TableWeight(source, torch.float32, stage)
+                table: Any = plain.get_submodule(holder)
+                table._parameters["weight"] = TableWeight(source, torch.float32, stage)
     return Prepared(_copy(model, memo), {source.name: source for source, _ in sources}, stage)
 
 
@@ -166,9 +168,9 @@ def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
         ) from error
     for module in copied.modules():
         for name in [name for name, value in module._parameters.items() if isinstance(value, TableWeight)]:
-            vars(module)[name] = weight = module._parameters.pop(name)
+            vars(module)[name] = module._parameters.pop(name)
             # Models ask next(self.parameters()) for its device, and may have no other parameter.
-            module._parameters[f"{name}_removed"] = nn.Parameter(weight.new_zeros(0))
+            module._parameters[f"{name}_removed"] = nn.Parameter(vars(module)[name].new_zeros(0))
         if collections.is_managed(module):
             raw_ids.hide_slots(module)
     return copied.eval()

@@ -29,7 +29,7 @@ class Samples:
         for feature in self._features:
             lengths = sample[f"{feature.name}.lengths"].tolist()
             for name in _jagged_parts(feature):
-                bags = sample[name].split(lengths)  # type: ignore[no-untyped-call]
+                bags = sample[name].split(lengths)
                 picked[name] = torch.cat([bags[example] for example in examples])
         return picked
 
@@ -68,6 +68,15 @@ class Samples:
                 sample[name] = torch.where(value == value.round(), value, value * noise)
         return sample
 
+    def too_alike(self, id_limits: Mapping[str, int], lengths_matter: bool) -> bool:
+        """Whether the examples that can be drawn are so alike that mixing them wouldn't show."""
+        drawn = self.random(16, 0, id_limits)
+        lengths = [drawn[f"{feature.name}.lengths"] for feature in self._features]
+        if lengths_matter and lengths and all((each == each[0]).all() for each in lengths):
+            return True
+        first = self.pick(drawn, [0] * 16)
+        return all(torch.equal(first[name], drawn[name]) for name in drawn)
+
     def request(self, sample: Sample) -> dict[str, Any]:
         """As `predict` takes it."""
         return {name: value.numpy() for name, value in sample.items()}
@@ -75,10 +84,12 @@ class Samples:
     def as_json(self, used: set[str]) -> dict[str, Any]:
         """Two examples, as a person would write them."""
         sample = self.pick(self.example, range(min(2, self.size))) if self.batched else self.example
-        written = {name: sample[name].nan_to_num().tolist() for name in self._tensors if name in used}
+        written: dict[str, Any] = {
+            name: sample[name].nan_to_num().tolist() for name in self._tensors if name in used
+        }
         for feature in (feature for feature in self._features if feature.name in used):
             ids, lengths = sample[f"{feature.name}.values"], sample[f"{feature.name}.lengths"].tolist()
-            written[feature.name] = [bag.tolist() for bag in ids.split(lengths)]  # type: ignore[no-untyped-call]
+            written[feature.name] = [bag.tolist() for bag in ids.split(lengths)]
             if feature.weighted:
                 weights = sample[f"{feature.name}.weights"].tolist()
                 written[feature.name] = {"values": ids.tolist(), "lengths": lengths, "weights": weights}

@@ -153,14 +153,14 @@ def _children(value: Any) -> dict[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, list | tuple):
-        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+        return value._asdict() if hasattr(value, "_asdict") else dict(enumerate(value))
     return None
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if _is_leaf(value):
         yield path, value
-    elif hasattr(value, "__array__") and getattr(value, "ndim", 0):
+    elif hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0:
         raise ExportError(
             f"'{path}' is a {type(value).__name__}, which a graph can't take or give. Use a tensor."
         )
@@ -174,7 +174,7 @@ def _mapped(path: str, value: Any, leaf: Callable[[str, Any], Any]) -> Any:
         return leaf(path, value) if _is_leaf(value) else value
     children = {key: _mapped(f"{path}.{key}", child, leaf) for key, child in children.items()}
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(children.values())
+        return value._make(children.values()) if hasattr(value, "_make") else type(value)(children.values())
     rebuilt = copy.copy(value)
     for key, child in children.items():
         if isinstance(value, Mapping):

@@ -25,8 +25,8 @@ class Tracing(TorchFunctionMode):
     def __init__(self, free_sizes: Mapping[str, Any]) -> None:
         """`free_sizes` must stay symbolic. Their keys say what they are."""
         self._free_sizes = free_sizes
-        self._pieces: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._lengths: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._pieces: Any = WeakIdKeyDictionary()
+        self._lengths: Any = WeakIdKeyDictionary()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

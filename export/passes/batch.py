@@ -65,9 +65,10 @@ def _columns_joined(node: Any) -> list[Node]:
 
 def _skip_cat(model: ModelGraph, node: Any) -> Node | None:
     """Columns cut from a join, as a KeyedTensor does, are the pieces that went in."""
-    source = node.args[0] if node.args else None
+    source: Any = node.args[0] if node.args else None
     if node.target is operator.getitem and source.target is aten.split_with_sizes.default:
-        whole, sizes, axis = (*source.args, 0)[:3]
+        whole, sizes = source.args[:2]
+        axis = (*source.args, 0)[2]
         start = sum(sizes[: node.args[1]]) if all(type(size) is int for size in sizes) else None
     elif node.target is aten.slice.Tensor and len(node.args) == 4:
         whole, axis, start, _ = node.args

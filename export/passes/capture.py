@@ -5,6 +5,7 @@ The graph has no in-place op, no FBGEMM op and no table.
 """
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -41,6 +42,10 @@ class Captured:
     def graph(self) -> ModelGraph:
         return ModelGraph.of(self.program, self.interface.inputs, self.interface.batched)
 
+    @property
+    def has_sizes_from_data(self) -> bool:
+        return any(node.meta.get("unbacked_bindings") for node in self.program.graph.nodes)
+
     def to_bytes(self) -> bytes:
         return saved(self.program, {_INTERFACE: msgspec.json.encode(self.interface).decode()})
 
@@ -67,7 +72,9 @@ class _Flat(torch.nn.Module):
     def __init__(self, way: Way, names: list[str], outputs: list[str]) -> None:
         super().__init__()
         self.model = way.prepared.model
-        self._call = lambda tensors: _traced(way, dict(zip(names, tensors, strict=True)), outputs)
+        self._call: Callable[..., tuple[torch.Tensor, ...]] = lambda tensors: _traced(
+            way, dict(zip(names, tensors, strict=True)), outputs
+        )
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self._call(tensors)
@@ -117,7 +124,8 @@ def capture(way: Way) -> Captured:
             program = torch.export.export(
                 flat, tuple(sample.values()), dynamic_shapes=(shapes,), strict=False
             )
-            return program.run_decompositions({})
+            functional: ExportedProgram = program.run_decompositions({})
+            return functional
 
     try:
         try:

@@ -30,7 +30,7 @@ class Piece:
 def split(model: ModelGraph, device: str, branches: bool) -> list[Piece]:
     reads = _inputs_read(model)
     tbes = list(filter(is_tbe, model.graph.nodes))
-    depth = {}
+    depth: dict[Node, int] = {}
     for node in model.graph.nodes:
         depth[node] = max((depth[each] for each in node.all_input_nodes), default=0) + is_tbe(node)
     done = {*model.inputs, *tbes}
