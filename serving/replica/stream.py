@@ -27,6 +27,7 @@ TIMEOUT_S = 5
 WINDOW = 32  # messages in flight; with MESSAGE_BYTES, well under the 64 MB at which NATS drops a client
 MESSAGE_BYTES = 512 << 10
 RETENTION_S = 7 * 24 * 3600  # of a stream that we make
+_GLANCE_S = 0.05
 _NAME_IN_USE = 10058
 
 
@@ -71,7 +72,8 @@ class Stream:
         self._shown, self._on_news = addresses(urls), on_news
         self._client, self._last_error = Client(), ""
         self._js = self._client.jetstream(timeout=TIMEOUT_S)
-        self._loop, self._ended = asyncio.new_event_loop(), asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(lambda *_: None)  # nats-py's tasks die noisily; our calls report it
         self._open = threading.Lock()  # no call starts once `close` has
         self._closing = False
         self._thread = threading.Thread(target=self._loop.run_forever, name="tierserve-nats", daemon=True)
@@ -133,24 +135,24 @@ class Stream:
     async def _together(self, step: Callable[..., Awaitable[T]], arguments: Iterable[object]) -> list[T]:
         """nats-py would let requests on a dead connection run into their timeouts."""
         tasks = [asyncio.ensure_future(step(argument)) for argument in arguments]
-        work, ended = asyncio.gather(*tasks), asyncio.ensure_future(self._ended.wait())
-        either: list[asyncio.Future[object]] = [work, ended]  # type: ignore[list-item]
+        work, deadline_s = asyncio.gather(*tasks), self._loop.time() + TIMEOUT_S
         try:
-            await asyncio.wait(either, timeout=TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise nats.errors.ConnectionClosedError if ended.done() else nats.errors.TimeoutError
+            while not (await asyncio.wait([work], timeout=_GLANCE_S))[0]:
+                if self._client.is_closed:  # its closed_cb is skipped if the socket was reset
+                    raise nats.errors.ConnectionClosedError
+                if self._loop.time() > deadline_s:
+                    raise nats.errors.TimeoutError
             return work.result()
         finally:
-            for task in (*tasks, ended):
+            for task in tasks:
                 task.cancel()
-            await asyncio.gather(work, *tasks, ended, return_exceptions=True)
+            await asyncio.gather(work, *tasks, return_exceptions=True)
 
     async def _connect(self, urls: list[str]) -> None:
         async def on_error(error: Exception) -> None:  # the default one logs a traceback
             self._last_error = str(error)
 
         async def on_end() -> None:
-            self._ended.set()
             self._on_news()
 
         async def on_bell(_: Msg) -> None:
@@ -170,7 +172,6 @@ class Stream:
         await self._client.subscribe(self._bell, cb=on_bell)
 
     async def _close(self) -> None:
-        self._ended.set()
         with contextlib.suppress(nats.errors.Error, OSError):
             await asyncio.wait_for(self._client.close(), 1)
         others = asyncio.all_tasks() - {asyncio.current_task()}
