@@ -40,6 +40,7 @@ class Parser:
         self._weighted = {feature.parameter for feature in entry.features if feature.weighted}
         self._parameters = list(dict.fromkeys(feature.parameter for feature in entry.features))
         self._name_set, self._keyed = set(self._names), [f"{name}.keys" for name in self._parameters]
+        self._numbers = list(range(len(self._names)))
         self._spans = lru_cache(64)(self._find_spans)
         named = [axis for tensor in entry.tensors for axis in tensor.shape] + [f.ids for f in entry.features]
         tied = {axis for axis in named if named.count(axis) > 1 or isinstance(axis, int)} | {
@@ -79,6 +80,9 @@ class Parser:
                 raise RequestError(f"'{name}' is not a regular array: pad its rows to one length.")
             raise _twice(name) if name in inputs else self._missing(name, inputs, shared)
         array = to_array((inputs if name in inputs else shared)[name], name, spec.dtype, spec.finite)
+        if array.ndim == rank and spec.shape == (BATCH, *array.shape[1:]) and name in inputs:  # as most are
+            axes.check(BATCH, len(array), name, "examples")
+            return array
         is_shared, given = name in shared and spec.batch == "example", list(array.shape)
         if is_shared and array.ndim < rank:
             array = array[None]
@@ -122,7 +126,7 @@ class Parser:
                     raise RequestError(f"'{name}' is shared, so it takes one bag, not {count}.")
                 pieces.append(bags)
                 found += numbers
-        if found == list(range(len(self._names))):
+        if found == self._numbers:
             return join(pieces)
         for number, name in enumerate(self._names):
             if found.count(number) != 1:

@@ -1,5 +1,6 @@
 """Numbers as people send them: lists, arrays, tensors, decimal strings, 7.0 for 7."""
 
+import math
 import re
 from typing import Any
 
@@ -14,6 +15,7 @@ Array = npt.NDArray[Any]
 _INTEGER = re.compile(r"\s*([+-]?[0-9]{1,30})(?:\.0*)?\s*")
 _DECIMAL = re.compile(r"\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
 _INT64 = np.dtype(np.int64)
+_DTYPES = {name: np.dtype(name) for name in ("float16", "float32", "float64")}
 
 
 def native(value: Any) -> Any:
@@ -36,7 +38,7 @@ def to_ids(value: Any, name: str) -> Ints:
     """Exact 64-bit integers, of any shape. An unsigned id keeps its bits."""
     value = native(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-        return for_kernel(value if value.dtype == _INT64 else value.astype(np.int64))
+        return for_kernel(value.astype(_INT64, copy=False))
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         exact = (np.abs(value) <= 2 ** (np.finfo(value.dtype).nmant + 1)) & (value == np.rint(value))
         if not exact.all():
@@ -81,10 +83,12 @@ def to_floats(value: Any, name: str, dtype: str = "float32", finite: bool = True
             value = np.array(items, np.float64).reshape(shape)
         except OverflowError:
             raise RequestError(f"'{name}' holds a number too large for {dtype}.") from None
-    if value.dtype != dtype:
+    if value.dtype != _DTYPES[dtype]:
         with np.errstate(over="ignore"):
             value = value.astype(dtype)
-    if finite and not np.isfinite(value).all():
+    if (
+        finite and not math.isfinite(np.vdot(value, value)) and not np.isfinite(value).all()
+    ):  # the first is quick
         place = "".join(f"[{index}]" for index in np.argwhere(~np.isfinite(value))[0])
         raise RequestError(f"'{name}'{place} is NaN, infinite or too large for {dtype}. Send finite numbers.")
     return for_kernel(value)

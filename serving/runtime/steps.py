@@ -31,7 +31,8 @@ class Values(dict[str, Any]):
         super().__init__(batch.tensors)
         self.batch, self._parts = batch, parts
         self.shared = set(batch.shared)  # those that hold one example, which stands for all
-        self.shared.update(f"{name}.{part}" for name in batch.shared for part in PARTS)
+        for name in batch.shared:
+            self.shared.update(f"{name}.{part}" for part in PARTS)
 
     def __missing__(self, name: str) -> Array:
         feature, part = self._parts[name]
