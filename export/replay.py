@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from tierserve.export.compare import difference, tolerance_for
 from tierserve.export.int8 import in_float
 from tierserve.export.passes.capture import Captured
 from tierserve.serving.deploy import load_as_exported
@@ -14,7 +15,6 @@ from tierserve.serving.inputs.batch import Parser
 from tierserve.serving.manifest import BATCH, Entry, GraphStep, LookupStep, Manifest
 from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runtime.model import Result
-from tierserve.serving.runtime.program import Outputs
 from tierserve.tables.errors import ExportError
 
 _SIZES = (1, 7, 150)
@@ -24,8 +24,7 @@ _SHARED_TRIALS = 8
 class Replay:
     def __init__(self, former: Manifest, name: str, captured: Captured, folder: Path) -> None:
         self._name, self._folder = name, folder
-        weights = captured.program.state_dict.values()
-        self._tolerance = 3e-2 if any(w.is_floating_point() and w.itemsize < 4 for w in weights) else 2e-4
+        self._tolerance = tolerance_for(captured.program.state_dict.values())
         queries = [query._replace(entry=name) for query in _queries(former, former.entries[name])]
         results = self._run(former, in_float(former.entries[name]), queries)
         # A made-up batch that the model doesn't take proves nothing.
@@ -41,29 +40,13 @@ class Replay:
         for result, (_, expected) in zip(results, self._answered, strict=True):
             if not isinstance(result, Prediction):
                 return str(result)
-            if found := _difference(result.outputs, expected.outputs, self._tolerance):
+            if found := difference(result.outputs, expected.outputs, self._tolerance):
                 return found
         return None
 
     def _run(self, manifest: Manifest, entry: Entry, queries: list[Query]) -> list[Result]:
         model = load_as_exported(replace(manifest, entries={self._name: entry}), self._folder)
         return [model.predict_many([query])[0] for query in queries]
-
-
-def _difference(outputs: Outputs, expected: Outputs, tolerance: float) -> str | None:
-    """Engines round differently, and so does adding the partial sums of other shards."""
-    for name, wanted in expected.items():
-        if (got := outputs[name]).shape != wanted.shape:
-            return f"'{name}' has shape {list(got.shape)} in place of {list(wanted.shape)}."
-        if wanted.dtype.kind == "f":
-            within = max(tolerance, 10 * float(np.finfo(wanted.dtype).eps))
-            scale = min(1e4, float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0)))
-            wrong, allowed = ~np.isclose(got, wanted, within, 1e-6 + within * scale, equal_nan=True), 0
-        else:
-            wrong, allowed = got != wanted, wanted.size // 50  # a near tie may rank either way
-        if np.count_nonzero(wrong) > allowed:
-            return f"'{name}' is {got[wrong].flat[0]:.6g} where it was {wanted[wrong].flat[0]:.6g}."
-    return None
 
 
 def _queries(manifest: Manifest, entry: Entry) -> Iterator[Query]:

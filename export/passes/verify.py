@@ -6,10 +6,12 @@ This pass also finds out whether requests may be merged, which shapes alone can'
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tierserve.export.compare import difference, tolerance_for
 from tierserve.export.model.entries import Way
 from tierserve.export.model.signature import Sample
 from tierserve.export.model.sources import TableSource
@@ -82,8 +84,7 @@ class Trials:
 
     def __init__(self, way: Way, program: Program, id_limits: Mapping[str, int], exact: RowsOf) -> None:
         self._way, self._program, self._limits, self._exact = way, program, id_limits, exact
-        halves = any(p.dtype.itemsize < 4 and p.is_floating_point() for p in way.prepared.model.parameters())
-        self._tolerance = 3e-2 if halves else 2e-4
+        self._difference = partial(difference, tolerance=tolerance_for(way.prepared.model.parameters()))
 
     def served(self, sample: Sample, shared: Sample | None = None) -> Outputs:
         request = self._way.samples.request
@@ -180,23 +181,3 @@ class Trials:
             size = min(shorter[t.name].shape[t.shape.index(axis)] for t in entry.tensors if axis in t.shape)
             if size >= entry.ranges.get(axis, (1, 0))[0]:
                 yield f"a shorter axis {axis}", shorter
-
-    def _difference(self, served: Outputs, expected: Outputs) -> str | None:
-        for name, wanted in expected.items():
-            got = served[name]
-            if got.squeeze().shape != wanted.squeeze().shape:
-                return f"'{name}' has shape {list(got.shape)} in place of {list(wanted.shape)}."
-            wanted = wanted.reshape(got.shape)
-            if wanted.dtype.kind != "f":
-                if np.count_nonzero(got != wanted) > wanted.size // 50:  # a near tie may rank either way
-                    return (
-                        f"{np.count_nonzero(got != wanted)} of the {wanted.size} values of '{name}' differ."
-                    )
-                continue
-            tolerance = max(self._tolerance, 10 * float(np.finfo(wanted.dtype).eps))
-            scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-            close = np.isclose(got, wanted, tolerance, 1e-6 + tolerance * min(scale, 1e4), equal_nan=True)
-            if not close.all():
-                ours, theirs = got[~close].flat[0], wanted[~close].flat[0]
-                return f"'{name}' is {ours:.6g} where the original gives {theirs:.6g}."
-        return None
