@@ -95,6 +95,7 @@ class Verifier:
         return entry
 
     def _load(self, way: Way, entry: Entry) -> Trials:
+        entry = replace(entry, unmergeable="it is not verified yet")  # so that no batch is run in parts
         model = load_as_exported(replace(self._manifest, entries={way.name: entry}), self._draft.folder)
         view = model.tiers.view
         exact, original = (

@@ -24,6 +24,16 @@ class Batch(NamedTuple):
     bags: Bags  # the entry's features, in its order
     shared: frozenset[str]  # the inputs that hold one example, which stands for all
 
+    def part(self, start: int, end: int) -> "Batch":
+        """These examples, without a copy. Every input must have a row or a bag for each example."""
+        tensors = {
+            name: each if name in self.shared else each[start:end] for name, each in self.tensors.items()
+        }
+        spans = self.bags.spans.copy()
+        whole = spans[:, 1] == self.size
+        spans[whole] = spans[whole] * (1, 0) + (start, end - start)
+        return Batch(end - start, tensors, self.bags._replace(spans=spans), self.shared)
+
 
 def merge_batches(batches: Sequence[Batch]) -> Batch:
     tensors = {

@@ -160,9 +160,10 @@ def test_a_mistake_is_named(reader, inputs, message):
 @pytest.mark.parametrize(
     "names", [["user"], ["dense_features", "genres"], ["dense_features", "user", "genres"]]
 )
-def test_shared_inputs_equal_the_batch_with_them_repeated(reader, names):
-    _, inputs = dlrm_batch(9, seed=3)
-    repeated = inputs | {name: [inputs[name][1]] * 9 for name in names}
+@pytest.mark.parametrize("size", [9, 259])  # a large batch runs in parts, to overlap its SSD reads
+def test_shared_inputs_equal_the_batch_with_them_repeated(reader, names, size):
+    _, inputs = dlrm_batch(size, seed=3)
+    repeated = inputs | {name: [inputs[name][1]] * size for name in names}
     rest = {name: value for name, value in inputs.items() if name not in names}
     shared = scores(reader, rest, shared={name: inputs[name][1] for name in names})
     np.testing.assert_allclose(shared, scores(reader, repeated), atol=1e-6)
