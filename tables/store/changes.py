@@ -31,7 +31,7 @@ class Write(NamedTuple):
         for table, *arrays in self.changes:
             digest.update(table.encode())
             for array in arrays:
-                digest.update(b"-" if array is None else array)
+                digest.update(b"-" if array is None else array.data)
         return digest.intdigest()
 
 
