@@ -64,15 +64,10 @@ CERTIFICATE = (
     "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out chain.pem -subj /CN=localhost "
     "-addext subjectAltName=IP:127.0.0.1"
 )
-WRITE_KEY = (
-    "mkdir -p model_store/movies/state; "
-    "export TIERSERVE_WRITE_KEY=$(openssl rand -hex 16 | tee model_store/movies/state/write.key)"
-)
 ROWS = """echo '{"id": 7, "values": [1, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0]}' > rows.jsonl"""
 
 # What a page takes for granted.
 PREAMBLES = {
-    "README.md": Step("sh", WRITE_KEY),
     "checkpoints.md": Step("python", MODEL + META_TABLES),
     "deploying.md": Step("python", MODEL + RETRAINED),
     "gpu.md": Step("python", MODEL),
