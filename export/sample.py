@@ -114,7 +114,7 @@ def _counting_model(
     tiers = Tiers(manifest, settings, {})
     steps = [[step for sub in entry.submodules for step in sub.steps] for entry in entries.values()]
     ids_come_from_rows = any(sum(isinstance(step, LookupStep) for step in each) > 1 for each in steps)
-    tiers.host = tally = _Tally(tiers.view, ids_come_from_rows)
+    tiers.shards["cpu"] = tally = _Tally(tiers.view, ids_come_from_rows)
     return Model(manifest, tiers, settings.thread_count), tally
 
 
