@@ -3,8 +3,10 @@
 import io
 import struct
 import zipfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -30,7 +32,8 @@ class Archive:
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
                 raise ExportError(f"{path} is a TorchScript program. Save its state_dict() and give that.")
         try:
-            self.content: Any = load_saved(io.BufferedReader(_Reader(data)), path, "meta", allow_pickle)
+            with _sparse_values_unread():
+                self.content: Any = load_saved(io.BufferedReader(_Reader(data)), path, "meta", allow_pickle)
         except NotImplementedError as error:
             raise ExportError(
                 f"{path} holds tensors that can't be mapped, such as torch.qint8 ones. "
@@ -77,3 +80,9 @@ class _Reader(io.RawIOBase):
         memoryview(buffer).cast("B")[: len(data)] = data
         self._at += len(data)
         return len(data)
+
+
+def _sparse_values_unread() -> AbstractContextManager[Any]:
+    """From 2.14 torch checks each sparse tensor's indices, which on meta has none. None is ever read here."""
+    waiting: Any = torch._utils._sparse_tensors_to_validate
+    return mock.patch.object(torch._utils, "_validate_loaded_sparse_tensors", lambda **_: waiting.clear())

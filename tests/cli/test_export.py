@@ -95,6 +95,7 @@ def tierserve(project, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(logger, name, copy(getattr(logger, name)))
 
     def call(line):
+        capsys.readouterr()  # what the test itself has logged is not the command's
         monkeypatch.setattr(sys, "argv", ["tierserve", *shlex.split(line)])
         with pytest.raises(SystemExit) as stop:
             main()
