@@ -43,6 +43,7 @@ def in_turns(
 
 def report(work: str, ours: str, peer: str, ratio: float, goal: float | None, at_most: bool = False) -> None:
     """Print one row, and keep it for the chart."""
+    ratio = float(ratio)
     met = goal is None or (ratio <= goal if at_most else ratio >= goal)
     aim = "" if goal is None else f" (goal {'at most ' * at_most}{goal:g}{'' if met else ': MISSED'})"
     print(f"{work:<46} {ours:>14} against {peer:<14} {ratio:6.2f}x{aim}", flush=True)

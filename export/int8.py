@@ -79,8 +79,8 @@ def _linear(node: Any, weight: Any, unsigned: bool, graph: Any) -> list[Any]:
         graph.initializer.append(numpy_helper.from_array(np.asarray(value), f"int8_{len(graph.initializer)}"))
         return str(graph.initializer[-1].name)
 
-    def op(kind: str, *inputs: str, domain: str = "") -> str:
-        nodes.append(helper.make_node(kind, inputs, [f"{node.output[0]}_int8_{len(nodes)}"], domain=domain))
+    def op(kind: str, *inputs: str, **options: Any) -> str:
+        nodes.append(helper.make_node(kind, inputs, [f"{node.output[0]}_int8_{len(nodes)}"], **options))
         return str(nodes[-1].output[0])
 
     rows, one, last = node.input[0], constant(np.float32(1)), constant([-1])
@@ -89,7 +89,10 @@ def _linear(node: Any, weight: Any, unsigned: bool, graph: Any) -> list[Any]:
         largest = op("Max", largest, op("Neg", op("ReduceMin", rows, last)))
     steps, zero = (255, constant(np.uint8(0))) if unsigned else (127, constant(np.uint8(128)))
     scale = op("Add", op("Mul", largest, constant(np.float32(1 / steps))), constant(_TINY))
-    codes = op("QuantizeLinear", op("Mul", rows, op("Reciprocal", scale)), one, zero)
+    if unsigned and node.op_type == "Gemm":  # the same, in one pass over the rows
+        codes = op("QuantizeLinear", rows, op("Squeeze", scale, last), axis=0)
+    else:
+        codes = op("QuantizeLinear", op("Mul", rows, op("Reciprocal", scale)), one, zero)
     column_scales = np.abs(weight).max(axis=0) / np.float32(_WEIGHT_STEPS) + _TINY
     weights = constant(np.rint(weight / column_scales).astype(np.int8))
     product = op(

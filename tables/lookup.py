@@ -10,7 +10,7 @@ from tierserve.tables.errors import LimitError, UnknownIdError
 from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
 from tierserve.tables.kernels.locate import read_rows
-from tierserve.tables.kernels.pool import pool
+from tierserve.tables.kernels.pool import locate_and_pool, pool
 from tierserve.tables.kernels.records import JOB, POOLING, Records
 from tierserve.tables.kernels.resolve import resolve_addresses, resolve_rows
 from tierserve.tables.sizes import format_size
@@ -93,6 +93,7 @@ class HostShards:
         on_ssd = any(table.bytes_on("ssd") for table in view.tables)
         self.ssd = SsdTier(view, cache_bytes) if on_ssd else None
         view.files.preload()
+        self._compile()
         for table in view.tables:
             self._warm(table)
 
@@ -106,9 +107,12 @@ class HostShards:
 
     def pool(self, resolved: Resolved, bags: Bags) -> Floats:
         jobs, rows, outputs = resolved
-        addresses = resolve_addresses(self._view.layout, jobs, rows, self._zeros_address)
+        layout, zeros, size = self._view.layout, self._zeros_address, outputs[-1][0]
+        if not self.ssd and len(rows) < _IDS_A_THREAD:
+            return locate_and_pool(layout, jobs, bags.offsets, bags.weights, rows, zeros, size)
+        addresses = resolve_addresses(layout, jobs, rows, zeros)
         fetched = self.ssd.fetch(jobs, rows, addresses) if self.ssd else None
-        out = np.empty(outputs[-1][0], np.float32)
+        out = np.empty(size, np.float32)
         arguments = bags.offsets, bags.weights, rows, addresses, out
         threads = min(self._threads, len(rows) // _IDS_A_THREAD, len(jobs))
         if threads < 2:
@@ -124,6 +128,14 @@ class HostShards:
         if self.ssd and fetched:
             self.ssd.keep(*fetched)
         return out
+
+    def _compile(self) -> None:
+        """Small and large batches take different calls. Neither may wait for the compiler."""
+        for count in (0, _IDS_A_THREAD):
+            self.pool(
+                Resolved(np.zeros(0, JOB), np.zeros(count, np.int64), [[0, 0]]),
+                one_bag(np.zeros(0, np.int64)),
+            )
 
     def _warm(self, table: Table) -> None:
         if not (self.ssd and table.hot_rows):

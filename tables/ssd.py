@@ -1,5 +1,6 @@
 """The SSD tier of one worker: a row cache, and direct reads for the rows that it lacks."""
 
+import contextlib
 import logging
 import mmap
 import os
@@ -97,4 +98,7 @@ def new_cache(tables: tuple[Table, ...], cache_bytes: int) -> Cache:
 
 def _pages(size: int) -> Bytes:
     """Zeroed, page-aligned memory that costs nothing until it is touched."""
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # not every kernel has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

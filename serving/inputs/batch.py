@@ -50,6 +50,11 @@ class Parser:
         self._weighted = {feature.parameter for feature in entry.features if feature.weighted}
         self._parameters = list(dict.fromkeys(feature.parameter for feature in entry.features))
         self._name_set, self._keyed = set(self._names), [f"{name}.keys" for name in self._parameters]
+        forms = [name for f in entry.features for name in (f.name, f"{f.parameter}.{f.key}")]
+        self._alone = {
+            *forms,
+            *(f"{name}.values" for name in forms),
+        }  # the keys of features that aren't packed
         self._numbers = list(range(len(self._names)))
         self._spans = lru_cache(64)(self._find_spans)
         named = [axis for tensor in entry.tensors for axis in tensor.shape] + [f.ids for f in entry.features]
@@ -73,7 +78,7 @@ class Parser:
         ids = len(bags.ids)
         if once or self._counted:
             counts = bags.offsets[bags.spans.sum(axis=1)] - bags.offsets[bags.spans[:, 0]]
-            counts *= np.array([size if name in once else 1 for name in self._names], np.int64)
+            counts *= size // bags.spans[:, 1]  # a shared feature's one bag counts for each example
             ids = int(counts.sum()) + sum(size * tensors[name].size for name in once if name in tensors)
             for number, feature in self._counted:
                 axes.check(feature.ids, int(counts[number]), feature.name, "ids")
@@ -138,7 +143,7 @@ class Parser:
                 found += numbers
         if found == self._numbers:
             return join(pieces)
-        for number, name in enumerate(self._names):
+        for number, name in enumerate(self._names) if sorted(found) != self._numbers else ():
             if found.count(number) != 1:
                 raise _twice(name) if number in found else self._missing(name, inputs, shared)
         joined = join(pieces)
@@ -154,9 +159,7 @@ class Parser:
                     check_weighted(bags, self._entry.features[number])
                 if numbers:
                     pieces.append((parameter, numbers, Bags(bags.ids, bags.weights, bags.offsets, spans)))
-        if len(pieces) == 1 and len(pieces[0][1]) == len(self._names) and flat.keys().isdisjoint(self._names):
-            return pieces
-        for number, feature in enumerate(self._entry.features):
+        for number, feature in () if self._alone.isdisjoint(flat) else enumerate(self._entry.features):
             if name := _given_as(feature, flat):
                 pieces.append((name, [number], read_feature(flat, name, feature, shared)))
         return pieces

@@ -31,8 +31,8 @@ class Values(dict[str, Any]):
         super().__init__(batch.tensors)
         self.batch, self._parts = batch, parts
         self.shared = set(batch.shared)  # those that hold one example, which stands for all
-        for name in batch.shared:
-            self.shared.update(f"{name}.{part}" for part in PARTS)
+        if batch.shared:
+            self.shared.update([f"{name}.{part}" for name in batch.shared for part in PARTS])
 
     def __missing__(self, name: str) -> Array:
         feature, part = self._parts[name]
@@ -64,10 +64,8 @@ class Values(dict[str, Any]):
     def _repeated(self, names: Sequence[str], values: list[Any]) -> list[Any]:
         for number, (name, value) in enumerate(zip(names, values, strict=True)):
             if name in self.shared:
-                times = (self.batch.size,) + (1,) * (value.ndim - 1)
-                values[number] = (
-                    np.tile(value, times) if isinstance(value, np.ndarray) else value.repeat(times)
-                )
+                tile = np.tile if isinstance(value, np.ndarray) else type(value).repeat
+                values[number] = tile(value, (self.batch.size,) + (1,) * (value.ndim - 1))
         return values
 
 
@@ -103,7 +101,7 @@ class TableBatch:
     """Every lookup that one device does at one depth of the model, in one call."""
 
     def __init__(self, step: LookupStep, device: str, tiers: Tiers, entry: Entry) -> None:
-        self._groups = step.groups
+        self._needs = {g.output: {name for source in g.sources for name in source.names} for g in step.groups}
         self._shards = tiers.shards[device]
         self._computed: list[tuple[Lookup, Source]] = []
         self._shaped: dict[str, str] = {}  # the outputs that take the shape of their ids
@@ -129,9 +127,8 @@ class TableBatch:
         values.update(zip(self._outputs, self._shards.run(self._lookups, bags), strict=True))
         for output, ids in self._shaped.items():
             values[output] = values[output].reshape(*values[ids].shape, values[output].shape[1])
-        for group in self._groups if values.shared else ():
-            if all(values.shared.issuperset(source.names) for source in group.sources):
-                values.shared.add(group.output)
+        if values.shared:
+            values.shared.update(output for output, needs in self._needs.items() if needs <= values.shared)
 
 
 def _whole_feature(lookup: Lookup, source: Source, parts: dict[str, tuple[int, int]]) -> int | None:

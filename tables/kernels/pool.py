@@ -3,8 +3,9 @@
 import numpy as np
 
 from tierserve.tables.formats import Floats, Ints
-from tierserve.tables.kernels.native import address_of, borrowing, copy_bytes, prefetch
-from tierserve.tables.kernels.records import DROPPED, MEAN, SEQUENCE, Records
+from tierserve.tables.kernels.native import address_of, borrowing, copy_bytes, kernel, prefetch
+from tierserve.tables.kernels.records import DROPPED, MEAN, SEQUENCE, Layout, Records
+from tierserve.tables.kernels.resolve import resolve_addresses
 from tierserve.tables.kernels.simd import AHEAD, pool_bag
 
 _ONE = np.ones(1, np.float32)
@@ -37,3 +38,13 @@ def pool(jobs: Records, offsets: Ints, weights: Floats, rows: Ints, addresses: I
             )
         for row in range(bags, job["out_rows"]):
             copy_bytes(first_out + row * out_step, first_out, 4 * dim)
+
+
+@kernel
+def locate_and_pool(
+    layout: Layout, jobs: Records, offsets: Ints, weights: Floats, rows: Ints, zeros: int, size: int
+) -> Floats:
+    """With no SSD to wait for, one call does both: for a small batch, calls are most of the cost."""
+    out = np.empty(size, np.float32)
+    pool(jobs, offsets, weights, rows, resolve_addresses(layout, jobs, rows, zeros), out)
+    return out
