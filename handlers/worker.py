@@ -1,5 +1,6 @@
 """What both handlers do: start an endpoint, and pass batches between it and TorchServe."""
 
+import gc
 import logging
 import os
 import traceback
@@ -59,7 +60,11 @@ class Handler:
             self._load(context)
             return []
         requests = [_request(item, context.get_all_request_header(i)) for i, item in enumerate(batch)]
-        responses = self._endpoint.handle(requests)
+        gc.disable()  # decoded JSON is thousands of lists with no cycle, which it would walk again and again
+        try:
+            responses = self._endpoint.handle(requests)
+        finally:
+            gc.enable()
         for i, response in enumerate(responses):
             context.set_response_status(response.status, HTTPStatus(response.status).phrase, i)
             for name, value in response.headers.items():
