@@ -8,7 +8,17 @@ the processor's cache.
 import numpy as np
 
 from tierserve.tables.formats import Ints
-from tierserve.tables.kernels.native import address_of, borrowing, kernel, mix, prefetch
+from tierserve.tables.kernels.native import (
+    address_of,
+    borrowing,
+    kernel,
+    load_int64,
+    mix,
+    prefetch,
+    use_huge_pages,
+)
+
+_HUGE_BYTES = 4 << 20
 
 
 @kernel
@@ -16,7 +26,10 @@ def new_index(entries: int) -> Ints:
     slots = 8
     while slots < 2 * entries:
         slots *= 2
-    index = np.zeros(index_words(slots), np.int64)
+    index = np.empty(index_words(slots), np.int64)
+    if index.nbytes > _HUGE_BYTES:
+        use_huge_pages(address_of(index), index.nbytes)
+    index[:] = 0
     index[1] = slots
     return index
 
@@ -27,8 +40,8 @@ def index_words(slots: int) -> int:
 
 
 @borrowing
-def _filter_bit(index: Ints, key: int) -> int:
-    return int(key & (8 * index[1] - 1))
+def _filter_bit(slots: int, key: int) -> int:
+    return int(key & (8 * slots - 1))
 
 
 @borrowing
@@ -37,18 +50,22 @@ def _pair(index: Ints, slot: int) -> int:
 
 
 @borrowing
-def may_hold(index: Ints, key: int) -> int:
-    bit = _filter_bit(index, key)
-    return int((index[2 + (bit >> 6)] >> (bit & 63)) & 1)
+def may_hold(address: int, slots: int, key: int) -> int:
+    """1 or 0. It takes the index's address and slots, so that a loop can keep them in registers."""
+    bit = _filter_bit(slots, key)
+    return int((load_int64(address + 16 + 8 * (bit >> 6)) >> (bit & 63)) & 1)
 
 
 @borrowing
 def prefetch_slot(index: Ints, key: int) -> None:
-    prefetch(address_of(index) + 8 * _pair(index, mix(key)))
+    first = address_of(index) + 8 * _pair(index, mix(key))
+    prefetch(first)
+    prefetch(first + 32)  # a probe often goes on for a pair or two
 
 
 @borrowing
-def _probe(index: Ints, key: int) -> int:
+def probe(index: Ints, key: int) -> int:
+    """Where in the array the key is, or the empty pair that it would take."""
     slot = mix(key)
     at = _pair(index, slot)
     while index[at] != 0 and index[at] != key + 1:
@@ -60,15 +77,15 @@ def _probe(index: Ints, key: int) -> int:
 @borrowing
 def find(index: Ints, key: int) -> int:
     """Where in the array the key's value is, or 0."""
-    if not may_hold(index, key):
+    if not may_hold(address_of(index), index[1], key):
         return 0
-    at = _probe(index, key)
+    at = probe(index, key)
     return at + 1 if index[at] else 0
 
 
 @borrowing
 def _put(index: Ints, key: int, value: int) -> None:
-    at, bit = _probe(index, key), _filter_bit(index, key)
+    at, bit = probe(index, key), _filter_bit(index[1], key)
     index[0] += index[at] == 0
     index[at], index[at + 1] = key + 1, value
     index[2 + (bit >> 6)] |= 1 << (bit & 63)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels.index import find, may_hold, prefetch_slot
-from tierserve.tables.kernels.native import address_of, borrowing, copy_bytes, kernel, lowest_bit
+from tierserve.tables.kernels.index import find, may_hold, prefetch_slot, probe
+from tierserve.tables.kernels.native import SCRATCH, address_of, borrowing, copy_bytes, kernel, scratch
 from tierserve.tables.kernels.records import Layout, Record, Records
 
-_BLOCK = 63  # rows; a bit of an int64 for each
+_AHEAD = 16
 
 
 @borrowing
@@ -34,24 +34,23 @@ def address_of_row(files: Records, tail: Ints, delta: Ints, part: Record, row: i
 def apply_updates(index: Ints, base: int, first_key: int, rows: Ints, addresses: Ints) -> None:
     """Point each row that `index` holds at its update.
 
-    Rows go in blocks: the filter marks the likely ones, whose probes are prefetched and made a block later.
+    Rows go in blocks: the filter picks the likely ones, without a branch, and their probes are prefetched.
     """
-    earlier = 0
-    for start in range(0, len(rows) + _BLOCK if index[0] else 0, _BLOCK):
-        likely = 0
-        for i in range(min(_BLOCK, len(rows) - start)):
-            likely |= (may_hold(index, first_key + rows[start + i]) & (rows[start + i] >= 0)) << i
-        marks = likely
-        while marks:
-            prefetch_slot(index, first_key + rows[start + lowest_bit(marks)])
-            marks &= marks - 1
-        while earlier:
-            i = start - _BLOCK + lowest_bit(earlier)
-            at = find(index, first_key + rows[i])
-            if at:
-                addresses[i] = base + index[at]
-            earlier &= earlier - 1
-        earlier = likely
+    likely, words, slots = scratch(), address_of(index), index[1]
+    for start in range(0, len(rows) if index[0] else 0, SCRATCH):
+        block, count = rows[start : start + SCRATCH], 0
+        for i in range(len(block)):
+            likely[count] = i
+            count += may_hold(words, slots, first_key + block[i])
+        for n in range(min(count, _AHEAD)):
+            prefetch_slot(index, first_key + block[likely[n]])
+        for n in range(count):
+            if n + _AHEAD < count:
+                prefetch_slot(index, first_key + block[likely[n + _AHEAD]])
+            i = likely[n]
+            at = probe(index, first_key + block[i])
+            if index[at] and block[i] >= 0:
+                addresses[start + i] = base + index[at + 1]
 
 
 @kernel

@@ -1,5 +1,6 @@
 """The `kernel` decorator, and the raw memory and system calls that Numba lacks."""
 
+import mmap
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+SCRATCH = 1024
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
@@ -94,9 +96,17 @@ def scale_hash(builder: Any, hashed: Any, size: Any) -> Any:
     return builder.trunc(builder.lshr(product, wide(64)), I64)
 
 
-@instruction(types.int64)
-def lowest_bit(builder: Any, bits: Any) -> Any:
-    return builder.cttz(bits, ir.IntType(1)(0))
+@instruction(types.void)
+def use_huge_pages(builder: Any, address: Any, size: Any) -> None:
+    """Advice only, for memory that is yet to be touched and will be read at random."""
+    page = builder.and_(address, I64(-mmap.PAGESIZE))
+    call(builder, "madvise", I32, page, size, I32(mmap.MADV_HUGEPAGE))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def scratch(_: Any) -> Any:
+    """A pointer to SCRATCH int64s on the caller's stack."""
+    return types.CPointer(types.int64)(), lambda _, builder, *__: cgutils.alloca_once(builder, I64, SCRATCH)
 
 
 @instruction(types.int64)

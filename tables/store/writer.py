@@ -149,6 +149,8 @@ class Writer:
                 )
 
     def _compact(self, snapshot: Snapshot, requests: bytes) -> None:
+        with contextlib.suppress(OSError):  # on Linux this lowers one thread: predictions get the cores first
+            os.nice(10)
         try:
             self._snapshot(snapshot.version, snapshot, requests)
             self._publish(snapshot=snapshot.version)
