@@ -103,10 +103,11 @@ def use_huge_pages(builder: Any, address: Any, size: Any) -> None:
     call(builder, "madvise", I32, page, size, I32(mmap.MADV_HUGEPAGE))
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def scratch(_: Any) -> Any:
-    """A pointer to SCRATCH int64s on the caller's stack."""
+def _scratch(_: Any) -> Any:
     return types.CPointer(types.int64)(), lambda _, builder, *__: cgutils.alloca_once(builder, I64, SCRATCH)
+
+
+scratch = cast(Callable[[], Any], intrinsic(_scratch))  # a pointer to SCRATCH int64s on the caller's stack
 
 
 @instruction(types.int64)
