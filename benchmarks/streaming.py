@@ -19,25 +19,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
-from torchrec.models.dlrm import DLRM
 
+from benchmarks.workload import DENSE, NAMES, dlrm
 from tierserve.export import export
 from tierserve.serving import Client
 from tierserve.serving.launcher import Server
 from tierserve.streaming import Streamer
 
-NAMES = [f"t{number}" for number in range(26)]
-DIM, DENSE, BLOCK_STEPS, WARM_STEPS = 64, 13, 10, 20
-
-
-def dlrm(rows: int, device: str) -> DLRM:
-    configs = [EmbeddingBagConfig(rows, DIM, name, feature_names=[name]) for name in NAMES]
-    tables = EmbeddingBagCollection(configs, device=torch.device(device))
-    return DLRM(tables, DENSE, [512, 256, DIM], [512, 256, 1])
+BLOCK_STEPS, WARM_STEPS = 10, 20
 
 
 def batch(size: int, rows: int, marker: int | None = None) -> tuple[torch.Tensor, KeyedJaggedTensor]:

@@ -27,8 +27,7 @@ from tierserve.export.planner import Planner
 from tierserve.export.sample import as_requests, count_lookups
 from tierserve.export.traffic import Traffic
 from tierserve.serving.folder import files_of
-from tierserve.serving.launcher.config import cores
-from tierserve.serving.launcher.server import DEFAULT_MAX_WORKERS, MAX_WORKERS
+from tierserve.serving.launcher.server import MAX_WORKERS, worker_count
 from tierserve.serving.manifest import Manifest
 from tierserve.serving.settings import Settings
 from tierserve.tables.errors import ExportError, RequestError, shown
@@ -86,8 +85,7 @@ class Placer:
             *filter(self._limits.get, self._limits),
             *(shard.device for table in tables for shard in table.shards),
         ]
-        as_served = 1 if any(d.startswith("cuda") for d in devices) else min(cores(), DEFAULT_MAX_WORKERS)
-        workers = int(self._wishes.workers or as_served)
+        workers = int(self._wishes.workers or worker_count(None, any(d.startswith("cuda") for d in devices)))
         host = Host(self._limits, workers, self.device, dense_bytes(captured.values()))
         planner = Planner(host, tables, buckets, traffic)
         cache_bytes = self._cache_bytes

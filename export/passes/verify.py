@@ -151,7 +151,7 @@ class Trials:
         """Between the export's scores and another's."""
         largest = 0.0
         for _, sample in self.samples():
-            with contextlib.suppress(Exception):  # as in check_graph
+            with contextlib.suppress(Exception), np.errstate(invalid="ignore"):  # as in check_graph
                 served, expected = self.served(sample), other(sample)
                 gaps = [
                     np.abs(served[n] - e.reshape(served[n].shape))

@@ -44,7 +44,7 @@ class Server:
         metrics_port: int = 0,
     ) -> None:
         settings = model if isinstance(model, Settings) else Settings(os.fspath(model))
-        self.workers = _worker_count(workers, read_manifest(settings.folder_path).uses_gpu)
+        self.workers = worker_count(workers, read_manifest(settings.folder_path).uses_gpu)
         self.name = _model_name(name, settings.folder_path)
         self.settings = msgspec.structs.replace(
             settings,
@@ -143,7 +143,7 @@ class Server:
         return UnavailableError(f"{what}. The end of {self.log_path}:\n{self._jvm.last_lines}")
 
 
-def _worker_count(workers: int | None, uses_gpu: bool) -> int:
+def worker_count(workers: int | None, uses_gpu: bool) -> int:
     if workers is None:
         return 1 if uses_gpu else min(cores(), DEFAULT_MAX_WORKERS)  # each would copy the GPU shards
     if not 1 <= workers <= MAX_WORKERS:

@@ -28,7 +28,7 @@ from tierserve.serving import Client, TierserveError
 from tierserve.serving.launcher import Server
 from tierserve.serving.launcher.address import Address
 from tierserve.serving.launcher.config import working_files
-from tierserve.serving.launcher.server import _worker_count
+from tierserve.serving.launcher.server import worker_count
 from tierserve.serving.settings import Settings
 
 
@@ -167,7 +167,7 @@ def test_an_old_java_is_named_with_the_remedy(folder, tmp_path, monkeypatch):
 
 def test_defaults(folder):
     assert Server(folder.rename(folder.with_name("my rows é")), port=0).name == "my_rows__"
-    assert _worker_count(None, uses_gpu=True) == 1
+    assert worker_count(None, uses_gpu=True) == 1
 
 
 @pytest.mark.parametrize(("ip", "needed"), [("127.0.0.1", False), ("0.0.0.0", True), ("192.0.2.1", True)])
