@@ -20,6 +20,7 @@ from tierserve.serving.settings import Settings
 from tierserve.tables.errors import FolderError, TierserveError
 
 Batch = list[dict[str, Any]]
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
 class Endpoint(Protocol):
@@ -66,7 +67,7 @@ class Handler:
         finally:
             gc.enable()
         for i, response in enumerate(responses):
-            context.set_response_status(response.status, HTTPStatus(response.status).phrase, i)
+            context.set_response_status(response.status, _PHRASES[response.status], i)
             for name, value in response.headers.items():
                 context.set_response_header(i, name, value)
         return [response.body for response in responses]

@@ -125,7 +125,7 @@ class Parser:
         keys = inputs.keys()
         if not (shared or self._weighted) and keys >= self._name_set and keys.isdisjoint(self._keyed):
             values = [inputs[name] for name in self._names]
-            if (plain := read_plain_lists(values)) and len(set(map(len, values))) == 1:
+            if plain := read_plain_lists(values):
                 axes.check(BATCH, len(values[0]), self._names[0], "examples")
                 return plain
         pieces: list[Bags] = []

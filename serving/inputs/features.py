@@ -1,6 +1,7 @@
 """Sparse features, in each form that a request may give them, as `Bags`."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -116,8 +117,8 @@ def _from_bags(bags: Any, name: str) -> tuple[Ints, Ints, list[Any] | None]:
 
 
 def read_plain_lists(values: Sequence[Any]) -> Bags | None:
-    """The usual JSON request in one go: every feature a list of lists of int64. Else None."""
-    if set(map(type, values)) != {list}:
+    """The usual JSON request in one go: every feature a list of as many lists of int64. Else None."""
+    if set(map(type, values)) != {list} or len(set(map(len, values))) > 1:
         return None
     bags = list(chain.from_iterable(values))
     if set(map(type, bags)) != {list}:
@@ -129,13 +130,13 @@ def read_plain_lists(values: Sequence[Any]) -> Bags | None:
         array = np.fromiter(ids, np.int64, len(ids))
     except OverflowError:
         return None
-    spans: list[int] = []
-    first = 0
-    for value in values:
-        spans += first, len(value)
-        first += len(value)
-    lengths = np.fromiter(map(len, bags), np.int64, len(bags))
-    return Bags(array, NO_WEIGHTS, offsets_of(lengths, len(ids)), np.array(spans).reshape(-1, 2))
+    offsets = offsets_of(np.fromiter(map(len, bags), np.int64, len(bags)), len(ids))
+    return Bags(array, NO_WEIGHTS, offsets, _even_spans(len(values), len(values[0])))
+
+
+@lru_cache(64)
+def _even_spans(features: int, size: int) -> Ints:
+    return np.array([[feature * size, size] for feature in range(features)], np.int64)
 
 
 def read_keyed(flat: Flat, parameter: str, weighted: bool) -> tuple[tuple[str, ...], Bags]:

@@ -11,6 +11,7 @@ from tierserve.tables.errors import LimitError, RequestError, shown
 
 Flat = dict[str, Any]  # a request's values by dotted name
 _LEAVES = (list, np.ndarray, int, float, str, type(None))
+_LEAF_TYPES = frozenset(_LEAVES)
 
 
 def flatten(inputs: Any, field: str) -> Flat:
@@ -19,6 +20,8 @@ def flatten(inputs: Any, field: str) -> Flat:
         return flat
     if (fields := inputs if type(inputs) is dict else fields_of(inputs)) is None:
         raise RequestError(f"'{field}' must map input names to values, not be {shown(inputs)}.")
+    if _LEAF_TYPES.issuperset(map(type, fields.values())) and set(map(type, fields)) == {str}:
+        return dict(fields)
     _add(flat, "", fields, 0)
     return flat
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from array import array as typed_array
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tierserve.tables.formats import Ints
 Array = npt.NDArray[Any]
 _INTEGER = re.compile(r"\s*([+-]?[0-9]{1,30})(?:\.0*)?\s*")
 _DECIMAL = re.compile(r"\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
+_NUMBERS = frozenset({float, int, bool})
 _INT64 = np.dtype(np.int64)
 _DTYPES = {name: np.dtype(name) for name in ("float16", "float32", "float64")}
 
@@ -77,10 +79,11 @@ def to_floats(value: Any, name: str, dtype: str = "float32", finite: bool = True
     value = native(value)
     if not (isinstance(value, np.ndarray) and value.dtype.kind in "iufb"):
         items, shape = _flatten(value, name)
-        if not set(map(type, items)) <= {float, int, bool}:
+        if not _NUMBERS.issuperset(map(type, items)):
             items = [_to_float(item, name, finite) for item in items]
         try:
-            value = np.array(items, np.float64).reshape(shape)
+            code = "f" if dtype == "float32" else "d"
+            value = np.ndarray(shape, code, typed_array(code, items))
         except OverflowError:
             raise RequestError(f"'{name}' holds a number too large for {dtype}.") from None
     if value.dtype != _DTYPES[dtype]:
@@ -119,6 +122,9 @@ def _flatten(value: Any, name: str) -> tuple[list[Any], list[int]]:
     """The leaves and shape of nested lists, which must be regular."""
     items = [value]
     shape: list[int] = []
+    while len(items) == 1 and type(items[0]) is list and len(shape) < MAX_NESTING:  # nothing to compare yet
+        items = items[0]
+        shape.append(len(items))
     while items and (isinstance(items[0], list | tuple | range) or getattr(items[0], "ndim", 0) > 0):
         if set(map(type, items)) != {list}:
             items = [_as_list(item) for item in items]

@@ -85,4 +85,5 @@ def _onnx(data: bytes, threads: int) -> Run:
     session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
     outputs = [output.name for output in session.get_outputs()]
-    return lambda inputs: session.run(outputs, dict(zip(names, inputs, strict=True)))
+    run = getattr(session, "_sess", session).run  # the wrapper's own checks cost as much as a small layer
+    return lambda inputs: run(outputs, dict(zip(names, inputs, strict=True)), None)

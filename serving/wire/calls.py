@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,6 +15,7 @@ from tierserve.tables.errors import LimitError, RequestError, choices, nearest, 
 JSON = "application/json"
 
 _CHANGE_FIELD = re.compile(r"(upsert|delete)\.([0-9]{1,4})\.(\w+)")
+_SMALL_HEADER_BYTES = 8192
 _WRITE_PARAMETERS = ("op", "id", "export", "table", "to")
 
 
@@ -104,7 +106,8 @@ def _read(request: HttpRequest) -> tuple[Call, dict[str, Any]]:
     _check_body(request)
     if (header_length := request.headers.get(frames.LENGTH_HEADER.lower())) is not None:
         head, binary = frames.split(request.body, header_length)
-        return _unpack(text.loads_as(head, InferRequest), binary)
+        read_header = _read_small_header if len(head) < _SMALL_HEADER_BYTES else _read_header
+        return _unpack(read_header(head, len(binary)), binary)
     fields = _object(text.loads(request.body))
     if not _is_infer(fields):
         return Call(fields, None), {}
@@ -112,7 +115,17 @@ def _read(request: HttpRequest) -> tuple[Call, dict[str, Any]]:
         infer = msgspec.convert(fields, InferRequest)
     except msgspec.ValidationError as error:
         raise RequestError(f"This is not a valid Open Inference Protocol request: {error}.") from None
+    frames.check_tensors(infer.inputs, 0)
     return _unpack(infer, memoryview(b""))
+
+
+def _read_header(head: bytes, binary_bytes: int) -> InferRequest:
+    infer = text.loads_as(head, InferRequest)
+    frames.check_tensors(infer.inputs, binary_bytes)
+    return infer
+
+
+_read_small_header = lru_cache(256)(_read_header)  # requests of one size have the same header
 
 
 def _check_body(request: HttpRequest) -> None:

@@ -91,24 +91,31 @@ def split(body: bytes, header_length: str) -> tuple[bytes, memoryview]:
     return body[: int(header_length)], memoryview(body)[int(header_length) :]
 
 
-def read_tensors(tensors: list[Tensor], binary: memoryview) -> list[Any]:
-    """Each tensor's value: an array, over `binary` where possible, or nested lists of strings."""
+def check_tensors(tensors: list[Tensor], binary_bytes: int) -> None:
+    """All that can be told from a header, and the number of bytes after it."""
     if sum(_extent(tensor) for tensor in tensors if tensor.datatype == "BYTES") > MAX_STRINGS:
         raise LimitError(f"The limit is {MAX_STRINGS:,} strings a request. Send ids as INT64 or UINT64.")
-    values, offset = [], 0
+    offset = 0
     for tensor in tensors:
         size = tensor.parameters.binary_data_size if tensor.parameters else None
-        _check(tensor, size, len(binary) - offset)
-        if size is None:
+        _check(tensor, size, binary_bytes - offset)
+        offset += size or 0
+    if offset != binary_bytes:
+        raise RequestError(
+            f"The body has {binary_bytes:,} bytes after its JSON, but the tensors' binary_data_size "
+            f"add up to {offset:,}."
+        )
+
+
+def read_tensors(tensors: list[Tensor], binary: memoryview) -> list[Any]:
+    """Each checked tensor's value: an array, over `binary` where possible, or nested lists of strings."""
+    values, offset = [], 0
+    for tensor in tensors:
+        if (size := tensor.parameters.binary_data_size if tensor.parameters else None) is None:
             values.append(_from_json(tensor))
         else:
             values.append(_from_binary(tensor, binary[offset : offset + size]))
             offset += size
-    if offset != len(binary):
-        raise RequestError(
-            f"The body has {len(binary):,} bytes after its JSON, but the tensors' binary_data_size "
-            f"add up to {offset:,}."
-        )
     return values
 
 
@@ -128,22 +135,25 @@ def _check(tensor: Tensor, size: int | None, bytes_left: int) -> None:
         raise LimitError(f"Tensor {shown(tensor.name)} is over the limit of {MAX_BODY_BYTES:,} elements.")
     if (size is None) == (tensor.data is None):
         raise _wrong(tensor, 'needs either "data" or the parameter "binary_data_size".')
-    if size is not None and size > bytes_left:
+    if size is None:
+        return
+    if size > bytes_left:
         raise _wrong(
             tensor,
             f"has binary_data_size {shown(size)}, but {bytes_left:,} bytes are left. "
             f"Check the sizes and the {LENGTH_HEADER} header.",
+        )
+    needed = math.prod(tensor.shape) * _STORED[tensor.datatype].itemsize
+    if tensor.datatype != "BYTES" and size != needed:
+        raise _wrong(
+            tensor, f"has {size:,} bytes, but {tensor.datatype} {list(tensor.shape)} takes {needed:,}."
         )
 
 
 def _from_binary(tensor: Tensor, data: memoryview) -> Any:
     if tensor.datatype == "BYTES":
         return _strings(tensor, data)
-    dtype = _STORED[tensor.datatype]
-    if len(data) != (needed := math.prod(tensor.shape) * dtype.itemsize):
-        shape = list(tensor.shape)
-        raise _wrong(tensor, f"has {len(data):,} bytes, but {tensor.datatype} {shape} takes {needed:,}.")
-    array = np.frombuffer(data, dtype)
+    array = np.frombuffer(data, _STORED[tensor.datatype])
     if tensor.datatype == "BF16":
         array = (array.astype(np.uint32) << 16).view(np.float32)
     elif tensor.datatype == "BOOL":

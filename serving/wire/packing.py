@@ -59,6 +59,7 @@ def pack_write(fields: Mapping[str, Any]) -> Message:
 def unpack(body: bytes, header_length: str | None) -> Prediction:
     head, binary = frames.split(body, header_length or str(len(body)))
     response = text.loads_as(head, InferResponse)
+    frames.check_tensors(response.outputs, len(binary))
     values = frames.read_tensors(response.outputs, binary)
     outputs = {tensor.name: value.copy() for tensor, value in zip(response.outputs, values, strict=True)}
     return Prediction(outputs, response.parameters["version"])

@@ -5,6 +5,8 @@ import json
 import re
 from collections import Counter
 from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +20,7 @@ MAX_CONTAINERS = 4_000_000  # two bytes of JSON can cost a worker 60 of memory
 T = TypeVar("T")
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}":'))
+_SMALL_OUTLINE = 8192
 _STRING = re.compile(rb'"[^"]*"')
 _STEPS = bytes.maketrans(b'[{]}:"', b"\x01\x01\xff\xff\x00\x00")  # as int8: +1, -1, 0
 
@@ -25,18 +28,18 @@ _STEPS = bytes.maketrans(b'[{]}:"', b"\x01\x01\xff\xff\x00\x00")  # as int8: +1,
 def loads(text: bytes) -> Any:
     """Any JSON value. Raises RequestError unless `text` has exactly one meaning."""
     text = _as_utf8(text)
-    structure = _checked_structure(text)
+    keys = _checked_keys(text)
     try:
         value = _decode(text, Any)
     except RequestError as error:
         value = _with_non_finite(text, error)
-    if _count_keys(value) != structure.count(b":"):
+    if not _has_keys(value, keys):
         json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=str)
     return value
 
 
 def loads_as(text: bytes, kind: type[T]) -> T:
-    _checked_structure(text)
+    _checked_keys(text)
     value: T = _decode(text, kind)
     return value
 
@@ -51,12 +54,17 @@ def _as_utf8(text: bytes) -> bytes:
         raise RequestError("This is not JSON text. Send JSON in UTF-8.") from None
 
 
-def _checked_structure(text: bytes) -> bytes:
-    """The brackets and colons outside strings."""
+def _checked_keys(text: bytes) -> int:
+    """How many keys the text has, if its size and depth are within the limits."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outline = text.translate(None, _NOT_STRUCTURE)
+    return _check_small_outline(outline) if len(outline) < _SMALL_OUTLINE else _check_outline(outline)
+
+
+def _check_outline(outline: bytes) -> int:
     # Dropping adjacent quotes leaves the regular expression only the strings that hold brackets.
-    structure = _STRING.sub(b"", text.translate(None, _NOT_STRUCTURE).replace(b'""', b""))
+    structure = _STRING.sub(b"", outline.replace(b'""', b""))
     containers = structure.count(b"[") + structure.count(b"{")
     if containers > MAX_CONTAINERS:
         raise LimitError(
@@ -67,7 +75,10 @@ def _checked_structure(text: bytes) -> bytes:
         steps = np.frombuffer(structure.translate(_STEPS), np.int8)
         if steps.cumsum(dtype=np.int32).max() > MAX_NESTING:
             raise LimitError(f"The JSON is nested too deeply; the limit is {MAX_NESTING} levels.")
-    return structure
+    return structure.count(b":")
+
+
+_check_small_outline = lru_cache(256)(_check_outline)  # requests differ in their numbers, seldom in outline
 
 
 def _decode(text: bytes, kind: Any) -> Any:
@@ -100,13 +111,16 @@ def _with_non_finite(text: bytes, refusal: RequestError) -> Any:
     raise refusal
 
 
-def _count_keys(value: Any) -> int:
+def _has_keys(value: Any, keys: int) -> bool:
     """Judges a list by its first item, so it can count too few, which only costs a second look."""
-    if type(value) is dict:
-        return len(value) + sum(map(_count_keys, value.values()))
-    if type(value) is list and value and type(value[0]) is dict:
-        return sum(map(_count_keys, value))
-    return 0
+    level = [value]
+    while level:
+        objects = [each for each in level if type(each) is dict]
+        if not (keys := keys - sum(map(len, objects))):
+            return True
+        lists = [each for each in level if type(each) is list and each and type(each[0]) is dict]
+        level = list(chain(*lists, *map(dict.values, objects)))
+    return False
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
