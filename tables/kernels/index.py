@@ -34,6 +34,14 @@ def new_index(entries: int) -> Ints:
     return index
 
 
+def emptied(index: Ints) -> Ints:
+    """A well-filled index is cleared in place: it would only grow again, with a pause at each doubling."""
+    if 8 * index[0] < index[1]:
+        return new_index(0)
+    index[0] = index[2:] = 0
+    return index
+
+
 @kernel
 def index_words(slots: int) -> int:
     return 2 + slots // 8 + 2 * slots

@@ -58,8 +58,8 @@ class Disk:
         try:
             for block in _in_blocks(chunks):
                 self.write(fd, size, block)
+                self.sync(fd)  # one large sync at the end would hold up the log's
                 size += len(block)
-            self.sync(fd)
         except BaseException:
             self.remove(path)
             raise

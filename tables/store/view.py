@@ -1,6 +1,7 @@
 """One reader's picture of an export's rows: a snapshot, and the log after it. It takes no lock."""
 
 import logging
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ from tierserve.tables.errors import FolderError
 from tierserve.tables.fallback import HASHZCH, MCH
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels import records
-from tierserve.tables.kernels.index import index_words, new_index, put_all
+from tierserve.tables.kernels.index import emptied, index_words, new_index, put_all
 from tierserve.tables.kernels.locate import row_offsets
 from tierserve.tables.kernels.records import Layout
 from tierserve.tables.spec import Table, parts_of
@@ -34,6 +35,7 @@ class View:
         self.time = 0.0  # of the latest write
         self.head = Head()
         self._heads = HeadReader(updates.state)
+        self._mapped: list[object] = []  # all that the layout points into
 
     def table(self, name: str) -> Table:
         return self.tables[self.numbers[name]]
@@ -118,10 +120,12 @@ class View:
             words = mapping.bytes()[: snapshot.delta.size // 8 * 8].view(np.int64)
             delta = words[: index_words(int(words[1]))]
         files = self.files.use(snapshot.rewritten)
-        self.layout = self.layout._replace(files=files, tail=new_index(0), delta=delta)
-        self.snapshot, self.time, self._delta = snapshot, snapshot.time, mapping
+        self.layout = self.layout._replace(files=files, tail=emptied(self.layout.tail), delta=delta)
+        self.snapshot, self.time, self.records = snapshot, snapshot.time, 0
         self.log = LogReader(self.updates.folder, snapshot.version)
-        self.records = 0
+        former, self._mapped = self._mapped, [self.files.open, mapping, self.log]
+        if former:  # the last to unmap a removed file waits while the kernel frees it
+            threading.Thread(target=former.clear, name="tierserve-unmap", daemon=True).start()
 
     def _follow(self, limit: int) -> Iterator[Record]:
         for record in self.log.read(limit):
