@@ -28,11 +28,16 @@ class Served(NamedTuple):
     together: int  # of all workers, with each shared page counted once
 
 
+def start(folder: Path, workers: int) -> float:
+    started = time.perf_counter()
+    with Server(folder, port=0, workers=workers):
+        return time.perf_counter() - started
+
+
 def serve(folder: Path, weight: torch.Tensor, workers: int) -> Served:
     """After enough uniform ids to fill a 256 MB cache several times over."""
-    rng, started = np.random.default_rng(0), time.perf_counter()
+    rng, start_s = np.random.default_rng(0), float(np.median([start(folder, workers) for _ in range(3)]))
     with Server(folder, port=0, workers=workers) as server, Client(server.url, server.name) as client:
-        start_s = time.perf_counter() - started
         for _ in range(400 * workers):
             ids = rng.integers(len(weight), size=2000)
             np.testing.assert_array_equal(client.predict({"ids": ids}).outputs["output"], weight[ids])

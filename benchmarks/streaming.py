@@ -19,28 +19,28 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 
-from benchmarks.workload import DENSE, NAMES, dlrm
+from benchmarks import workload
+from benchmarks.workload import DENSE, NAMES, Batch, Zipf, dlrm
 from tierserve.export import export
 from tierserve.serving import Client
 from tierserve.serving.launcher import Server
 from tierserve.streaming import Streamer
 
 BLOCK_STEPS, WARM_STEPS = 10, 20
+RNG = np.random.default_rng(0)
 
 
-def batch(size: int, rows: int, marker: int | None = None) -> tuple[torch.Tensor, KeyedJaggedTensor]:
-    """Random ids come from the upper half of the first table, so that a lower one can mark a step."""
-    ids = torch.randint(rows, (len(NAMES), size))
+def batch(size: int, rows: int, marker: int | None = None, zipf: Zipf | None = None) -> Batch:
+    """A marker names a step: the first table's other ids then come from its upper half."""
+    ids = zipf.draw(len(NAMES), size) if zipf else RNG.integers(rows, size=(len(NAMES), size))
     if marker is not None:
-        ids[0] = torch.randint(rows // 2, rows, (size,))
+        ids[0] = rows // 2 + ids[0] // 2
         ids[0, 0] = marker
-    lengths = torch.ones(ids.numel(), dtype=torch.int32)
-    return torch.rand(size, DENSE), KeyedJaggedTensor(NAMES, ids.flatten(), lengths=lengths)
+    return workload.batch(size, RNG, ids=ids)
 
 
 class Trainer:
@@ -57,7 +57,7 @@ class Trainer:
         dense = [weight for name, weight in self.model.named_parameters() if "sparse_arch" not in name]
         self.optimizer = torch.optim.SGD(dense, lr=0.01)
 
-    def step(self, inputs: tuple[torch.Tensor, KeyedJaggedTensor]) -> None:
+    def step(self, inputs: Batch) -> None:
         self.optimizer.zero_grad()
         logits = self.model(*inputs)
         torch.nn.functional.binary_cross_entropy_with_logits(logits, inputs[0][:, :1].round()).backward()
@@ -111,21 +111,20 @@ class Probe:
             self.served_at[steps] = time.perf_counter()
 
 
-def delay(trainer: Trainer, client: Client, size: int, steps: int) -> None:
+def delay(trainer: Trainer, client: Client, size: int, steps: int, zipf: Zipf | None) -> None:
     stepped_at = []
     with ThreadPoolExecutor(1) as pool:
         probe = Probe(client, WARM_STEPS + steps, pool)
         with Streamer(trainer.model, probe) as streamer:
             for marker in range(WARM_STEPS + steps):
-                trainer.step(batch(size, trainer.rows, marker))
+                trainer.step(batch(size, trainer.rows, marker, zipf))
                 stepped_at.append(time.perf_counter())
                 streamer.step()
     delays_ms = 1e3 * (probe.served_at - stepped_at)[WARM_STEPS:]
     if np.isnan(delays_ms).any():
         raise SystemExit("Some step's rows were never seen by a prediction.")
     figures = [1e3 * np.median(np.diff(stepped_at)), *np.percentile(delays_ms, [50, 99, 100])]
-    print("\n| batch | steps | median step, ms | served after, ms: p50 | p99 | most |\n" + "|---" * 6 + "|")
-    print(f"| {size} | {steps:,} |", *(f"{figure:.1f} |" for figure in figures))
+    print(f"| {'Zipf 1.05' if zipf else 'uniform'} | {steps:,} |", *(f"{figure:.1f} |" for figure in figures))
 
 
 def main() -> None:
@@ -149,7 +148,10 @@ def main() -> None:
             Client(server.url, server.name, write_key=server.write_key) as client,
         ):
             overhead(trainer, client, 2048, options.blocks)
-            delay(trainer, client, 256, options.steps)
+            print("\n| ids, batch 256 | steps | median step, ms | served after, ms: p50 | p99 | most |")
+            print("|---" * 6 + "|")
+            for zipf in (None, Zipf(options.rows, RNG)):
+                delay(trainer, client, 256, options.steps, zipf)
         dist.destroy_process_group()
 
 
