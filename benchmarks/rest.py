@@ -157,16 +157,15 @@ def writing(server: Server) -> Iterator[None]:
 
 def latency_under_writes(server: Server, folder: Path) -> None:
     """Through `tierserve bench`, at half the rate that it reaches. Each turn with writes has a compaction."""
-    columns = as_lists(workload.batch(10_240, np.random.default_rng(0)))
-    records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    (folder / "examples.jsonl").write_text("\n".join(map(json.dumps, records)))
 
     def bench(size: int, rate: float, seconds: int) -> Any:
-        options = f"--batch {size} --rate {rate} --seconds {seconds} --connections 16 --json --file".split()
-        arguments = ["bench", f"{server.url}/predictions/{server.name}", *options, folder / "examples.jsonl"]
+        options = f"--rate {rate} --seconds {seconds} --connections 16 --json --file".split()
+        arguments = ["bench", f"{server.url}/predictions/{server.name}", *options, folder / f"{size}.jsonl"]
         return json.loads(subprocess.check_output([sys.executable, "-m", "tierserve.cli", *arguments]))
 
     for size in (1, 256):
+        bodies = [in_json(each)[1] for each in workload.batches(size)[: 10_240 // size]]
+        (folder / f"{size}.jsonl").write_bytes(b"\n".join(bodies))
         rate, quiet, busy = bench(size, 50_000, 3)["answered_per_s"] / 2, [], []
         for _ in range(3):
             quiet.append(bench(size, rate, 12)["latency_ms"]["p99"])
