@@ -1,4 +1,4 @@
-"""Start-up and memory of real workers as a table grows from 1 GB to 10 GB. Needs 12 GB of disk."""
+"""Start-up and memory of real workers as a table grows from 1 GB to 10 GB. Needs 13 GB of disk."""
 
 import time
 from pathlib import Path
@@ -22,51 +22,50 @@ DIM = 256  # in fp32, so a million rows are a gigabyte
 
 
 class Served(NamedTuple):
-    start_s: float
     private: int  # of the first worker
     resident: int  # of the first worker, with the files that it maps
     together: int  # of all workers, with each shared page counted once
 
 
-def start(folder: Path, workers: int) -> float:
+def start_s(folder: Path) -> float:
     started = time.perf_counter()
-    with Server(folder, port=0, workers=workers):
+    with Server(folder, port=0, workers=1):
         return time.perf_counter() - started
 
 
 def serve(folder: Path, weight: torch.Tensor, workers: int) -> Served:
     """After enough uniform ids to fill a 256 MB cache several times over."""
-    rng, start_s = np.random.default_rng(0), float(np.median([start(folder, workers) for _ in range(3)]))
+    rng = np.random.default_rng(0)
     with Server(folder, port=0, workers=workers) as server, Client(server.url, server.name) as client:
         for _ in range(400 * workers):
             ids = rng.integers(len(weight), size=2000)
             np.testing.assert_array_equal(client.predict({"ids": ids}).outputs["output"], weight[ids])
         found = [p for p in psutil.Process().children(recursive=True) if Path(p.cwd()).name == "predict"]
         together = sum(process.memory_full_info().pss for process in found)
-        return Served(start_s, private_bytes(found[0]), found[0].memory_info().rss, together)
+        return Served(private_bytes(found[0]), found[0].memory_info().rss, together)
 
 
 def main() -> None:
-    results = {}
-    for gigabytes in (1, 10):
-        with workload.scratch() as folder:
+    private = {}
+    with workload.scratch() as scratch:
+        folders = {gigabytes: scratch / str(gigabytes) for gigabytes in (1, 10)}
+        for gigabytes, folder in folders.items():
             weight = workload.one_table(
                 gigabytes << 20, DIM, folder, dtype="fp32", placement="ssd", cache="256MB"
             )
-            for placement, workers in [("ssd", 1), ("cpu=40%,ssd", 1), ("cpu=40%,ssd", 2)]:
+            for placement, workers in [("ssd", 1), ("cpu=40%,ssd", 2), ("cpu=40%,ssd", 1)]:
                 reshard(Settings(str(folder)), Wishes(placement=placement))
-                served = results[gigabytes, placement, workers] = serve(folder, weight, workers)
+                served = serve(folder, weight, workers)
+                private[gigabytes] = served.private
                 print(
-                    f"  {gigabytes:>2} GB, {placement:<12} {workers} workers: "
-                    f"ready in {served.start_s:.1f} s; a worker "
+                    f"  {gigabytes:>2} GB, {placement:<12} {workers} workers: a worker "
                     f"has {format_size(served.private)} private, {format_size(served.resident)} resident; "
                     f"all together {format_size(served.together)}"
                 )
-    small, large = (results[gigabytes, "cpu=40%,ssd", 1] for gigabytes in (1, 10))
-    times = f"{large.start_s:.1f} s", f"{small.start_s:.1f} s"
-    report("Start-up, table ten times larger", *times, large.start_s / small.start_s, 1.2, at_most=True)
-    sizes = format_size(large.private), format_size(small.private)
-    report("Private memory, table ten times larger", *sizes, large.private / small.private, 1.2, at_most=True)
+        small, large = np.median([list(map(start_s, folders.values())) for _ in range(5)], axis=0)
+    report("Start-up, table ten times larger", f"{large:.1f} s", f"{small:.1f} s", large / small, 1.2, True)
+    sizes = format_size(private[10]), format_size(private[1])
+    report("Private memory, table ten times larger", *sizes, private[10] / private[1], 1.2, True)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from tierserve.serving import Client
 from tierserve.serving.launcher import Server
 from tierserve.streaming import Streamer
 
-BLOCK_STEPS, WARM_STEPS = 10, 20
+BLOCK_STEPS, WARM_STEPS = 5, 20
 RNG = np.random.default_rng(0)
 
 
@@ -75,19 +75,20 @@ class Trainer:
 
 
 def overhead(trainer: Trainer, client: Client, size: int, blocks: int) -> None:
-    seconds: dict[str, list[float]] = {"no Streamer": [], "tracking": [], "tracking and sending": []}
+    """Each block is compared with the one before it, since the machine's speed drifts."""
+    print(f"| batch {size:,} | median step, ms | with no Streamer, ms | added |\n" + "|---" * 4 + "|")
     trainer.timed_block(size)
-    for _ in range(blocks):
-        seconds["no Streamer"] += trainer.timed_block(size)
-        tracking = Streamer(trainer.model, client, every_steps=BLOCK_STEPS + 1)
-        seconds["tracking"] += trainer.timed_block(size, tracking)
-        tracking.close()
-        with Streamer(trainer.model, client) as sending:
-            seconds["tracking and sending"] += trainer.timed_block(size, sending)
-    print(f"| batch {size:,} | median step, ms | added |\n|---|---|---|")
-    for case, values in seconds.items():
-        added = np.median(values) / np.median(seconds["no Streamer"]) - 1
-        print(f"| {case} | {1e3 * np.median(values):.1f} | {added:+.1%} |")
+    for case, every_steps in [("tracking", BLOCK_STEPS + 1), ("tracking and sending", 1)]:
+        plain, streamed = [], []
+        for _ in range(blocks):
+            plain.append(np.median(trainer.timed_block(size)))
+            streamer = Streamer(trainer.model, client, every_steps=every_steps)
+            streamed.append(np.median(trainer.timed_block(size, streamer)))
+            if every_steps == 1:
+                streamer.flush()
+            streamer.close()
+        added = np.median(np.divide(streamed, plain)) - 1
+        print(f"| {case} | {1e3 * np.median(streamed):.1f} | {1e3 * np.median(plain):.1f} | {added:+.1%} |")
 
 
 class Probe:
@@ -130,7 +131,7 @@ def delay(trainer: Trainer, client: Client, size: int, steps: int, zipf: Zipf | 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=200_000, help="in each table")
-    parser.add_argument("--blocks", type=int, default=10, help=f"of {BLOCK_STEPS} steps, for the overhead")
+    parser.add_argument("--blocks", type=int, default=30, help=f"of {BLOCK_STEPS} steps, for the overhead")
     parser.add_argument("--steps", type=int, default=1000, help="for the delay")
     parser.add_argument("--folder", type=Path, default=Path(), help="on a disk, not in tmpfs")
     options = parser.parse_args()

@@ -23,13 +23,20 @@ def lookups_over_updates(folder: Path) -> None:
         for name in workload.NAMES:
             for ids in np.array_split(rng.permutation(workload.ROWS)[: -(-1_000_000 // 26)], 4):
                 predictor.write(name, ids, rng.random((len(ids), workload.DIM), np.float32))
+    compare_lookups(folder, "half in the log", delta_rows=500_000)  # as many as it holds
+    with Predictor(folder / "model", folder / "state") as predictor:
+        predictor.write(name, ids[:1], np.zeros((1, workload.DIM)))  # starts the compaction that is due
+    compare_lookups(folder, "compacted", delta_rows=1_000_000)
+
+
+def compare_lookups(folder: Path, state: str, delta_rows: int) -> None:
     updated, plain = Ours(folder / "model", folder / "state"), Ours(folder / "model", folder / "none")
     layout = updated.tiers.view.layout
-    assert layout.tail[0] + layout.delta[0] >= 1_000_000
+    assert layout.tail[0] + layout.delta[0] >= 1_000_000 and 0 <= layout.delta[0] - delta_rows < 1000
     for size, bag in [(1, 1), (256, 1), (256, 20)]:
         inputs = Ours.inputs(workload.batches(size, bag))
-        times = in_turns({"updated": (updated, inputs), "plain": (plain, inputs[::-1])})
-        work = f"Lookup with 1M updated rows, batch {size}" + f" x {bag}" * (bag > 1)
+        times = in_turns({"updated": (updated, inputs), "plain": (plain, inputs[::-1])}, seconds=6)
+        work = f"1M updated rows, {state}, batch {size}" + f" x {bag}" * (bag > 1)
         report_rates(work, 1 / times["updated"], 1 / times["plain"], 0.7)
 
 
