@@ -26,6 +26,7 @@ class Policy(NamedTuple):
     tail_rows: int = 500_000
     tail_requests: int = 10_000
     rewrite_share: float = 0.25  # of a bucket's rows
+    rewrite_bytes: int = 64 << 20  # at a time: buckets that fill up together take turns
     delta_bytes: int = 256 << 20  # over this, the most changed buckets are rewritten anyway
 
     def pressure(self, view: View) -> float:
@@ -82,6 +83,7 @@ def _worth_rewriting(
     shares = counts * row_bytes / sizes
     order = np.argsort(shares)
     rewrite = shares >= policy.rewrite_share
+    rewrite[order] &= sizes.sum() - np.cumsum(sizes[order]) < policy.rewrite_bytes
     rewrite[order] |= np.cumsum((counts * (row_bytes + _INDEX_BYTES))[order]) > policy.delta_bytes
     return rewrite & (counts > 0)
 

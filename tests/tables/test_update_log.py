@@ -214,6 +214,18 @@ def test_only_much_changed_buckets_are_rewritten_and_damage_is_not_copied(store,
     assert writer.view.snapshot.version == 1
 
 
+def test_buckets_that_fill_up_together_are_rewritten_in_turns_the_most_changed_first(store):
+    writer = store.writer(rewrite_bytes=1)
+    ids = [*range(130), *range(200, 260)]
+    put(store, writer, ids, 1)
+    for rewritten in ([0], [0, 2], [0, 1, 2]):
+        put(store, writer, [999], 2)
+        writer.compact()
+        writer.wait()
+        assert sorted(writer.view.snapshot.rewritten) == rewritten
+        assert first_values(store.view().open(), ids) == [1] * len(ids)
+
+
 def test_versions_rise_across_exports_and_each_keeps_its_own_updates(store):
     for export, value in [("a" * 16, 1), ("b" * 16, 2), ("a" * 16, 3), ("b" * 16, 4)]:
         writer = store.writer(export=export)
