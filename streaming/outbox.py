@@ -5,11 +5,12 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.streaming.collector import Collection, Upsert, row_bytes
+from tierserve.streaming.quantizing import quantized
 from tierserve.tables.errors import TierserveError, UnavailableError
 
 REQUEST_BYTES = MAX_BODY_BYTES // 4
@@ -36,11 +37,11 @@ class Request(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, target: Target, export: str, capacity_bytes: int) -> None:
+    def __init__(self, target: Target, export: str, dtypes: Mapping[str, str], capacity_bytes: int) -> None:
         self.rows_sent = 0
         self.version: int | None = None
         self._target = target
-        self._export = export
+        self._export, self._dtypes = export, dtypes
         self._capacity_bytes = capacity_bytes
         self._requests: deque[Request] = deque()  # the first stays here until it is acknowledged
         self._changed = threading.Condition()
@@ -106,11 +107,11 @@ class Outbox:
             return None if self._closed.is_set() else self._requests[0]
 
     def _deliver(self, request: Request) -> None:
-        pause_s = FIRST_RETRY_S
+        pause_s, upserts = FIRST_RETRY_S, quantized(request.upserts, self._dtypes)
         while not self._closed.is_set():
             try:
                 # A lost answer looks like a lost request, so a retry keeps its id.
-                version = self._target.apply(upsert=request.upserts, id=request.id, export=self._export)
+                version = self._target.apply(upsert=upserts, id=request.id, export=self._export)
             except UnavailableError as error:
                 if self._outage is None:
                     logger.warning(

@@ -59,7 +59,8 @@ class Streamer:
             self._tracker = Tracker(dict.fromkeys(tables.values()))
             stack.callback(self._tracker.close)
             self._collector = Collector(self._tracker.changes, tables, self._ranks)
-            self._outbox = Outbox(target, served["export"], int(buffer_bytes))
+            dtypes = {name: table["dtype"] for name, table in served["tables"].items()}
+            self._outbox = Outbox(target, served["export"], dtypes, int(buffer_bytes))
             stack.callback(self._outbox.close)
             self._resources = stack.pop_all()
 

@@ -41,6 +41,13 @@ class RowFormat(NamedTuple):
         np.clip(np.rint(codes, out=codes), 0, 2**self.bits - 1, out=codes)
         return np.hstack([header.view(np.uint8), _pack(codes.astype(np.uint8), self.bits)])
 
+    def checked(self, rows: Bytes) -> Bytes:
+        """Rows that were quantized elsewhere, unless one would give a value that is not finite."""
+        floats = np.ascontiguousarray(rows if self.bits > 8 else rows[:, :HEADER_BYTES])
+        if not (finite := np.isfinite(floats.view(f"float{max(16, self.bits)}"))).all():
+            raise UnfitRowError(int(finite.all(axis=1).argmin()), "holds NaN or infinity")
+        return rows
+
     def dequantize(self, rows: Bytes, dim: int) -> Floats:
         if self.bits > 8:
             return np.ascontiguousarray(rows).view(f"float{self.bits}").astype(np.float32)

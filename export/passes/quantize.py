@@ -11,7 +11,7 @@ import numpy as np
 
 from tierserve.export.model.sources import TableSource
 from tierserve.tables.errors import ExportError
-from tierserve.tables.formats import Bytes, Floats, RowFormat, UnfitRowError
+from tierserve.tables.formats import Bytes, RowFormat, UnfitRowError
 from tierserve.tables.kernels import idmap
 from tierserve.tables.spec import Keys, Part, bucket_start
 from tierserve.tables.store.blobs import Blobs
@@ -62,15 +62,7 @@ def write_rows(
 
 def _stored(source: TableSource, form: RowFormat, values: Any, first_row: int) -> Bytes:
     try:
-        if not source.quantized:
-            return form.quantize(values)
-        floats: Floats = form.dequantize(
-            values, source.dim if form.bits > 8 else 1
-        )  # one column shows a bad scale
-        if not (finite := np.isfinite(floats).all(axis=1)).all():
-            raise UnfitRowError(int(finite.argmin()), "holds NaN or infinity")
-        rows: Bytes = values
-        return rows
+        return form.checked(values) if source.quantized else form.quantize(values)
     except UnfitRowError as error:
         raise ExportError(
             f"Row {first_row + error.row} of table '{source.name}' ({source.weight}) {error}. "

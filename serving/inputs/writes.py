@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tierserve.serving.inputs.values import for_kernel, to_floats, to_ids
+from tierserve.serving.inputs.values import for_kernel, native, to_floats, to_ids
 from tierserve.serving.manifest import Manifest
 from tierserve.tables.errors import ConflictError, LimitError, RequestError, choices, shown
-from tierserve.tables.formats import Bytes, Ints, UnfitRowError
+from tierserve.tables.formats import Bytes, Floats, Ints, UnfitRowError
 from tierserve.tables.sizes import format_size
 from tierserve.tables.spec import Table
 from tierserve.tables.store.changes import Change, Write
@@ -126,7 +126,7 @@ def _delete(manifest: Manifest, item: Any, field: str) -> Change:
 
 
 def _upsert(manifest: Manifest, item: Any, field: str) -> Change:
-    _check_fields(item, f"'{field}'", ("table", "ids", "values", "slots"))
+    _check_fields(item, f"'{field}'", ("table", "ids", "values", "slots", "dtype"))
     table = _writable(manifest, item.get("table"))
     ids = _id_list(item.get("ids"), f"{field}.ids")
     slots = None if item.get("slots") is None else _slots(table, item["slots"], len(ids), field)
@@ -136,7 +136,18 @@ def _upsert(manifest: Manifest, item: Any, field: str) -> Change:
             "whose ids are 0 to "
             f"{table.data.rows - 1}. To add new ids, export the table as key-value."
         )
-    return Change(table.name, ids, _quantized(table, item.get("values"), ids, field), slots)
+    if (values := item.get("values")) is None:
+        raise RequestError(f"'{field}.values' is missing.")
+    try:
+        if item.get("dtype") is None:
+            rows = table.format.quantize(_floats(table, values, ids, field))
+        else:
+            rows = table.format.checked(_stored_bytes(table, item["dtype"], values, ids, field))
+    except UnfitRowError as error:
+        raise RequestError(
+            f"'{field}.values': the row for id {ids[error.row]} of table '{table.name}' {error}."
+        ) from None
+    return Change(table.name, ids, np.ascontiguousarray(rows), slots)
 
 
 def _slots(table: Table, given: Any, count: int, field: str) -> Ints:
@@ -152,9 +163,7 @@ def _slots(table: Table, given: Any, count: int, field: str) -> Ints:
     return slots
 
 
-def _quantized(table: Table, values: Any, ids: Ints, field: str) -> Bytes:
-    if values is None:
-        raise RequestError(f"'{field}.values' is missing.")
+def _floats(table: Table, values: Any, ids: Ints, field: str) -> Floats:
     rows = to_floats(values, f"{field} of table {table.name}: values")
     if rows.ndim == 1 and len(rows) == len(ids) * table.dim and 1 in (len(ids), table.dim, len(ids) + 1):
         rows = rows.reshape(len(ids), table.dim)  # one row alone, no rows, or rows of one value
@@ -163,9 +172,19 @@ def _quantized(table: Table, values: Any, ids: Ints, field: str) -> Bytes:
             f"'{field}.values' has shape {list(rows.shape)}, but {len(ids)} ids of table '{table.name}', "
             f"whose dim is {table.dim}, take [{len(ids)}, {table.dim}]."
         )
-    try:
-        return np.ascontiguousarray(table.format.quantize(rows))
-    except UnfitRowError as error:
+    return rows
+
+
+def _stored_bytes(table: Table, dtype: Any, values: Any, ids: Ints, field: str) -> Bytes:
+    if not isinstance(dtype, str) or dtype != table.dtype:
         raise RequestError(
-            f"'{field}.values': the row for id {ids[error.row]} of table '{table.name}' {error}."
-        ) from None
+            f"'{field}.dtype' is {shown(dtype)}, but table '{table.name}' stores {table.dtype}. "
+            "Leave it out, and send floats."
+        )
+    rows, shape = native(values), (len(ids), table.data.row_bytes)
+    if not (isinstance(rows, np.ndarray) and rows.dtype == np.uint8 and rows.shape == shape):
+        raise RequestError(
+            f"With 'dtype', '{field}.values' must be quantized rows: a uint8 tensor of shape {list(shape)}. "
+            "To send floats, leave 'dtype' out."
+        )
+    return rows

@@ -228,6 +228,15 @@ def test_any_64_bit_id_can_be_added_and_deleted(live):
             live.predict(CLEAN | {"film": [gone, 1]})
 
 
+def test_rows_that_fbgemm_quantized_are_taken_as_they_are(live):
+    rows = torch.randn(2, DIM)
+    stored = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(rows, 8).roll(4, dims=1)
+    live.apply([{**STORED, "ids": [1, 2], "values": stored}])
+    live.write("users", [3, 4], rows)
+    assert live.read("users", [1, 2]).tobytes() == live.read("users", [3, 4]).tobytes()
+
+
+STORED = {"table": "users", "ids": [1], "values": np.zeros((1, DIM + 4), np.uint8), "dtype": "int8"}
 BAD_CHANGES = [
     ({"upsert": {"table": "users", "ids": [1], "values": [ROW[:-1]]}}, r"whose dim is 16"),
     ({"upsert": {"table": "users", "ids": [1, 2], "values": [ROW]}}, r"take \[2, 16\]"),
@@ -245,6 +254,10 @@ BAD_CHANGES = [
         {"upsert": {"table": "users", "ids": [1], "slots": [1], "values": [ROW]}},
         r"for managed-collision tables",
     ),
+    ({"upsert": {**STORED, "dtype": "int4"}}, r"'int4', but table 'users' stores int8"),
+    ({"upsert": {**STORED, "values": [ROW]}}, r"uint8 tensor of shape \[1, 20\].*leave 'dtype' out"),
+    ({"upsert": {**STORED, "values": np.zeros((1, 16), np.uint8)}}, r"shape \[1, 20\]"),
+    ({"upsert": {**STORED, "values": np.full((1, 20), 255, np.uint8)}}, r"id 1 of table 'users' holds NaN"),
     ({"delete": {"table": "users", "ids": [1]}}, r"export it as key-value"),
     ({"export": "0123"}, r"for the export '0123'"),
 ]

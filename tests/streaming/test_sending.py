@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,7 +10,9 @@ from torch import nn
 from tests.support.streaming import Mirror, delivered
 from tierserve.streaming import Streamer, outbox
 from tierserve.streaming import streamer as streamer_module
+from tierserve.streaming.quantizing import quantized
 from tierserve.tables.errors import RequestError, TierserveError, UnavailableError
+from tierserve.tables.formats import FORMATS
 
 ROW_BYTES = 4 * 4 + 16
 
@@ -96,6 +99,22 @@ def test_a_resync_keeps_within_the_buffer_and_the_request_limit(model, monkeypat
     assert max(sum(len(change["ids"]) for change in upsert) for upsert in mirror.applied.values()) == 30
     assert sorted(mirror.sent("users")) == sorted(mirror.sent("films")) == list(range(500))
     assert mirror.holds("users", model.users.weight)
+
+
+@pytest.mark.parametrize("dtypes", [("int8", "int8"), ("int4", "fp16"), ("int2", "fp32")])
+def test_rows_go_in_their_tables_format_and_one_that_diverged_goes_as_floats(dtypes):
+    dtypes = dict(zip("ab", dtypes, strict=True))
+    rng = np.random.default_rng(0)
+    upserts = [
+        {"table": name, "ids": np.arange(count), "values": rng.random((count, 6), np.float32)}
+        for name, count in zip("aba", (3, 1, 2), strict=True)
+    ]
+    for given, sent in zip(upserts, quantized(upserts, dtypes), strict=True):
+        assert sent.get("dtype", "fp32") == dtypes[given["table"]]
+        assert sent["values"].tobytes() == FORMATS[dtypes[given["table"]]].quantize(given["values"]).tobytes()
+    upserts[2]["values"][1, 0] = np.nan
+    sent = quantized(upserts, dtypes)[2]
+    assert "dtype" not in sent and np.isnan(sent["values"][1, 0])
 
 
 def test_a_busy_table_starves_no_other(model):

@@ -20,6 +20,7 @@ class Mirror:
             self.rows[name] = weight.detach().float().numpy().copy()
             rows, dim = weight.shape
             self.tables[name] = {"rows": rows, "dim": dim, "weight": key, "writable": True, "keys": keys}
+            self.tables[name]["dtype"] = "fp32"
         self.attempts, self.applied = [], {}
         self.up = True
         self.answers_to_lose = 0
