@@ -59,5 +59,6 @@ class RowSet:
 
     def _windows(self) -> list[Ids]:
         blocks = np.flatnonzero(self._used)
-        blocks = np.roll(blocks, -int(np.searchsorted(blocks, self._next_block)))
+        first = blocks.searchsorted(self._next_block)
+        blocks = np.concatenate([blocks[first:], blocks[:first]])
         return [blocks[start : start + WINDOW_BLOCKS] for start in range(0, len(blocks), WINDOW_BLOCKS)]
