@@ -39,10 +39,11 @@ nats: | $(BIN)/python
 demo: setup
 	$(BIN)/tierserve demo $(ARGS)
 
+# Many tests wait on servers, so three processes suit two cores.
 test: setup nats
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-soak: setup
+soak: setup nats
 	$(BIN)/pytest -m soak --timeout 3600 $(ARGS)
 
 bench: setup

@@ -27,8 +27,8 @@ NOT_RUN = {
     r"\btorchserve --start": "it leaves a daemon on fixed ports; test_own_torchserve.py runs its like",
 }
 
-# For `make soak`: these export with the default engine, or start servers of their own.
-SLOW = {"checkpoints.md", "export.md", "gpu.md", "operating.md", "placement.md", "scaling.md", "streaming.md"}
+# The other pages are for `make soak`: they export with the default engine, or start processes of their own.
+QUICK = {"README.md", "live-updates.md", "serving.md", "swap.md"}
 
 MODEL = """
 import torch
@@ -109,7 +109,11 @@ def server(clone, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.soak] * (page in SLOW)) for page in PAGES if steps_to_run(page)],
+    [
+        pytest.param(page, marks=[pytest.mark.soak] * (page not in QUICK))
+        for page in PAGES
+        if steps_to_run(page)
+    ],
 )
 def test_a_page_runs_as_written(page, clone, tmp_path, monkeypatch, request):
     for name in [name for name in os.environ if name.startswith("TIERSERVE_")]:

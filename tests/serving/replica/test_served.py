@@ -13,7 +13,7 @@ from tests.support.shop import INPUTS, tierserve
 from tierserve.serving import Predictor
 from tierserve.tables.errors import UnavailableError
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.soak]
 
 
 def test_replicas_agree_after_one_and_then_the_broker_are_killed(broker, folder, tmp_path, capsys):
