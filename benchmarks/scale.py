@@ -19,6 +19,7 @@ from tierserve.serving.settings import Settings
 from tierserve.tables.sizes import format_size
 
 DIM = 256  # in fp32, so a million rows are a gigabyte
+MIXED = "cpu=40%,ssd"
 
 
 class Served(NamedTuple):
@@ -53,19 +54,21 @@ def main() -> None:
             weight = workload.one_table(
                 gigabytes << 20, DIM, folder, dtype="fp32", placement="ssd", cache="256MB"
             )
-            for placement, workers in [("ssd", 1), ("cpu=40%,ssd", 2), ("cpu=40%,ssd", 1)]:
+            for placement, workers in [("ssd", 1), (MIXED, 2), (MIXED, 1)]:  # start-up is timed on the last
                 reshard(Settings(str(folder)), Wishes(placement=placement))
                 served = serve(folder, weight, workers)
-                private[gigabytes] = served.private
+                private[gigabytes, placement, workers] = served.private
                 print(
                     f"  {gigabytes:>2} GB, {placement:<12} {workers} workers: a worker "
                     f"has {format_size(served.private)} private, {format_size(served.resident)} resident; "
                     f"all together {format_size(served.together)}"
                 )
         small, large = np.median([list(map(start_s, folders.values())) for _ in range(5)], axis=0)
-    report("Start-up, table ten times larger", f"{large:.1f} s", f"{small:.1f} s", large / small, 1.2, True)
-    sizes = format_size(private[10]), format_size(private[1])
-    report("Private memory, table ten times larger", *sizes, private[10] / private[1], 1.2, True)
+    times = f"{large:.1f} s", f"{small:.1f} s"
+    report("Start-up, table ten times larger", *times, large / small, 1.2, at_most=True)
+    small, large = (private[gigabytes, MIXED, 1] for gigabytes in folders)
+    sizes = format_size(large), format_size(small)
+    report("Private memory, table ten times larger", *sizes, large / small, 1.2, at_most=True)
 
 
 if __name__ == "__main__":
