@@ -128,7 +128,7 @@ class Editor:
     def _current(self) -> tuple[Manifest, Writer]:
         stamp = manifest_stamp(self._settings.folder_path)
         if self._opened and stamp == self._stamp:
-            self._opened[1].view.refresh()
+            self._opened[1].view.refresh(wait=False)
             return self._opened
         manifest = read_manifest(self._settings.folder_path)
         if not self._settings.updates:

@@ -68,7 +68,7 @@ class Tiers:
     def refresh(self) -> None:
         """Catch up with the writer. Called between batches only, so that each sees one version."""
         missed, self._stale = self._stale, True  # if this fails midway, the GPUs can't know what they lack
-        changed = self.view.refresh()
+        changed = self.view.refresh(wait=False)
         self.remote.follow()
         if missed or changed != []:
             for gpu in self.gpus.values():

@@ -34,12 +34,9 @@ def new_index(entries: int) -> Ints:
     return index
 
 
-def emptied(index: Ints) -> Ints:
-    """A well-filled index is cleared in place: it would only grow again, with a pause at each doubling."""
-    if 8 * index[0] < index[1]:
-        return new_index(0)
-    index[0] = index[2:] = 0
-    return index
+def empty_like(index: Ints) -> Ints:
+    """As large as a well-filled index: a small one would only grow again, with a pause at each doubling."""
+    return new_index(0 if 8 * index[0] < index[1] else int(index[1]) // 2)
 
 
 @kernel

@@ -1,5 +1,7 @@
 """One reader's picture of an export's rows: a snapshot, and the log after it. It takes no lock."""
 
+import contextlib
+import copy
 import logging
 import threading
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ from tierserve.tables.errors import FolderError
 from tierserve.tables.fallback import HASHZCH, MCH
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels import records
-from tierserve.tables.kernels.index import emptied, index_words, new_index, put_all
+from tierserve.tables.kernels.index import empty_like, index_words, new_index, put_all
 from tierserve.tables.kernels.locate import row_offsets
 from tierserve.tables.kernels.records import Layout
 from tierserve.tables.spec import Table, parts_of
@@ -26,6 +28,10 @@ _RULES = {"exact": 0, "mch": MCH, "hashzch": HASHZCH}
 class View:
     """Empty until `open` or `open_at`."""
 
+    snapshot: Snapshot
+    log: LogReader
+    records: int  # requests since the snapshot
+
     def __init__(self, tables: tuple[Table, ...], exported: Blobs, updates: Updates) -> None:
         self.tables, self.updates = tables, updates
         self.numbers = {table.name: number for number, table in enumerate(tables)}
@@ -36,6 +42,7 @@ class View:
         self.head = Head()
         self._heads = HeadReader(updates.state)
         self._mapped: list[object] = []  # all that the layout points into
+        self._successor: _Successor | None = None
 
     def table(self, name: str) -> Table:
         return self.tables[self.numbers[name]]
@@ -76,25 +83,48 @@ class View:
                 raise self.log.damage()
         return self
 
-    def refresh(self) -> list[Ints] | None:
-        """Catch up with the writer. Returns the keys of the rows that changed, or None for any."""
+    def refresh(self, wait: bool = True) -> list[Ints] | None:
+        """Catch up with the writer. Returns the keys of the rows that changed, or None for any.
+
+        Compaction changes no row. So without `wait`, its snapshot loads in the background, for a later call.
+        """
         head = self._heads.read()
-        if head is self.head:
+        if head is self.head and not self._successor:
             return []
         changed: list[Ints] | None = [record.keys.copy() for record in self._follow(head.version)]
-        mine = head.export == self.updates.export
-        if not mine or head.snapshot != self.snapshot.version or self.log.version < head.logged:
-            reached = self.log.version
-            if self.updates.snapshots()[-1] != self.snapshot:
+        reached, mine = self.log.version, head.export == self.updates.export
+
+        def must_wait() -> bool:
+            return wait or not mine or self.log.version < head.logged
+
+        if self._successor and (must_wait() or not self._successor.is_alive()):
+            self._give_way(self._successor, head.version)
+        may_be_old = not mine or head.snapshot != self.snapshot.version or self.log.version < head.logged
+        if may_be_old and not self._successor and self.updates.snapshots()[-1] != self.snapshot:
+            if must_wait():
                 self._load_latest(head.version)
-            if self.log.version != reached:
-                changed = None
+            else:
+                self._successor = _Successor(self, head.version)
+        if self.log.version != reached:
+            changed = None
         if mine and self.log.version < head.logged:
             raise self.log.damage()
         self.head = head
         # Another export's writes are not in these rows, so its versions are not claimed.
         self.version = max(self.version, self.log.version, head.version if mine else 0)
         return changed
+
+    def _give_way(self, successor: "_Successor", limit: int) -> None:
+        successor.join()
+        if new := successor.loaded:
+            self.files, self.layout, self.log = new.files, new.layout, new.log
+            self.snapshot, self.time, self.records = new.snapshot, new.time, new.records
+            self._hold(new._mapped)
+            for _ in self._follow(limit):
+                pass
+        else:
+            self._load_latest(limit)
+        self._successor = None
 
     def _load_latest(self, limit: int, first: bool = False) -> None:
         while True:
@@ -120,10 +150,13 @@ class View:
             words = mapping.bytes()[: snapshot.delta.size // 8 * 8].view(np.int64)
             delta = words[: index_words(int(words[1]))]
         files = self.files.use(snapshot.rewritten)
-        self.layout = self.layout._replace(files=files, tail=emptied(self.layout.tail), delta=delta)
+        self.layout = self.layout._replace(files=files, tail=empty_like(self.layout.tail), delta=delta)
         self.snapshot, self.time, self.records = snapshot, snapshot.time, 0
         self.log = LogReader(self.updates.folder, snapshot.version)
-        former, self._mapped = self._mapped, [self.files.open, mapping, self.log]
+        self._hold([self.files.open, mapping, self.log])
+
+    def _hold(self, mapped: list[object]) -> None:
+        former, self._mapped = self._mapped, mapped
         if former:  # the last to unmap a removed file waits while the kernel frees it
             threading.Thread(target=former.clear, name="tierserve-unmap", daemon=True).start()
 
@@ -139,6 +172,22 @@ class View:
     def _index(self, keys: Ints, rows_address: int) -> None:
         addresses = rows_address + row_offsets(self.layout.parts, keys)
         self.layout = self.layout._replace(tail=put_all(self.layout.tail, keys, addresses))
+
+
+class _Successor(threading.Thread):
+    """Loads the latest snapshot into a copy of a view, which stays in use meanwhile."""
+
+    def __init__(self, view: View, limit: int) -> None:
+        super().__init__(name="tierserve-load", daemon=True)
+        self.loaded: View | None = None
+        self._copy, self._limit = copy.copy(view), limit
+        self._copy.files, self._copy._mapped = copy.copy(view.files), []
+        self.start()
+
+    def run(self) -> None:
+        with contextlib.suppress(Exception):  # the view then tries for itself, and its caller gets the error
+            self._copy._load_latest(self._limit)
+            self.loaded = self._copy
 
 
 def _fixed_layout(tables: tuple[Table, ...]) -> Layout:

@@ -78,7 +78,7 @@ class Writer:
             self._log.append(records, version)
             self._remember(requests)
             self._publish(version=version, logged=version, before=before)
-            self.view.refresh()
+            self.view.refresh(wait=False)
         return results
 
     def restorable(self, to: int) -> list[Snapshot]:
@@ -136,9 +136,11 @@ class Writer:
         return self._compactor is not None and self._compactor.is_alive()
 
     def _make_room(self) -> None:
-        self.view.refresh()
+        self.view.refresh(wait=False)
         if self._policy.pressure(self.view) >= _MAX_PRESSURE:
             self.wait()
+        if self.view.snapshot.version < self._snapshots[-1].version:
+            return  # the tail is shorter than the view knows
         if self._policy.pressure(self.view) >= (_MAX_PRESSURE if self._compaction_error else 1):
             self.compact()
         if self._policy.pressure(self.view) >= _MAX_PRESSURE:

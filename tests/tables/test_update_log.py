@@ -1,6 +1,7 @@
 import errno
 import os
 import struct
+import threading
 
 import numpy as np
 import pytest
@@ -8,11 +9,13 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.server import until
 from tests.support.tables import Store, delete, normal, rows
 from tierserve.tables.errors import ConflictError, FolderError, RequestError, UnavailableError
 from tierserve.tables.store.changes import Write
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.log import segments
+from tierserve.tables.store.view import View
 
 
 @pytest.fixture
@@ -195,6 +198,90 @@ def test_endless_writes_leave_disk_and_index_bounded_and_the_window_whole(store)
     assert first_values(reader, range(1000)) == history[586].tolist()
     assert writer.rollback(600) == 602
     assert first_values(reader, range(1000)) == history[600].tolist()
+
+
+@pytest.fixture
+def may_load(monkeypatch):
+    """Snapshots load in the background only once this is set."""
+    event, load = threading.Event(), View._load
+
+    def held(view, snapshot):
+        assert threading.current_thread().name != "tierserve-load" or event.wait(60)
+        load(view, snapshot)
+
+    monkeypatch.setattr(View, "_load", held)
+    yield event
+    event.set()
+
+
+def without_waiting(view, ids):
+    view.refresh(wait=False)
+    return rows(view, "t", ids)[:, 0].tolist()
+
+
+def test_a_reader_follows_writes_while_a_compactions_snapshot_loads(store, may_load):
+    writer, reader = store.writer(rollback_bytes=0), store.view().open()
+    put(store, writer, [*range(50), 500], 1)
+    assert without_waiting(reader, [0, 1, 500]) == [1, 1, 1]
+    writer.compact()
+    writer._compactor.join()
+    assert without_waiting(reader, [0, 1, 500]) == [1, 1, 1]
+    put(store, writer, [1], 2)
+    assert [keys.tolist() for keys in reader.refresh(wait=False)] == [[1]]
+    assert (without_waiting(reader, [0, 1, 500]), reader.snapshot.version) == ([1, 2, 1], 0)
+
+    may_load.set()
+    until(lambda: reader.refresh(wait=False) != [] or reader.snapshot.version == 1)
+    assert (reader.snapshot.version, reader.version, reader.layout.tail[0]) == (1, 2, 1)
+    assert without_waiting(reader, [0, 1, 500]) == [1, 2, 1]
+
+
+def test_a_writer_doesnt_compact_again_for_a_tail_that_it_has_compacted(store, may_load):
+    writer = store.writer(tail_requests=5)
+    for value in range(1, 10):
+        put(store, writer, [1], value)
+        if writer._compactor:
+            writer._compactor.join()
+    assert writer.view.updates.snapshots()[-1].version == 5
+
+
+def test_a_snapshot_that_cant_be_loaded_in_the_background_is_reported(store):
+    writer, reader = store.writer(), store.view().open()
+    put(store, writer, [1], 1)
+    writer.compact()
+    writer.wait()
+    delta = writer.view.updates.blobs.path(writer.view.snapshot.delta)
+    delta.rename(aside := store.state / "aside")
+    with pytest.raises(FolderError, match=delta.name):
+        until(lambda: reader.refresh(wait=False) is None, 10)
+    with pytest.raises(FolderError, match=delta.name):
+        reader.refresh(wait=False)
+    aside.rename(delta)
+    assert (without_waiting(reader, [1]), reader.snapshot.version) == ([1], 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_readers_that_dont_wait_are_exact_through_compactions_and_rollbacks(store, seed):
+    writer = store.writer(FaultyDisk(), tail_requests=4, rollback_bytes=2000)
+    rng, history = np.random.default_rng(seed), [np.zeros(1000)]
+    # Each has a copy of the rows that it updates as a GPU does: by the keys that it is told of.
+    readers = [(store.view().open(), np.zeros(1000), chance) for chance in (1, 0.3, 0.05)]
+    for version in range(1, 301):
+        if version > 3 and rng.random() < 0.05:
+            assert writer.rollback(version - 3) == version
+            history.append(history[version - 3])
+        else:
+            ids = rng.integers(1000, size=20)
+            put(store, writer, ids, version)
+            history.append(np.where(np.isin(np.arange(1000), ids), version, history[-1]))
+        for view, copied, chance in readers:
+            if rng.random() < chance:
+                changed = view.refresh(wait=False)
+                for keys in [np.arange(1000)] if changed is None else changed:
+                    copied[keys] = rows(view, "t", keys)[:, 0]
+                assert view.version == version
+                assert rows(view, "t", range(1000))[:, 0].tolist() == copied.tolist() == history[-1].tolist()
+    writer.close()
 
 
 def test_only_much_changed_buckets_are_rewritten_and_damage_is_not_copied(store, caplog):
