@@ -71,12 +71,16 @@ class Blobs:
         for _ in self.chunks(blob):
             pass
 
+    def others(self, keep: Iterable[Blob]) -> list[Path]:
+        names = {blob.name for blob in keep}
+        return [
+            path for path in self.folder.iterdir() if path.name not in names and _NAME.fullmatch(path.name)
+        ]
+
     def sweep(self, keep: Iterable[Blob]) -> None:
         """Remove our other files. A process that has one open goes on reading it."""
-        names = {blob.name for blob in keep}
-        for path in self.folder.iterdir():
-            if path.name not in names and _NAME.fullmatch(path.name):
-                self._disk.remove(path)
+        for path in self.others(keep):
+            self._disk.remove(path)
 
 
 class _Versioned(msgspec.Struct):

@@ -10,6 +10,8 @@ _BLOCK_BYTES = 4 << 20
 
 
 class Disk:
+    bytes_written = 0
+
     def open(self, path: Path) -> int:
         """For writing; an empty file is made if there is none."""
         return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -19,6 +21,7 @@ class Disk:
         while rest:
             written = os.pwrite(fd, rest, offset)
             offset, rest = offset + written, rest[written:]
+            self.bytes_written += written
 
     def truncate(self, fd: int, size: int) -> None:
         os.ftruncate(fd, size)

@@ -103,12 +103,10 @@ class Updates:
         self.blobs.sync()
         self.disk.replace_file(self._catalog, msgspec.json.encode(Catalog(FORMAT, snapshots)))
 
-    def sweep(self, snapshots: list[Snapshot]) -> None:
-        """Remove what these published snapshots don't need."""
-        self.blobs.sweep(blob for snapshot in snapshots for blob in snapshot.blobs)
-        for after, path in segments(self.folder).items():
-            if after < snapshots[0].version:
-                self.disk.remove(path)
+    def unneeded(self, snapshots: list[Snapshot]) -> list[Path]:
+        """The files that can go once these snapshots are published."""
+        old_log = [path for after, path in segments(self.folder).items() if after < snapshots[0].version]
+        return [*self.blobs.others(blob for snapshot in snapshots for blob in snapshot.blobs), *old_log]
 
     def log_bytes(self, after: int = 0, until: int = LATEST) -> int:
         size = 0

@@ -15,6 +15,7 @@ from tierserve.tables.store.changes import Router, Write
 from tierserve.tables.store.compaction import Policy, retained, write_rows
 from tierserve.tables.store.log import NO_ID, LogReader, LogWriter, Stamp, encode_record
 from tierserve.tables.store.state import LATEST, Head, Snapshot
+from tierserve.tables.store.trash import Trash
 from tierserve.tables.store.view import View
 
 log = logging.getLogger("tierserve")
@@ -34,7 +35,9 @@ class Writer:
         self.view = view.open()
         self._snapshots = self._updates.snapshots()
         self._updates.publish(self._snapshots)  # likewise
-        self._updates.sweep(self._snapshots)
+        for path in self._updates.unneeded(self._snapshots):
+            self._disk.remove(path)
+        self._trash = Trash(self._disk)
         self._log = LogWriter(self._updates.folder, view.log, self._disk)
         self._requests = self._recall_requests()
         Router(view).warm()
@@ -128,6 +131,7 @@ class Writer:
     def close(self) -> None:
         if self._compactor:
             self._compactor.join()
+        self._trash.close()
         self._log.close()
         os.close(self._head_fd)
 
@@ -180,7 +184,8 @@ class Writer:
     def _sweep(self) -> None:
         with contextlib.suppress(OSError, UnavailableError):  # the next sweep will do
             self._log.check()
-            self._updates.sweep(self._snapshots)
+            for path in self._updates.unneeded(self._snapshots):
+                self._trash.remove(path)
 
     def _publish(self, **fields: int) -> None:
         with self._publishing:
