@@ -43,6 +43,7 @@ class View:
         self._heads = HeadReader(updates.state)
         self._mapped: list[object] = []  # all that the layout points into
         self._successor: _Successor | None = None
+        self._settled: Head | None = None  # the head, while it leaves nothing more to do
 
     def table(self, name: str) -> Table:
         return self.tables[self.numbers[name]]
@@ -60,7 +61,7 @@ class View:
                 head.logged,
             )
         self._index(np.zeros(0, np.int64), 0)  # so that the first write doesn't wait for the compiler
-        self.head = head
+        self.head = self._settled = head
         self.version = max(self.log.version, head.version, self.updates.version_elsewhere())
         return self
 
@@ -89,8 +90,9 @@ class View:
         Compaction changes no row. So without `wait`, its snapshot loads in the background, for a later call.
         """
         head = self._heads.read()
-        if head is self.head and not self._successor:
+        if head is self._settled:
             return []
+        self._settled = None
         changed: list[Ints] | None = [record.keys.copy() for record in self._follow(head.version)]
         reached, mine = self.log.version, head.export == self.updates.export
 
@@ -112,19 +114,21 @@ class View:
         self.head = head
         # Another export's writes are not in these rows, so its versions are not claimed.
         self.version = max(self.version, self.log.version, head.version if mine else 0)
+        self._settled = None if self._successor else head
         return changed
 
     def _give_way(self, successor: "_Successor", limit: int) -> None:
         successor.join()
         if new := successor.loaded:
+            new._read_to(limit)  # first, so that an error leaves this view whole
+            # No call comes between these, so neither can Ctrl-C.
+            former, self._mapped, self._successor = self._mapped, new._mapped, None
             self.files, self.layout, self.log = new.files, new.layout, new.log
             self.snapshot, self.time, self.records = new.snapshot, new.time, new.records
-            self._hold(new._mapped)
-            for _ in self._follow(limit):
-                pass
+            _unmap(former)
         else:
             self._load_latest(limit)
-        self._successor = None
+            self._successor = None
 
     def _load_latest(self, limit: int, first: bool = False) -> None:
         while True:
@@ -133,8 +137,7 @@ class View:
                 if first and snapshot.delta:
                     self.updates.blobs.verify(snapshot.delta)
                 self._load(snapshot)
-                for _ in self._follow(limit):
-                    pass
+                self._read_to(limit)
                 if first:
                     self.log.check_end()
             except (FolderError, FileNotFoundError):
@@ -153,17 +156,17 @@ class View:
         self.layout = self.layout._replace(files=files, tail=empty_like(self.layout.tail), delta=delta)
         self.snapshot, self.time, self.records = snapshot, snapshot.time, 0
         self.log = LogReader(self.updates.folder, snapshot.version)
-        self._hold([self.files.open, mapping, self.log])
-
-    def _hold(self, mapped: list[object]) -> None:
-        former, self._mapped = self._mapped, mapped
-        if former:  # the last to unmap a removed file waits while the kernel frees it
-            threading.Thread(target=former.clear, name="tierserve-unmap", daemon=True).start()
+        former, self._mapped = self._mapped, [self.files.open, mapping, self.log]
+        _unmap(former)
 
     def _follow(self, limit: int) -> Iterator[Record]:
         for record in self.log.read(limit):
             self._add(record)
             yield record
+
+    def _read_to(self, limit: int) -> None:
+        for _ in self._follow(limit):
+            pass
 
     def _add(self, record: Record) -> None:
         self._index(record.keys, record.rows_address)
@@ -188,6 +191,11 @@ class _Successor(threading.Thread):
         with contextlib.suppress(Exception):  # the view then tries for itself, and its caller gets the error
             self._copy._load_latest(self._limit)
             self.loaded = self._copy
+
+
+def _unmap(mapped: list[object]) -> None:
+    if mapped:  # the last to unmap a removed file may wait while the kernel frees it
+        threading.Thread(target=mapped.clear, name="tierserve-unmap", daemon=True).start()
 
 
 def _fixed_layout(tables: tuple[Table, ...]) -> Layout:

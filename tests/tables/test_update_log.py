@@ -1,4 +1,5 @@
 import errno
+import itertools
 import os
 import struct
 import threading
@@ -14,7 +15,7 @@ from tests.support.tables import Store, delete, normal, rows
 from tierserve.tables.errors import ConflictError, FolderError, RequestError, UnavailableError
 from tierserve.tables.store.changes import Write
 from tierserve.tables.store.disk import Disk
-from tierserve.tables.store.log import segments
+from tierserve.tables.store.log import LogReader, segments
 from tierserve.tables.store.view import View
 
 
@@ -230,10 +231,46 @@ def test_a_reader_follows_writes_while_a_compactions_snapshot_loads(store, may_l
     assert [keys.tolist() for keys in reader.refresh(wait=False)] == [[1]]
     assert (without_waiting(reader, [0, 1, 500]), reader.snapshot.version) == ([1, 2, 1], 0)
 
+    files = reader.files.open
     may_load.set()
-    until(lambda: reader.refresh(wait=False) != [] or reader.snapshot.version == 1)
+    reader._successor.join()
+    assert reader.files.open is files  # a batch may be running
+    assert reader.refresh(wait=False) == []
     assert (reader.snapshot.version, reader.version, reader.layout.tail[0]) == (1, 2, 1)
     assert without_waiting(reader, [0, 1, 500]) == [1, 2, 1]
+
+
+@pytest.mark.parametrize("failing_read", [1, 2])
+def test_an_error_while_a_reader_changes_snapshots_loses_no_write(store, monkeypatch, failing_read):
+    writer, reader = store.writer(), store.view().open()
+    put(store, writer, [1], 1)
+    writer.compact()
+    writer.wait()
+    reader.refresh(wait=False)
+    reader._successor.join()
+    put(store, writer, range(2, 100), 2)
+    reads, read = itertools.count(1), LogReader.read
+
+    def failing(log, limit):
+        if next(reads) == failing_read:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return read(log, limit)
+
+    monkeypatch.setattr(LogReader, "read", failing)
+    with pytest.raises(OSError, match="open files"):
+        reader.refresh(wait=False)
+    for _ in range(2):
+        assert without_waiting(reader, range(101)) == [0, 1, *[2] * 98, 0]
+    assert (reader.version, reader.snapshot.version) == (2, 1)
+
+
+def test_a_reader_sees_its_exports_last_rollback_after_another_export_took_over(store, may_load):
+    writer, reader = store.writer(), store.view().open()
+    put(store, writer, [1], 1)
+    writer.rollback(0)
+    writer.close()
+    store.writer(export="b" * 16).close()
+    assert without_waiting(reader, [1]) == [0]
 
 
 def test_a_writer_doesnt_compact_again_for_a_tail_that_it_has_compacted(store, may_load):
