@@ -1,4 +1,4 @@
-"""Every change to the disk passes through here, so that tests can cut the power at any step."""
+"""Every change to a named file passes through here, so that tests can cut the power at any step."""
 
 import os
 from collections.abc import Iterable, Iterator

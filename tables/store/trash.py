@@ -11,7 +11,6 @@ import os
 import signal
 import threading
 import time
-from collections import deque
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,9 +21,8 @@ from tierserve.tables.store.files import PAGE_BYTES, Mapping
 MAX_BYTES = 1 << 30  # with more than this waiting, or less than this free, a file is freed at once
 STEP_BYTES = 4 << 20
 IDLE_STEP_S = 0.25  # between steps, if nothing is being written
-PATIENCE_S = 2.0  # for a file's readers to move on. After that, the last of them frees it.
 _SMALL_BYTES = 1 << 20
-_POLL_S = 0.01
+_WRITES_POLL_S, _READERS_POLL_S = 0.01, 0.1
 
 
 class Trash:
@@ -32,7 +30,7 @@ class Trash:
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._files: deque[tuple[BinaryIO, float]] = deque()  # nameless, with when to stop waiting for each
+        self._files: list[BinaryIO] = []  # they have no names
         self._changing = threading.Lock()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -59,46 +57,50 @@ class Trash:
         if status.st_nlink or status.st_size < _SMALL_BYTES:  # a backup may have linked to it
             return False
         with self._changing:
-            if status.st_size + sum(_size(held) for held, _ in self._files) > MAX_BYTES:
+            if status.st_size + sum(map(_size, self._files)) > MAX_BYTES:
                 return False
-            self._files.append((file, time.monotonic() + PATIENCE_S))
-            if len(self._files) == 1:
-                self._thread = threading.Thread(target=self._empty, name="tierserve-trash", daemon=True)
-                self._thread.start()
+            if not self._files:
+                thread = threading.Thread(target=self._empty, name="tierserve-trash", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._files.append(file)
         return True
 
     def _empty(self) -> None:
-        while True:
-            file, deadline = self._files[0]
-            with contextlib.suppress(OSError, FolderError):  # no leases here: closing frees it whole
-                self._shrink(file, deadline)
+        with self._changing:
+            files = self._files[:]
+        while files:
+            done = next(filter(self._shrink, files), None)
+            if not done:
+                self._closed.wait(_READERS_POLL_S)
             with self._changing:
-                self._files.popleft()
-                last = not self._files
-            file.close()
-            if last:
-                return
+                files = [file for file in self._files if file is not done]
+                self._files = files[:]
+            if done:
+                done.close()
 
-    def _shrink(self, file: BinaryIO, deadline: float) -> None:
-        """Never under a reader, which would die of SIGBUS."""
-        while _has_readers(file):
-            if self._closed.wait(_POLL_S) or time.monotonic() > deadline:
-                return
-        if not _mappings_count_as_readers(file):
-            return
-        while _has_room(file) and self._await_step() and _size(file) > STEP_BYTES and not _has_readers(file):
-            file.truncate(_size(file) - STEP_BYTES)
+    def _shrink(self, file: BinaryIO) -> bool:
+        """Whether the file can be closed now. It never shrinks under a reader, which would die of SIGBUS."""
+        with contextlib.suppress(OSError, FolderError):  # no leases here: closing frees it whole
+            while not self._closed.is_set() and _has_room(file):
+                if _has_readers(file):
+                    return False
+                size = _size(file)
+                self._await_writes(min(size, STEP_BYTES))
+                if size <= STEP_BYTES or not _is_safe_to_cut(file):
+                    break
+                file.truncate(size - STEP_BYTES)
+        return True
 
-    def _await_step(self) -> bool:
-        """Until a step's worth has been written, or it is time anyway. False once closed."""
-        deadline = time.monotonic() + IDLE_STEP_S
-        while not self._closed.wait(_POLL_S):
-            written = self._disk.bytes_written
-            if written >= self._matched + STEP_BYTES or time.monotonic() > deadline:
-                # Little is carried over, or all that was written while the trash was empty would count.
-                self._matched = max(min(self._matched + STEP_BYTES, written), written - 4 * STEP_BYTES)
-                return True
-        return False
+    def _await_writes(self, size: int) -> None:
+        """Until this much more has been written, or it is time anyway."""
+        deadline = time.monotonic() + IDLE_STEP_S * size / STEP_BYTES
+        while self._disk.bytes_written < self._matched + size and time.monotonic() < deadline:
+            if self._closed.wait(_WRITES_POLL_S):
+                return
+        # Little is carried over, or all that was written while the trash was empty would count.
+        written = self._disk.bytes_written
+        self._matched = max(min(self._matched + size, written), written - 2 * STEP_BYTES)
 
 
 def _size(file: BinaryIO) -> int:
@@ -121,7 +123,9 @@ def _has_readers(file: BinaryIO) -> bool:
     return False
 
 
-def _mappings_count_as_readers(file: BinaryIO) -> bool:
-    """They don't on overlayfs, where a mapping holds the file of the layer below."""
-    _held = Mapping(Path(f"/proc/self/fd/{file.fileno()}"), PAGE_BYTES)
-    return _has_readers(file)
+def _is_safe_to_cut(file: BinaryIO) -> bool:
+    """It has no reader, and a mapping would count as one: on overlayfs, a lease doesn't see mappings."""
+    mapping = Mapping(Path(f"/proc/self/fd/{file.fileno()}"), PAGE_BYTES)
+    counts = _has_readers(file)
+    del mapping
+    return counts and not _has_readers(file)

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -43,8 +42,8 @@ class Watched:
         os.close(self._fd)
 
 
-def new_file(path):
-    path.write_bytes(b"x" * SIZE)
+def new_file(path, size=SIZE):
+    path.write_bytes(b"x" * size)
     return Watched(path)
 
 
@@ -56,7 +55,6 @@ def disk():
 @pytest.fixture
 def trash(disk, monkeypatch):
     monkeypatch.setattr(module, "IDLE_STEP_S", 0)
-    monkeypatch.setattr(module, "PATIENCE_S", 0.3)
     with contextlib.closing(Trash(disk)) as trash:
         yield trash
 
@@ -90,20 +88,19 @@ def test_files_go_without_writes_too(tmp_path, trash, shrinks_files):
         assert [file.size() for file in files] == [100, 100]
 
 
-def test_a_file_shrinks_once_its_reader_has_moved_on(tmp_path, trash, shrinks_files, monkeypatch):
-    monkeypatch.setattr(module, "PATIENCE_S", 600)
-    file = new_file(tmp_path / "old")
-    mapping = Mapping(file.path, SIZE)
-    trash.remove(file.path)
-    time.sleep(0.1)  # time for a wrong step
-    assert file.size() == SIZE
-    assert mapping.bytes()[-1] == ord("x")
-    del mapping
-    until(lambda: file.size() == 100, 10)
+def test_small_files_take_only_their_share_of_what_is_written(
+    tmp_path, disk, trash, shrinks_files, monkeypatch
+):
+    monkeypatch.setattr(module, "IDLE_STEP_S", 600)
+    files = [new_file(tmp_path / name, STEP_BYTES // 4) for name in "abcde"]
+    for file in files:
+        trash.remove(file.path)
+    disk.write_file(tmp_path / "new", [bytes(STEP_BYTES)])
+    until(lambda: [file.is_held() for file in files] == [False] * 4 + [True], 10)
 
 
-def test_a_file_that_is_mapped_open_elsewhere_or_linked_stays_whole(tmp_path, trash):
-    files = mapped, opened, linked = [new_file(tmp_path / name) for name in "abc"]
+def test_a_file_stays_whole_while_it_is_mapped_open_elsewhere_or_linked(tmp_path, trash, shrinks_files):
+    files = mapped, opened, linked, unused = [new_file(tmp_path / name) for name in "abcd"]
     mapping = Mapping(mapped.path, SIZE)
     (tmp_path / "backup").hardlink_to(linked.path)
     with opened.path.open("rb") as source:
@@ -111,12 +108,14 @@ def test_a_file_that_is_mapped_open_elsewhere_or_linked_stays_whole(tmp_path, tr
     try:
         for file in files:
             trash.remove(file.path)
-        until(lambda: not any(file.is_held() for file in files), 10)
+        until(lambda: not unused.is_held(), 10)  # the others have had their turn
+        assert [file.size() for file in files] == [SIZE, SIZE, SIZE, 100]
+        assert mapping.bytes()[-1] == ord("x")
     finally:
         reader.kill()
         reader.wait()
-    assert [file.size() for file in files] == [SIZE] * 3
-    assert mapping.bytes()[-1] == ord("x")
+    del mapping
+    until(lambda: [file.size() for file in files] == [100, 100, SIZE, 100], 10)
     assert [path.name for path in tmp_path.iterdir()] == ["backup"]
 
 
@@ -176,7 +175,7 @@ def test_compaction_shrinks_its_former_files_but_not_under_a_slow_worker(
         former.append(Watched(writer.view.files.open[0].path))
         if value == 1:
             slow = store.view().open()
-    until(lambda: not any(file.is_held() for file in former), 30)
-    assert former[1].size() <= STEP_BYTES < former[0].size() == former[2].size()
+    until(lambda: former[1].size() <= STEP_BYTES, 30)
+    assert former[0].size() == former[2].size() == 1024 * len(ids)
     assert (rows(slow, "t", ids) == 1).all() and (rows(writer.view, "t", ids) == 3).all()
     writer.close()
