@@ -54,21 +54,18 @@ def apply_updates(index: Ints, base: int, first_key: int, rows: Ints, addresses:
 
 
 @kernel
-def gather(addresses: Ints, row_bytes: int) -> Bytes:
-    rows = np.empty((len(addresses), row_bytes), np.uint8)
-    for i in range(len(addresses)):
-        copy_bytes(address_of(rows) + i * row_bytes, addresses[i], row_bytes)
-    return rows
-
-
-@kernel
 def read_rows(layout: Layout, part_number: int, rows: Ints) -> Bytes:
     """Stored rows as they are now, through the mappings, whatever their tier."""
     part = layout.parts[part_number]
-    addresses = np.empty(len(rows), np.int64)
+    size, addresses = part["row_bytes"], np.empty(len(rows), np.int64)
     for i in range(len(rows)):
-        addresses[i] = address_of_row(layout.files, layout.tail, layout.delta, part, rows[i])
-    return gather(addresses, part["row_bytes"])
+        addresses[i] = layout.files[file_of(part, rows[i])]["origin"] + rows[i] * size
+    apply_updates(layout.delta, address_of(layout.delta), part["first_key"], rows, addresses)
+    apply_updates(layout.tail, 0, part["first_key"], rows, addresses)
+    stored = np.empty((len(rows), size), np.uint8)
+    for i in range(len(rows)):
+        copy_bytes(address_of(stored) + i * size, addresses[i], size)
+    return stored
 
 
 @kernel

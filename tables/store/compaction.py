@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierserve.tables.formats import Ints
+from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.index import entries, new_index, put_all
-from tierserve.tables.kernels.locate import gather, row_offsets
+from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.disk import Buffer
 from tierserve.tables.store.state import Snapshot, Updates
@@ -39,42 +39,58 @@ class Policy(NamedTuple):
 
 def write_rows(view: View, policy: Policy) -> tuple[dict[int, Blob], Blob | None]:
     """Store the view's updated rows. Returns a snapshot's rewritten files and its delta."""
-    keys, addresses = _updated_rows(view)
-    files = view.files
-    first_keys = (
-        view.layout.parts["first_key"].repeat(view.layout.parts["files"]) + view.layout.files["first_row"]
-    )
-    bounds = np.append(np.searchsorted(keys, first_keys), len(keys))
-    row_bytes = view.layout.parts["row_bytes"].repeat(view.layout.parts["files"])
-    counts = np.diff(bounds)
-    rewrite = _worth_rewriting(counts, row_bytes, np.array([file.size for file in files.open]), policy)
-
-    rewritten = dict(view.snapshot.rewritten)
-    for number in np.flatnonzero(rewrite).tolist():
-        # Read with its checksum, so that damage is never copied into a file with a fresh one.
-        blobs, blob = files.source(number, rewritten)
-        rows = np.frombuffer(bytearray().join(blobs.chunks(blob)), np.uint8).reshape(-1, row_bytes[number])
-        mine = slice(bounds[number], bounds[number + 1])
-        rows[keys[mine] - first_keys[number]] = gather(addresses[mine], row_bytes[number])
-        rewritten[number] = files.compacted.put([rows], "rows")
-
-    def delta() -> Iterator[Buffer]:
-        left = keys[~rewrite.repeat(counts)]
-        index = new_index(len(left))
-        yield put_all(index, left, index.nbytes + row_offsets(view.layout.parts, left))
-        for number in np.flatnonzero(~rewrite & (counts > 0)):
-            yield gather(addresses[bounds[number] : bounds[number + 1]], row_bytes[number])
-
-    return rewritten, files.compacted.put(delta(), "delta") if counts[~rewrite].any() else None
-
-
-def _updated_rows(view: View) -> tuple[Ints, Ints]:
-    """The key and address of each row that overrides its file, by key."""
     if view.snapshot.delta:
         view.files.compacted.verify(view.snapshot.delta)
-    (new_keys, new_addresses), (old_keys, old_offsets) = entries(view.layout.tail), entries(view.layout.delta)
-    keys, first = np.unique(np.concatenate([new_keys, old_keys]), return_index=True)
-    return keys, np.concatenate([new_addresses, old_offsets + view.layout.delta.ctypes.data])[first]
+    files, layout = view.files, view.layout
+    part_of = np.arange(len(layout.parts)).repeat(layout.parts["files"])
+    part_keys, row_bytes = layout.parts["first_key"][part_of], layout.parts["row_bytes"][part_of]
+    first_keys = part_keys + layout.files["first_row"]
+    keys = _updated_keys(view)
+    bounds = np.append(np.searchsorted(keys, first_keys), len(keys))
+    counts = np.diff(bounds)
+    rewrite = _worth_rewriting(counts, row_bytes, np.array([file.size for file in files.open]), policy)
+    left = np.flatnonzero(~rewrite & (counts > 0)).tolist()
+
+    # A file at a time, so that little memory is needed beside the delta's index.
+    def keys_in(number: int) -> Ints:
+        return keys[bounds[number] : bounds[number + 1]]
+
+    def updated_rows(number: int) -> Bytes:
+        return read_rows(layout, part_of[number], keys_in(number) - part_keys[number])
+
+    def whole_file(number: int) -> Bytes:
+        # Read with its checksum, so that damage is never copied into a file with a fresh one.
+        blobs, blob = files.source(number, view.snapshot.rewritten)
+        data = bytearray()
+        for chunk in blobs.chunks(blob):
+            data += chunk
+        rows = np.frombuffer(data, np.uint8).reshape(-1, row_bytes[number])
+        rows[keys_in(number) - first_keys[number]] = updated_rows(number)
+        return rows
+
+    def delta() -> Iterator[Buffer]:
+        index = new_index(int(counts[left].sum()))
+        offset = index.nbytes
+        for number in left:
+            index = put_all(index, keys_in(number), offset + row_bytes[number] * np.arange(counts[number]))
+            offset += row_bytes[number] * counts[number]
+        yield index
+        yield from map(updated_rows, left)
+
+    rewritten = view.snapshot.rewritten | {
+        number: files.compacted.put([whole_file(number)], "rows")
+        for number in np.flatnonzero(rewrite).tolist()
+    }
+    return rewritten, files.compacted.put(delta(), "delta") if left else None
+
+
+def _updated_keys(view: View) -> Ints:
+    """Those of the rows that override their files, in order."""
+    keys = np.concatenate([entries(view.layout.tail)[0], entries(view.layout.delta)[0]])
+    keys.sort()
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    return keys[is_first]
 
 
 def _worth_rewriting(
