@@ -132,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=200_000, help="in each table")
     parser.add_argument("--blocks", type=int, default=100, help=f"of {BLOCK_STEPS} steps, for the overhead")
-    parser.add_argument("--steps", type=int, default=1000, help="for the delay")
+    parser.add_argument("--steps", type=int, default=3000, help="for the delay")
     parser.add_argument("--folder", type=Path, default=Path(), help="on a disk, not in tmpfs")
     options = parser.parse_args()
     if WARM_STEPS + options.steps > options.rows // 2:
