@@ -31,7 +31,27 @@ def address_of_row(files: Records, tail: Ints, delta: Ints, part: Record, row: i
 
 
 @borrowing
-def apply_updates(index: Ints, base: int, first_key: int, rows: Ints, addresses: Ints) -> None:
+def in_files(files: Records, part: Record, rows: Ints, zeros: int, found: Ints) -> None:
+    origin, row_bytes = files[part["first_file"]]["origin"], part["row_bytes"]
+    if part["files"] == 1:  # vectorized
+        for i in range(len(rows)):
+            found[i] = origin + rows[i] * row_bytes if rows[i] >= 0 else zeros
+    else:
+        for i in range(len(rows)):
+            found[i] = (
+                files[file_of(part, rows[i])]["origin"] + rows[i] * row_bytes if rows[i] >= 0 else zeros
+            )
+
+
+@borrowing
+def apply_updates(tail: Ints, delta: Ints, part: Record, rows: Ints, addresses: Ints) -> None:
+    """Point each row that has a live update at the latest one."""
+    _apply_index(delta, address_of(delta), part["first_key"], rows, addresses)
+    _apply_index(tail, 0, part["first_key"], rows, addresses)
+
+
+@borrowing
+def _apply_index(index: Ints, base: int, first_key: int, rows: Ints, addresses: Ints) -> None:
     """Point each row that `index` holds at its update.
 
     Rows go in blocks: the filter picks the likely ones, without a branch, and their probes are prefetched.
@@ -58,10 +78,8 @@ def read_rows(layout: Layout, part_number: int, rows: Ints) -> Bytes:
     """Stored rows as they are now, through the mappings, whatever their tier."""
     part = layout.parts[part_number]
     size, addresses = part["row_bytes"], np.empty(len(rows), np.int64)
-    for i in range(len(rows)):
-        addresses[i] = layout.files[file_of(part, rows[i])]["origin"] + rows[i] * size
-    apply_updates(layout.delta, address_of(layout.delta), part["first_key"], rows, addresses)
-    apply_updates(layout.tail, 0, part["first_key"], rows, addresses)
+    in_files(layout.files, part, rows, 0, addresses)
+    apply_updates(layout.tail, layout.delta, part, rows, addresses)
     stored = np.empty((len(rows), size), np.uint8)
     for i in range(len(rows)):
         copy_bytes(address_of(stored) + i * size, addresses[i], size)

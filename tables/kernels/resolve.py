@@ -5,8 +5,8 @@ import numpy as np
 from tierserve.tables.fallback import fallback_slot
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.idmap import find_slots
-from tierserve.tables.kernels.locate import apply_updates, file_of
-from tierserve.tables.kernels.native import address_of, borrowing, kernel
+from tierserve.tables.kernels.locate import apply_updates, in_files
+from tierserve.tables.kernels.native import borrowing, kernel
 from tierserve.tables.kernels.records import (
     DROPPED,
     ELSEWHERE,
@@ -121,19 +121,6 @@ def resolve_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int) -> 
 
 
 @borrowing
-def _in_files(files: Records, part: Record, rows: Ints, zeros: int, found: Ints) -> None:
-    origin, row_bytes = files[part["first_file"]]["origin"], part["row_bytes"]
-    if part["files"] == 1:  # vectorized
-        for i in range(len(rows)):
-            found[i] = origin + rows[i] * row_bytes if rows[i] >= 0 else zeros
-    else:
-        for i in range(len(rows)):
-            found[i] = (
-                files[file_of(part, rows[i])]["origin"] + rows[i] * row_bytes if rows[i] >= 0 else zeros
-            )
-
-
-@borrowing
 def _fill_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int, addresses: Ints) -> None:
     shards = layout.shards
     for job in jobs:
@@ -141,12 +128,11 @@ def _fill_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int, addre
         mine = rows[job["start"] : job["start"] + job["ids"]]
         found = addresses[job["start"] : job["start"] + job["ids"]]
         first = table["first_shard"]
-        _in_files(layout.files, part, mine, zeros, found)
+        in_files(layout.files, part, mine, zeros, found)
         for i in range(len(mine) if job["direct"] else 0):
             if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == SSD:
                 found[i] = ON_SSD
-        apply_updates(layout.delta, address_of(layout.delta), part["first_key"], mine, found)
-        apply_updates(layout.tail, 0, part["first_key"], mine, found)
+        apply_updates(layout.tail, layout.delta, part, mine, found)
         for i in range(len(mine) if table["elsewhere"] else 0):
             if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == ELSEWHERE:
                 found[i] = zeros

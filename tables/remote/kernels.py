@@ -4,7 +4,7 @@ import numpy as np
 
 from tierserve.tables.formats import Bytes, Floats, Ints
 from tierserve.tables.kernels.locate import apply_updates, file_of
-from tierserve.tables.kernels.native import address_of, kernel
+from tierserve.tables.kernels.native import kernel
 from tierserve.tables.kernels.records import DROPPED, MEAN, SEQUENCE, SUM, Layout, Records
 from tierserve.tables.kernels.resolve import shard_of
 from tierserve.tables.kernels.simd import AHEAD
@@ -26,8 +26,7 @@ def route(
         first, part = layout.tables[job["table"]]["first_shard"], layout.parts[job["table"]]
         start, end = job["start"], job["start"] + job["ids"]
         mine, found = rows[start:end], addresses[start:end]
-        apply_updates(layout.delta, address_of(layout.delta), part["first_key"], mine, found)
-        apply_updates(layout.tail, np.int64(0), part["first_key"], mine, found)  # type: ignore[arg-type]
+        apply_updates(layout.tail, layout.delta, part, mine, found)
         for i in range(start, end):
             host = hosts[shard_of(layout.shards, first, rows[i])] if rows[i] >= 0 else NO_HOST
             if host == NO_HOST:

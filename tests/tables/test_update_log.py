@@ -30,8 +30,8 @@ def put(store, writer, ids, value, id=None):
     return writer.commit([Write([store.upsert("t", ids, value)], id)])[0]
 
 
-def first_values(view, ids):
-    view.refresh()
+def first_values(view, ids, wait=True):
+    view.refresh(wait)
     return rows(view, "t", ids)[:, 0].tolist()
 
 
@@ -216,8 +216,7 @@ def may_load(monkeypatch):
 
 
 def without_waiting(view, ids):
-    view.refresh(wait=False)
-    return rows(view, "t", ids)[:, 0].tolist()
+    return first_values(view, ids, wait=False)
 
 
 def test_a_reader_follows_writes_while_a_compactions_snapshot_loads(store, may_load):
