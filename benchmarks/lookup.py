@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import workload
 from benchmarks.measure import in_turns, report_times
-from tierserve.serving.folder import read_manifest
+from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.inputs.features import checked_bags
 from tierserve.serving.runtime.tiers import Tiers
 from tierserve.serving.settings import Settings

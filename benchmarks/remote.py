@@ -38,7 +38,7 @@ def main() -> None:
 
 def compare(rows: int, seconds: float) -> None:
     from benchmarks import workload
-    from tierserve.export.placer import Wishes
+    from tierserve.export.placement.place import Wishes
     from tierserve.export.reshard import reshard
     from tierserve.serving import Predictor
     from tierserve.serving.settings import Settings

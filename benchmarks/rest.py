@@ -24,10 +24,10 @@ import psutil
 from benchmarks import workload
 from benchmarks.measure import report, report_rates
 from tierserve.serving import Client
-from tierserve.serving.launcher import Server
-from tierserve.serving.launcher.address import LOOPBACK, free_address
-from tierserve.serving.launcher.config import command, working_files
-from tierserve.serving.launcher.java import find_java
+from tierserve.serving.servers.torchserve.address import LOOPBACK, free_address
+from tierserve.serving.servers.torchserve.config import command, working_files
+from tierserve.serving.servers.torchserve.java import find_java
+from tierserve.serving.servers.torchserve.server import Server
 from tierserve.serving.settings import Settings
 from tierserve.serving.wire.frames import LENGTH_HEADER
 from tierserve.serving.wire.packing import pack_predict

@@ -11,12 +11,12 @@ import torch
 from benchmarks import workload
 from benchmarks.measure import report
 from benchmarks.writes import private_bytes
-from tierserve.export.placer import Wishes
+from tierserve.common.sizes import format_size
+from tierserve.export.placement.place import Wishes
 from tierserve.export.reshard import reshard
 from tierserve.serving import Client
-from tierserve.serving.launcher import Server
+from tierserve.serving.servers.torchserve.server import Server
 from tierserve.serving.settings import Settings
-from tierserve.tables.sizes import format_size
 
 DIM = 256  # in fp32, so a million rows are a gigabyte
 MIXED = "cpu=40%,ssd"

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import workload
 from benchmarks.measure import in_turns, report_rates
 from tierserve.serving import Predictor
-from tierserve.serving.folder import files_of, read_manifest
+from tierserve.serving.folder.generations import files_of, read_manifest
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.kernels.reads import DEPTH
 

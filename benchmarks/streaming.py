@@ -27,7 +27,7 @@ from benchmarks import workload
 from benchmarks.workload import DENSE, NAMES, Batch, Zipf, dlrm
 from tierserve.export import export
 from tierserve.serving import Client
-from tierserve.serving.launcher import Server
+from tierserve.serving.servers.torchserve.server import Server
 from tierserve.streaming import Streamer
 
 BLOCK_STEPS, WARM_STEPS = 5, 20

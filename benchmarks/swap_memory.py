@@ -18,8 +18,8 @@ import psutil
 import torch
 
 from benchmarks import workload
+from tierserve.common.sizes import format_size
 from tierserve.export import swap_tbes
-from tierserve.tables.sizes import format_size
 
 
 def resident() -> str:

@@ -9,8 +9,8 @@ import psutil
 from benchmarks import workload
 from benchmarks.lookup import Ours
 from benchmarks.measure import in_turns, report, report_rates
+from tierserve.common.sizes import format_size
 from tierserve.serving import Predictor
-from tierserve.tables.sizes import format_size
 
 REQUEST_ROWS = 10_000
 

@@ -5,20 +5,20 @@ import sys
 
 import typer
 
-from tierserve.cli.bench import bench
+from tierserve.cli.commands.bench import bench
+from tierserve.cli.commands.deploy import deploy
+from tierserve.cli.commands.digest import digest
+from tierserve.cli.commands.doctor import doctor
+from tierserve.cli.commands.export import export
+from tierserve.cli.commands.inspect import inspect
+from tierserve.cli.commands.predict import predict
+from tierserve.cli.commands.reshard import reshard
+from tierserve.cli.commands.rollback import rollback
+from tierserve.cli.commands.serve import serve
+from tierserve.cli.commands.write import write
 from tierserve.cli.demo.command import demo
-from tierserve.cli.deploy import deploy
-from tierserve.cli.digest import digest
-from tierserve.cli.doctor import doctor
-from tierserve.cli.export import export
-from tierserve.cli.inspect import inspect
-from tierserve.cli.predict import predict
-from tierserve.cli.reshard import reshard
-from tierserve.cli.rollback import rollback
-from tierserve.cli.serve import serve
-from tierserve.cli.text import printable
-from tierserve.cli.write import write
-from tierserve.tables.errors import TierserveError
+from tierserve.cli.output.text import printable
+from tierserve.common.errors import TierserveError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None

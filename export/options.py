@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args
 
-from tierserve.export.build import Recipe
-from tierserve.export.model.sources import TableSource
-from tierserve.serving.manifest import MAIN, Engine
-from tierserve.tables.errors import ExportError, choices, shown
+from tierserve.common.errors import ExportError, choices, shown
+from tierserve.export.capture.sources import TableSource
+from tierserve.export.passes.build import Recipe
+from tierserve.serving.folder.manifest import MAIN, Engine
 from tierserve.tables.formats import FORMATS, RowFormat
 from tierserve.tables.spec import Missing
 

@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from tierserve.common.errors import ExportError
 from tierserve.export import options, progress
-from tierserve.export.build import Recipe
+from tierserve.export.capture.captured import capture
+from tierserve.export.capture.entries import Way
+from tierserve.export.capture.prepare import Prepared, prepare
+from tierserve.export.capture.usage import check_usage, find_usage
 from tierserve.export.checkpoints import Source, open_checkpoint
-from tierserve.export.model.entries import Way
-from tierserve.export.model.prepare import Prepared, prepare
 from tierserve.export.options import Entries, PerTable
-from tierserve.export.passes.capture import capture
-from tierserve.export.placer import Placer, Size, Wishes
+from tierserve.export.passes.build import Recipe
+from tierserve.export.placement.place import Placer, Size, Wishes
 from tierserve.export.report import Report
 from tierserve.export.storing import Traced, keep_tables, write_tables
-from tierserve.export.usage import check_usage, find_usage
-from tierserve.export.verified import Verifier
-from tierserve.serving.folder import Draft
-from tierserve.serving.launcher.archive import torchserve_files
-from tierserve.serving.manifest import MAIN, Manifest
-from tierserve.tables.errors import ExportError
+from tierserve.export.verify.verifier import Verifier
+from tierserve.serving.folder.generations import Draft
+from tierserve.serving.folder.manifest import MAIN, Manifest
+from tierserve.serving.servers.torchserve.archive import torchserve_files
 
 log = logging.getLogger("tierserve")
 

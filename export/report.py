@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tierserve.export.passes.quantize import Error
-from tierserve.export.plan import Plan
-from tierserve.serving.manifest import Manifest
+from tierserve.export.placement.plan_file import Plan
+from tierserve.serving.folder.manifest import Manifest
 
 
 class Report(NamedTuple):

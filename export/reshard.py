@@ -5,18 +5,18 @@ Row files and the export's id stay as they are, so live updates and the version 
 
 from msgspec.structs import replace
 
+from tierserve.common.errors import ExportError
 from tierserve.export import progress
-from tierserve.export.build import Recipe, build_entry
-from tierserve.export.int8 import INT8, in_int8
+from tierserve.export.capture.captured import Captured
+from tierserve.export.engines.int8 import INT8, in_int8
 from tierserve.export.options import checked_recipe
-from tierserve.export.passes.capture import Captured
-from tierserve.export.placer import Placer, Wishes
-from tierserve.export.plan import Plan
-from tierserve.export.replay import Replay
-from tierserve.serving.folder import Draft, read_manifest
-from tierserve.serving.manifest import Entry, GraphStep, Manifest
+from tierserve.export.passes.build import Recipe, build_entry
+from tierserve.export.placement.place import Placer, Wishes
+from tierserve.export.placement.plan_file import Plan
+from tierserve.export.verify.replay import Replay
+from tierserve.serving.folder.generations import Draft, read_manifest
+from tierserve.serving.folder.manifest import Entry, GraphStep, Manifest
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import ExportError
 
 _ENGINE_NOTE = " runs on torch, since "
 

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tierserve.common.errors import ExportError
 from tierserve.export import progress
-from tierserve.export.build import Recipe
-from tierserve.export.model.sources import TableSource
+from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.sources import TableSource
+from tierserve.export.capture.usage import Usage
 from tierserve.export.options import Storage
-from tierserve.export.passes.capture import Captured
+from tierserve.export.passes.build import Recipe
 from tierserve.export.passes.quantize import Error, write_keys, write_rows
-from tierserve.export.placer import Placer
-from tierserve.export.plan import Plan
-from tierserve.export.usage import Usage
-from tierserve.serving.folder import Draft
-from tierserve.serving.manifest import FORMAT, Manifest
+from tierserve.export.placement.place import Placer
+from tierserve.export.placement.plan_file import Plan
+from tierserve.serving.folder.generations import Draft
+from tierserve.serving.folder.manifest import FORMAT, Manifest
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import ExportError
 from tierserve.tables.kernels import idmap
 from tierserve.tables.spec import Keys, Part, Table
 

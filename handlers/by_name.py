@@ -2,7 +2,7 @@
 
 from tierserve.handlers import predict, write
 from tierserve.handlers.worker import Endpoint, Handler, Options
-from tierserve.serving.launcher.archive import WRITE_SUFFIX
+from tierserve.serving.servers.torchserve.archive import WRITE_SUFFIX
 
 
 def open_endpoint(options: Options) -> Endpoint:

@@ -1,7 +1,7 @@
 """The TorchServe handler of the model NAME."""
 
 from tierserve.handlers.worker import Endpoint, Handler, Options
-from tierserve.serving.endpoints import PredictEndpoint
+from tierserve.serving.http.endpoints import PredictEndpoint
 
 
 def open_endpoint(options: Options) -> Endpoint:

@@ -10,7 +10,7 @@ from typing import Any
 from ts.metrics.dimension import Dimension
 from ts.metrics.metric import Metric
 
-from tierserve.serving.launcher.metrics import METRICS
+from tierserve.serving.servers.torchserve.metrics import METRICS
 
 PERIOD_S = 1.0
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from tierserve.common.errors import FolderError, TierserveError
 from tierserve.handlers.reporter import Reporter
 from tierserve.handlers.sockets import take_over_reads
-from tierserve.serving.endpoints import HttpRequest, HttpResponse
-from tierserve.serving.launcher import events
-from tierserve.serving.launcher.archive import CONFIG, WRITE_SUFFIX
+from tierserve.serving.http.endpoints import HttpRequest, HttpResponse
+from tierserve.serving.servers.torchserve import events
+from tierserve.serving.servers.torchserve.archive import CONFIG, WRITE_SUFFIX
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import FolderError, TierserveError
 
 Batch = list[dict[str, Any]]
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tierserve.handlers.worker import Endpoint, Handler, Options
-from tierserve.serving.endpoints import HttpRequest, HttpResponse, WriteEndpoint
-from tierserve.serving.launcher.archive import PACKED
+from tierserve.serving.http.endpoints import HttpRequest, HttpResponse, WriteEndpoint
+from tierserve.serving.servers.torchserve.archive import PACKED
 from tierserve.serving.wire.calls import json_response
 
 _NO_STATE = (

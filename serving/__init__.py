@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tierserve.common.errors import TierserveError
 from tierserve.serving.messages import Prediction
-from tierserve.tables.errors import TierserveError
 
 if TYPE_CHECKING:
     from tierserve.serving.client import Client

@@ -12,12 +12,7 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from tierserve.serving.changes import upserts
-from tierserve.serving.messages import MAX_BODY_BYTES, Prediction
-from tierserve.serving.wire import packing
-from tierserve.serving.wire.connections import ConnectError, Connections, Reply, is_token
-from tierserve.serving.wire.frames import LENGTH_HEADER
-from tierserve.tables.errors import (
+from tierserve.common.errors import (
     AuthError,
     ConflictError,
     LimitError,
@@ -26,6 +21,11 @@ from tierserve.tables.errors import (
     UnavailableError,
     shown,
 )
+from tierserve.serving.inputs.upserts import upserts
+from tierserve.serving.messages import MAX_BODY_BYTES, Prediction
+from tierserve.serving.wire import packing
+from tierserve.serving.wire.connections import ConnectError, Connections, Reply, is_token
+from tierserve.serving.wire.frames import LENGTH_HEADER
 
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 2.0

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tierserve.serving.folder import PREVIOUS, Draft, files_of, read_manifest
-from tierserve.serving.manifest import MAIN, Manifest, Tensor
-from tierserve.serving.replica.status import check_deployable
+from tierserve.common.errors import FolderError, TierserveError
+from tierserve.serving.folder.generations import PREVIOUS, Draft, files_of, read_manifest
+from tierserve.serving.folder.manifest import MAIN, Manifest, Tensor
+from tierserve.serving.folder.replica_status import check_deployable
 from tierserve.serving.runtime.model import Model
 from tierserve.serving.runtime.tiers import Tiers, new_view
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import FolderError, TierserveError
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
 

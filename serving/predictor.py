@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from tierserve.serving.changes import upserts
-from tierserve.serving.editor import new_editor
+from tierserve.common.errors import RequestError, TierserveError
+from tierserve.common.sizes import parse_size
+from tierserve.serving.inputs.upserts import upserts
 from tierserve.serving.messages import Prediction, Query
-from tierserve.serving.runner import Runner
+from tierserve.serving.runtime.runner import Runner
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import RequestError, TierserveError
+from tierserve.serving.writes.choice import new_editor
 from tierserve.tables.formats import Floats
-from tierserve.tables.sizes import parse_size
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from tierserve.common.errors import RequestError
 from tierserve.streaming.discovery import Shard, Table
 from tierserve.streaming.ranks import Ranks
 from tierserve.streaming.row_set import Ids
 from tierserve.streaming.tracker import Changes
-from tierserve.tables.errors import RequestError
 
 Upsert = dict[str, Any]
 

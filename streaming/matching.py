@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from tierserve.common.errors import RequestError, choices
 from tierserve.streaming.discovery import Path, Table
-from tierserve.tables.errors import RequestError, choices
 
 # What DistributedDataParallel, DistributedModelParallel, torch.compile and checkpointing add to a path.
 WRAPPERS = {"module", "_dmp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module"}

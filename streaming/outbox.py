@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from tierserve.common.errors import TierserveError, UnavailableError
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.streaming.collector import Collection, Upsert, row_bytes
 from tierserve.streaming.quantizing import quantized
-from tierserve.tables.errors import TierserveError, UnavailableError
 
 REQUEST_BYTES = MAX_BODY_BYTES // 4
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.05, 2.0

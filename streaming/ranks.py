@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from tierserve.tables.errors import TierserveError
+from tierserve.common.errors import TierserveError
 
 T = TypeVar("T")
 

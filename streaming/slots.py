@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from tierserve.common.errors import RequestError
 from tierserve.streaming.lookups import LookedUp, is_a, to_ids
 from tierserve.streaming.row_set import Ids
-from tierserve.tables.errors import RequestError
 
 NONE: Ids = np.empty(0, dtype=np.int64)
 

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 from torch import nn
 
+from tierserve.common.errors import RequestError, shown
 from tierserve.streaming.collector import Collector
 from tierserve.streaming.discovery import Table, find_tables
 from tierserve.streaming.matching import match_tables
 from tierserve.streaming.outbox import Outbox, Target
 from tierserve.streaming.ranks import Ranks
 from tierserve.streaming.tracker import Tracker
-from tierserve.tables.errors import RequestError, shown
 
 
 class Streamer:

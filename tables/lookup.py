@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierserve.tables.errors import LimitError, UnknownIdError
+from tierserve.common.errors import LimitError, UnknownIdError
+from tierserve.common.sizes import format_size
 from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.kernels.pool import locate_and_pool, pool
 from tierserve.tables.kernels.records import JOB, POOLING, Records
 from tierserve.tables.kernels.resolve import resolve_addresses, resolve_rows
-from tierserve.tables.sizes import format_size
 from tierserve.tables.spec import Lookup, Table
 from tierserve.tables.ssd import SsdTier
 from tierserve.tables.store.view import View

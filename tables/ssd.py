@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tierserve.tables.errors import FolderError
+from tierserve.common.errors import FolderError
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels import reads as io
 from tierserve.tables.kernels.cache import OVERHEAD_BYTES, REGION, SKETCH, WAYS, Cache, admit, find_cached

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tierserve.tables.errors import ConflictError, UnavailableError
+from tierserve.common.errors import ConflictError, UnavailableError
 
 USUAL_PORT = 8080
 
@@ -30,8 +30,8 @@ def demo(
     ] = None,
 ) -> None:
     """Train a small model, export it, serve it, and update a row live."""
-    from tierserve.serving.launcher.address import LOOPBACK, free_address
-    from tierserve.serving.launcher.java import find_java
+    from tierserve.serving.servers.torchserve.address import LOOPBACK, free_address
+    from tierserve.serving.servers.torchserve.java import find_java
 
     find_java()
     free_address(LOOPBACK, port or 0, "--port")
@@ -59,7 +59,7 @@ def demo(
 def _check_torchrec() -> None:
     import torch
 
-    from tierserve.cli.checks import install_torchrec, installed_versions
+    from tierserve.cli.commands.checks import install_torchrec, installed_versions
 
     try:
         import torchrec  # noqa: F401
@@ -77,7 +77,7 @@ def _default_folder() -> Path:
 
 def _check_folder(folder: Path) -> None:
     """It can be written, and no server is on it: an export would replace what that one serves."""
-    from tierserve.serving.folder import Draft
+    from tierserve.serving.folder.generations import Draft
     from tierserve.serving.settings import Settings
     from tierserve.tables.store.disk import Disk
     from tierserve.tables.store.state import lock_state, unlock_state
@@ -93,7 +93,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def _default_port(keep_serving: bool) -> int:
-    from tierserve.serving.launcher.address import LOOPBACK, free_address
+    from tierserve.serving.servers.torchserve.address import LOOPBACK, free_address
 
     try:
         return free_address(LOOPBACK, USUAL_PORT if keep_serving else 0, "--port").port

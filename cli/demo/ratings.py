@@ -11,7 +11,7 @@ import numpy.typing as npt
 from tierserve.cli.demo.sheets import read_rows
 from tierserve.cli.files.cells import Numbers, whole
 from tierserve.cli.files.records import placed
-from tierserve.tables.errors import RequestError, shown
+from tierserve.common.errors import RequestError, shown
 
 log = logging.getLogger("tierserve")
 Ints = npt.NDArray[np.int64]

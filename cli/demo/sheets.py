@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tierserve.cli.files.cells import whole
 from tierserve.cli.files.kinds import kind_of, open_text
-from tierserve.tables.errors import RequestError, shown
+from tierserve.common.errors import RequestError, shown
 
 _SEPARATORS = ("::", "\t", ";", ",", "|", " ")
 _START_WITHIN_LINES = 50

@@ -14,16 +14,17 @@ import torch
 from rich.console import Console
 
 from tierserve import export as exporting
+from tierserve.cli.commands.inspect import inspect
 from tierserve.cli.demo import model as model_file
 from tierserve.cli.demo import training
 from tierserve.cli.demo.ratings import Ints, made_up_ratings, read_ratings
 from tierserve.cli.demo.training import Examples, Inputs, arguments
-from tierserve.cli.inspect import inspect
-from tierserve.cli.text import printable
+from tierserve.cli.output.text import printable
 from tierserve.export.report import auc
 from tierserve.serving import Client
-from tierserve.serving.keys import Keys
-from tierserve.serving.launcher import Server, jvm
+from tierserve.serving.http.keys import Keys
+from tierserve.serving.servers.torchserve import jvm
+from tierserve.serving.servers.torchserve.server import Server
 from tierserve.serving.settings import Settings
 
 PLACEMENT = {"users": "cuda=12.5%,cpu=25%,ssd", "films": "cpu", "genres": "cuda"}

@@ -9,8 +9,8 @@ import torch
 
 from tierserve.cli.demo.model import FILMS, GENRES, USERS, build, sparse_features
 from tierserve.cli.demo.ratings import Ints, Ratings
+from tierserve.common.errors import RequestError
 from tierserve.export import progress
-from tierserve.tables.errors import RequestError
 
 HELD_OUT_SHARE = 0.2
 BATCH, EPOCHS = 512, 2

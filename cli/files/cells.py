@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tierserve.tables.errors import RequestError, shown
+from tierserve.common.errors import RequestError, shown
 
 _NOTHING = {"", "null", "none", "na", "n/a", "#n/a", "nan", "\\n"}
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})(?:\.0{1,2}|\.0{4,})?")  # "7.000" may be seven thousand

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tierserve.tables.errors import RequestError, shown
+from tierserve.common.errors import RequestError, shown
 
 _NUMBERED = re.compile(r"(.*?)[_.[]?([0-9]{1,6})]?")
 

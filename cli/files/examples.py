@@ -10,9 +10,9 @@ from tierserve.cli.files import cells
 from tierserve.cli.files.columns import folded, named, numbered, stem
 from tierserve.cli.files.kinds import kind_of, open_parquet
 from tierserve.cli.files.records import Record, located, placed, read_csv, read_json
+from tierserve.common.errors import RequestError, choices, shown
 from tierserve.serving.messages import Query
 from tierserve.serving.wire.text import loads
-from tierserve.tables.errors import RequestError, choices, shown
 
 Spec = dict[str, Any]  # one of the inputs that `describe` lists
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from tierserve.tables.errors import RequestError
+from tierserve.common.errors import RequestError
 
 Kind = Literal["csv", "json", "parquet", "npz", "safetensors"]
 

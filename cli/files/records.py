@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tierserve.cli.files.kinds import open_text
+from tierserve.common.errors import LimitError, RequestError, TierserveError
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.serving.wire.text import loads
-from tierserve.tables.errors import LimitError, RequestError, TierserveError
 
 logger = logging.getLogger(__name__)
 

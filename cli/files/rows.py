@@ -14,8 +14,8 @@ from tierserve.cli.files import cells
 from tierserve.cli.files.columns import folded, named, numbered, stem
 from tierserve.cli.files.kinds import kind_of, open_parquet
 from tierserve.cli.files.records import Record, located, placed, read_csv, read_json
+from tierserve.common.errors import RequestError, choices, shown
 from tierserve.serving.wire.packing import to_numpy
-from tierserve.tables.errors import RequestError, choices, shown
 
 _VALUE_NAMES = ("values", "value", "embedding", "embeddings", "vector", "vectors", "weight", "weights")
 

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from tierserve.tables.errors import RequestError
+from tierserve.common.errors import RequestError
 
 Row = dict[str, Any]
 

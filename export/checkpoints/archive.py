@@ -10,9 +10,9 @@ from unittest import mock
 
 import torch
 
+from tierserve.common.errors import ExportError
 from tierserve.export.checkpoints.mapped import reading, view_as
 from tierserve.export.checkpoints.pickles import load_saved
-from tierserve.tables.errors import ExportError
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tierserve.tables.errors import ExportError, TierserveError, shown
+from tierserve.common.errors import ExportError, TierserveError, shown
 
 
 def map_file(path: Path) -> memoryview:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tierserve.tables.errors import ExportError, nearest, shown
+from tierserve.common.errors import ExportError, nearest, shown
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 import torch
 from torch import serialization
 
-from tierserve.tables.errors import ExportError, shown
+from tierserve.common.errors import ExportError, shown
 
 
 class Record:

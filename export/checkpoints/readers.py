@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 
+from tierserve.common.errors import ExportError, shown
 from tierserve.export.checkpoints.archive import ZIP_MAGIC, Archive
 from tierserve.export.checkpoints.mapped import map_file, reading, view_as
 from tierserve.export.checkpoints.pickles import load_metadata, load_saved
 from tierserve.export.checkpoints.state import find_parts
 from tierserve.export.checkpoints.stored import Block, Part
-from tierserve.tables.errors import ExportError, shown
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any]
 Parts = Iterator[tuple[str, Part]]

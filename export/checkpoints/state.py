@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from tierserve.common.errors import ExportError
 from tierserve.export.checkpoints.stored import Block, Part
-from tierserve.tables.errors import ExportError
 
 Shards = list[tuple[Sequence[int], torch.Tensor]]  # offsets and values
 

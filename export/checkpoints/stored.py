@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from tierserve.tables.errors import ExportError
+from tierserve.common.errors import ExportError
 
 COMPARED_VALUES = 1 << 22  # at a time, when two copies of a block are compared
 

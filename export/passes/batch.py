@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tierserve.export.graph import ModelGraph, ancestors, is_tbe, lookups_of, table_batch
-from tierserve.export.model.ops import LOOKUP
+from tierserve.export.capture.graph import ModelGraph, ancestors, is_tbe, lookups_of, table_batch
+from tierserve.export.capture.ops import LOOKUP
 from tierserve.tables.spec import Lookup
 
 aten = torch.ops.aten

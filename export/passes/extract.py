@@ -6,9 +6,9 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx import Node
 
-from tierserve.export.graph import ModelGraph, ancestors, is_size, is_size_check, is_tbe
+from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_size_check, is_tbe
+from tierserve.export.capture.quiet import quiet
 from tierserve.export.passes.split import Piece
-from tierserve.export.quiet import quiet
 
 _SIZE = torch.ops.aten.sym_size.int
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)

@@ -13,7 +13,7 @@ import msgspec
 import torch
 from torch.fx import Node
 
-from tierserve.export.graph import ModelGraph, is_tbe, lookups_of, table_batch
+from tierserve.export.capture.graph import ModelGraph, is_tbe, lookups_of, table_batch
 from tierserve.tables.spec import Table
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from tierserve.export.graph import ModelGraph, ancestors, is_size, is_tbe
+from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_tbe
 
 _SIZE_OF = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
 _BRANCH_WEIGHTS = 20_000  # with fewer, a step of its own costs more than it can save

@@ -6,7 +6,7 @@ the same bits. A graph with no SSD shard is unchanged.
 
 import msgspec
 
-from tierserve.export.graph import ModelGraph, is_tbe, lookups_of
+from tierserve.export.capture.graph import ModelGraph, is_tbe, lookups_of
 
 
 def swap(model: ModelGraph) -> None:

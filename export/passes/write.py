@@ -6,12 +6,20 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from tierserve.export.converters import CONVERTERS
-from tierserve.export.graph import ModelGraph, is_tbe, lookups_of
+from tierserve.common.errors import ExportError
+from tierserve.export.capture.graph import ModelGraph, is_tbe, lookups_of
+from tierserve.export.engines.converters import CONVERTERS
 from tierserve.export.passes.extract import extract
 from tierserve.export.passes.split import Piece
-from tierserve.serving.manifest import Crossing, Engine, GraphStep, Group, LookupStep, Source, Submodule
-from tierserve.tables.errors import ExportError
+from tierserve.serving.folder.manifest import (
+    Crossing,
+    Engine,
+    GraphStep,
+    Group,
+    LookupStep,
+    Source,
+    Submodule,
+)
 from tierserve.tables.store.blobs import Blobs
 
 

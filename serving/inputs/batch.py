@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tierserve.common.errors import LimitError, RequestError, nearest, shown
+from tierserve.serving.folder.manifest import BATCH, Axis, Entry, Feature, Tensor
 from tierserve.serving.inputs.features import check_weighted, read_feature, read_keyed, read_plain_lists
 from tierserve.serving.inputs.names import Flat, flatten, from_records
 from tierserve.serving.inputs.values import Array, to_array
-from tierserve.serving.manifest import BATCH, Axis, Entry, Feature, Tensor
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_IDS, Query
-from tierserve.tables.errors import LimitError, RequestError, nearest, shown
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, join, merge
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tierserve.common.errors import RequestError, shown
+from tierserve.serving.folder.manifest import Feature
 from tierserve.serving.inputs.names import Flat
 from tierserve.serving.inputs.values import native, to_floats, to_ids
-from tierserve.serving.manifest import Feature
-from tierserve.tables.errors import RequestError, shown
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, offsets_of
 

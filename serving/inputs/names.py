@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tierserve.common.errors import LimitError, RequestError, shown
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_NESTING
-from tierserve.tables.errors import LimitError, RequestError, shown
 
 Flat = dict[str, Any]  # a request's values by dotted name
 _LEAVES = (list, np.ndarray, int, float, str, type(None))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from tierserve.common.errors import RequestError, shown
 from tierserve.serving.messages import MAX_NESTING
-from tierserve.tables.errors import RequestError, shown
 from tierserve.tables.formats import Ints
 
 Array = npt.NDArray[Any]

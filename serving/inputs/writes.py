@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tierserve.common.errors import ConflictError, LimitError, RequestError, choices, shown
+from tierserve.common.sizes import format_size
+from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.inputs.values import for_kernel, native, to_floats, to_ids
-from tierserve.serving.manifest import Manifest
-from tierserve.tables.errors import ConflictError, LimitError, RequestError, choices, shown
 from tierserve.tables.formats import Bytes, Floats, Ints, UnfitRowError
-from tierserve.tables.sizes import format_size
 from tierserve.tables.spec import Table
 from tierserve.tables.store.changes import Change, Write
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tierserve.serving.manifest import Engine
+from tierserve.serving.folder.manifest import Engine
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 _LOADING = threading.Lock()  # torch's deserializer is a global

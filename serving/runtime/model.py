@@ -4,12 +4,12 @@ import contextlib
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from tierserve.common.errors import RequestError, ShardError, TierserveError, UnknownIdError, choices, shown
+from tierserve.serving.folder.manifest import MAIN, Manifest
 from tierserve.serving.inputs.batch import Batch
-from tierserve.serving.manifest import MAIN, Manifest
 from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runtime.program import Program
 from tierserve.serving.runtime.tiers import Tiers
-from tierserve.tables.errors import RequestError, ShardError, TierserveError, UnknownIdError, choices, shown
 
 Result = Prediction | TierserveError
 

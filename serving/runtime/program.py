@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from tierserve.serving.folder.manifest import BATCH, Entry, GraphStep, LookupStep
 from tierserve.serving.inputs.batch import Batch, Parser, merge_batches
 from tierserve.serving.inputs.values import Array
-from tierserve.serving.manifest import BATCH, Entry, GraphStep, LookupStep
 from tierserve.serving.runtime.steps import Graph, TableBatch, Values, feature_parts
 from tierserve.serving.runtime.tiers import Tiers
 

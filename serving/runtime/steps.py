@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from tierserve.common.errors import RequestError, UnavailableError
+from tierserve.serving.folder.manifest import Entry, GraphStep, LookupStep, Source
 from tierserve.serving.inputs.batch import Batch
 from tierserve.serving.inputs.features import checked_bags
 from tierserve.serving.inputs.values import Array, for_kernel
-from tierserve.serving.manifest import Entry, GraphStep, LookupStep, Source
 from tierserve.serving.runtime.engines import load_engine
 from tierserve.serving.runtime.tiers import Tiers
-from tierserve.tables.errors import RequestError, UnavailableError
 from tierserve.tables.kernels.bags import Bags, join
 from tierserve.tables.lookup import Lookups
 from tierserve.tables.spec import Lookup

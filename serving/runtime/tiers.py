@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
-from tierserve.serving.folder import files_of
-from tierserve.serving.manifest import Manifest
+from tierserve.common.errors import UnavailableError
+from tierserve.serving.folder.generations import files_of
+from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import UnavailableError
 from tierserve.tables.lookup import HostShards
 from tierserve.tables.remote.shards import RemoteShards
 from tierserve.tables.store.state import Updates

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tierserve.common.errors import LimitError, RequestError, choices, nearest, shown
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.serving.wire import frames, text
 from tierserve.serving.wire.frames import Array, InferRequest, InferResponse, Tensor
-from tierserve.tables.errors import LimitError, RequestError, choices, nearest, shown
 
 JSON = "application/json"
 

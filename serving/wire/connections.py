@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from tierserve.common.errors import RequestError, shown
 from tierserve.serving.messages import MAX_BODY_BYTES
-from tierserve.tables.errors import RequestError, shown
 
 MAX_IDLE = 64  # connections kept; more are opened while more threads call
 _MAX_HEAD_BYTES = 64 << 10

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
+from tierserve.common.errors import LimitError, RequestError, choices, shown
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.serving.wire import text
-from tierserve.tables.errors import LimitError, RequestError, choices, shown
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_TENSORS = 20_000

@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tierserve.common.errors import LimitError, RequestError
 from tierserve.serving.inputs.names import fields_of, flatten
 from tierserve.serving.messages import MAX_NESTING, Prediction
 from tierserve.serving.wire import frames, text
 from tierserve.serving.wire.frames import Array, InferRequest, InferResponse, Tensor, TensorParameters
-from tierserve.tables.errors import LimitError, RequestError
 
 _SHORT_LIST = 64  # below this many items, a tensor's own header costs more than the list as text
 _JAGGED_PARTS = ("values", "lengths", "weights")

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from tierserve.common.errors import LimitError, RequestError, shown
 from tierserve.serving.messages import MAX_NESTING
-from tierserve.tables.errors import LimitError, RequestError, shown
 
 MAX_CONTAINERS = 4_000_000  # two bytes of JSON can cost a worker 60 of memory
 

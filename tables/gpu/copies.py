@@ -8,7 +8,7 @@ from typing import Any
 import numpy.typing as npt
 import torch
 
-from tierserve.tables.errors import UnavailableError
+from tierserve.common.errors import UnavailableError
 
 Array = npt.NDArray[Any]
 _ALIGN = 16

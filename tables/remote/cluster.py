@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tierserve.tables.errors import RequestError, UnavailableError, shown
+from tierserve.common.errors import RequestError, UnavailableError, shown
 from tierserve.tables.remote.holder import Holder
 
 try:

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tierserve.tables.errors import FolderError, UnavailableError
+from tierserve.common.errors import FolderError, UnavailableError
 from tierserve.tables.kernels.bags import Bags
 from tierserve.tables.kernels.records import FILE, JOB
 from tierserve.tables.lookup import HostShards, Resolved

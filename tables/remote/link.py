@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from tierserve.tables.errors import ShardError, UnavailableError
+from tierserve.common.errors import ShardError, UnavailableError
 from tierserve.tables.remote.cluster import RELEASE, actor_on, cause, check_joined
 from tierserve.tables.remote.messages import Holding
 from tierserve.tables.store.blobs import Blobs

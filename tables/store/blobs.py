@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
-from tierserve.tables.errors import FolderError, shown
+from tierserve.common.errors import FolderError, shown
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.disk import Buffer, Disk
 

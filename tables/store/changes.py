@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tierserve.tables.errors import RequestError
+from tierserve.common.errors import RequestError
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels import idmap
 from tierserve.tables.kernels.index import entries, new_index, put_all

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tierserve.tables.errors import FolderError
+from tierserve.common.errors import FolderError
 from tierserve.tables.kernels.records import FILE, Records
 from tierserve.tables.spec import Blob, Part, Shard, Table, parts_of
 from tierserve.tables.store.blobs import Blobs

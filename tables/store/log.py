@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tierserve.tables.errors import FolderError, UnavailableError
+from tierserve.common.errors import FolderError, UnavailableError
 from tierserve.tables.formats import Ints
 from tierserve.tables.store.disk import Buffer, Disk
 from tierserve.tables.store.files import Mapping

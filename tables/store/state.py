@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 import xxhash
 
-from tierserve.tables.errors import ConflictError, UnavailableError
+from tierserve.common.errors import ConflictError, UnavailableError
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs, decode_versioned
 from tierserve.tables.store.disk import Disk

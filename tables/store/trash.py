@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from tierserve.tables.errors import FolderError
+from tierserve.common.errors import FolderError
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.files import PAGE_BYTES, Mapping
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tierserve.tables.errors import FolderError
+from tierserve.common.errors import FolderError
 from tierserve.tables.fallback import HASHZCH, MCH
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels import records

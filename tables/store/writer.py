@@ -10,7 +10,7 @@ from collections import OrderedDict
 
 import xxhash
 
-from tierserve.tables.errors import ConflictError, RequestError, TierserveError, UnavailableError, shown
+from tierserve.common.errors import ConflictError, RequestError, TierserveError, UnavailableError, shown
 from tierserve.tables.store.changes import Router, Write
 from tierserve.tables.store.compaction import Policy, retained, write_rows
 from tierserve.tables.store.log import NO_ID, LogReader, LogWriter, Stamp, encode_record

@@ -10,14 +10,15 @@ from torch import nn
 
 from tests.support.models import dlrm, dlrm_batch
 from tests.support.server import until
-from tierserve.export import build, export
-from tierserve.export.placer import Wishes
+from tierserve.export import export
+from tierserve.export.passes import build
+from tierserve.export.placement.place import Wishes
 from tierserve.export.reshard import reshard
 from tierserve.serving import Predictor, TierserveError
-from tierserve.serving.folder import Draft, files_of, read_manifest
-from tierserve.serving.manifest import GraphStep
+from tierserve.serving.folder.generations import Draft, files_of, read_manifest
+from tierserve.serving.folder.manifest import GraphStep
 from tierserve.serving.messages import Query
-from tierserve.serving.runner import Runner
+from tierserve.serving.runtime.runner import Runner
 from tierserve.serving.settings import Settings
 
 

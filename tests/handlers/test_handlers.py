@@ -16,11 +16,11 @@ from ts.model_loader import TsModelLoader
 from ts.protocol import otf_message_handler
 
 from tests.support.server import DIM, export_rows, inputs, row_folder
+from tierserve.common.errors import FolderError
 from tierserve.handlers import by_name, sockets, worker
 from tierserve.handlers.reporter import Reporter
-from tierserve.serving.launcher import events
-from tierserve.serving.launcher.archive import pack_mar
-from tierserve.tables.errors import FolderError
+from tierserve.serving.servers.torchserve import events
+from tierserve.serving.servers.torchserve.archive import pack_mar
 
 KEY = {"x-WRITE-key": "secret"}
 UPSERT = {"upsert": [{"table": "users", "ids": [7], "values": [[500.0] * DIM]}]}

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tierserve.export.placer import Wishes
+from tierserve.export.placement.place import Wishes
 from tierserve.export.reshard import reshard
 from tierserve.serving import Predictor, TierserveError
-from tierserve.serving.check import check_folder
+from tierserve.serving.folder.checksums import check_folder
 from tierserve.serving.settings import Settings
 
 

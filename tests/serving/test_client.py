@@ -12,8 +12,8 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.support.server import Serve, call
 from tests.support.shop import INPUTS, WEIGHTS, arguments, expected, random_inputs, shop_folder, tierserve
+from tierserve.common.errors import AuthError, ConflictError, LimitError, RequestError
 from tierserve.serving import Client, Predictor, TierserveError
-from tierserve.tables.errors import AuthError, ConflictError, LimitError, RequestError
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ from torchrec import KeyedJaggedTensor
 from tests.support.models import DIM, dlrm, dlrm_batch, kjt, torchrec_quantized
 from tierserve.export import export
 from tierserve.serving import Predictor, TierserveError
-from tierserve.serving.check import check_folder
+from tierserve.serving.folder.checksums import check_folder
 from tierserve.serving.messages import MAX_EXAMPLES, Query
-from tierserve.serving.runner import Runner
+from tierserve.serving.runtime.runner import Runner
 from tierserve.serving.settings import Settings
 
 OPTIONS = {

@@ -12,7 +12,7 @@ import pytest
 from tests.support.load import Load, export_ledger, updates_of
 from tests.support.server import Serve, kill, running, until
 from tierserve.serving import Predictor
-from tierserve.serving.check import check_folder
+from tierserve.serving.folder.checksums import check_folder
 from tierserve.serving.settings import Settings
 from tierserve.tables.store.log import segments
 

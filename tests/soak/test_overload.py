@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from tests.support.server import DIM, RowModel, Serve, rows_of, scores
+from tierserve.common.errors import UnavailableError
 from tierserve.export import export
-from tierserve.serving.launcher.archive import BATCH_REQUESTS, QUEUE_REQUESTS
-from tierserve.tables.errors import UnavailableError
+from tierserve.serving.servers.torchserve.archive import BATCH_REQUESTS, QUEUE_REQUESTS
 
 pytestmark = pytest.mark.soak
 

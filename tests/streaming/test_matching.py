@@ -6,8 +6,8 @@ from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 from tests.support.streaming import Mirror
+from tierserve.common.errors import RequestError
 from tierserve.streaming import Streamer
-from tierserve.tables.errors import RequestError
 
 pytestmark = pytest.mark.filterwarnings("error:Some tables")
 

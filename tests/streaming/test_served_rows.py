@@ -24,10 +24,10 @@ from tests.support.managed import fill_hashzch
 from tests.support.ranks import spawn_ranks
 from tests.support.server import RowModel, Serve, kill, row_folder, until
 from tests.support.streaming import LOOPS, delivered, differing, in_order, served_rows
+from tierserve.common.errors import ConflictError
 from tierserve.export import export
 from tierserve.serving import Predictor
 from tierserve.streaming import Streamer
-from tierserve.tables.errors import ConflictError
 
 pytestmark = pytest.mark.filterwarnings("error:(Table|Some tables)")
 

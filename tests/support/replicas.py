@@ -5,8 +5,8 @@ import numpy as np
 from tests.support.server import until
 from tests.support.shop import DIM
 from tierserve.serving import TierserveError
-from tierserve.serving.digest import digest
-from tierserve.serving.folder import read_manifest
+from tierserve.serving.folder.generations import read_manifest
+from tierserve.serving.runtime.digest import digest
 from tierserve.serving.settings import Settings
 
 

@@ -37,10 +37,10 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from tests.support.streaming import accumulating, delivered, differing, in_order, prefetching, served_rows
+from tierserve.common.errors import RequestError
 from tierserve.export import export
 from tierserve.serving import Predictor
 from tierserve.streaming import Streamer
-from tierserve.tables.errors import RequestError
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 DIM, ROWS, SLOTS, RAW_IDS, BATCH, TURNS = 8, 1501, 24, 80, 6, 5

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tierserve.tables.errors import UnavailableError
+from tierserve.common.errors import UnavailableError
 
 
 class Mirror:

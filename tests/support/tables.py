@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
+from tierserve.export.capture.sources import TableSource
 from tierserve.export.checkpoints import in_memory
-from tierserve.export.model.sources import TableSource
 from tierserve.export.passes.quantize import write_keys, write_rows
-from tierserve.export.placement import cut, parse_placement
+from tierserve.export.placement.syntax import cut, parse_placement
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
 from tierserve.tables.lookup import read

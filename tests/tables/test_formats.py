@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.support.tables import normal
-from tierserve.tables.errors import RequestError
+from tierserve.common.errors import RequestError
+from tierserve.common.sizes import format_size, parse_size
 from tierserve.tables.formats import FORMATS, UnfitRowError
-from tierserve.tables.sizes import format_size, parse_size
 
 INTEGER = ["int8", "int4", "int2"]
 

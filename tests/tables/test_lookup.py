@@ -11,7 +11,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 
 from tests.support.tables import Store, as_bags, normal, rows
-from tierserve.tables.errors import UnknownIdError
+from tierserve.common.errors import UnknownIdError
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.gpu.shards import GpuShards
 from tierserve.tables.lookup import HostShards, Lookups

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.tables import Store, as_bags, normal
-from tierserve.tables.errors import FolderError
+from tierserve.common.errors import FolderError
 from tierserve.tables.kernels.cache import OVERHEAD_BYTES
 from tierserve.tables.lookup import HostShards, Lookups
 from tierserve.tables.spec import Lookup

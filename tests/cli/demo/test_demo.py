@@ -14,11 +14,11 @@ import psutil
 import pytest
 
 from tests.support.server import kill, running, until
+from tierserve.cli.commands.export import export
 from tierserve.cli.demo.ratings import made_up_ratings
 from tierserve.cli.demo.training import Examples
-from tierserve.cli.export import export
+from tierserve.common.errors import RequestError
 from tierserve.serving import Predictor
-from tierserve.tables.errors import RequestError
 
 REPO = Path(__file__).parents[3]
 REAL_RATINGS = REPO.parent / "shared/data/movietweetings/ratings.dat"

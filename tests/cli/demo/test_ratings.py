@@ -3,7 +3,7 @@ import pytest
 
 from tierserve.cli.demo import ratings as module
 from tierserve.cli.demo.ratings import made_up_ratings, read_ratings
-from tierserve.tables.errors import RequestError
+from tierserve.common.errors import RequestError
 
 TWEETINGS = "5::0104257::8::100\n7::0104257::7::200\n7::1259521::10::50\n"
 LENS = "userId,movieId,rating,timestamp\n5,104257,4.0,100\n7,104257,3.5,200\n7,1259521,5.0,50\n"

@@ -7,9 +7,9 @@ from torch import nn
 
 from tests.support import sharded
 from tests.support.parity import assert_close
+from tierserve.common.errors import ExportError
 from tierserve.export import export
 from tierserve.serving import Predictor
-from tierserve.tables.errors import ExportError
 
 EXACT = {"dtype": "fp32", "format": "torch"}
 IDS = torch.tensor([[1, 2], [29, 0], [7, 7]])

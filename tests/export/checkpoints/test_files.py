@@ -10,8 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
+from tierserve.common.errors import ExportError
 from tierserve.export.checkpoints import open_checkpoint
-from tierserve.tables.errors import ExportError
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from tierserve.common.errors import ExportError
 from tierserve.export.checkpoints import open_checkpoint
-from tierserve.tables.errors import ExportError
 
 WANTED = {"sparse.users.weight": (4, 2), "top.weight": (1, 2)}
 

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from tests.support import sharded
+from tierserve.common.errors import ExportError
 from tierserve.export.checkpoints import open_checkpoint
-from tierserve.tables.errors import ExportError
 
 WANTED = {name: tuple(tensor.shape) for name, tensor in sharded.Mixed().state_dict().items()}
 

@@ -4,9 +4,9 @@ from itertools import pairwise, product
 import pytest
 import torch
 
+from tierserve.common.errors import ExportError
 from tierserve.export.checkpoints import in_memory
 from tierserve.export.checkpoints.stored import Block, Part, assemble
-from tierserve.tables.errors import ExportError
 
 
 def part(tensor, rows, columns):

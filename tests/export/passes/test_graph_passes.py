@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from tierserve.export.graph import is_tbe, lookups_of
-from tierserve.export.model.entries import Way
-from tierserve.export.model.ops import LOOKUP
-from tierserve.export.model.prepare import prepare
+from tierserve.export.capture.captured import Captured, capture
+from tierserve.export.capture.entries import Way
+from tierserve.export.capture.graph import is_tbe, lookups_of
+from tierserve.export.capture.ops import LOOKUP
+from tierserve.export.capture.prepare import prepare
 from tierserve.export.passes.batch import batch_lookups
-from tierserve.export.passes.capture import Captured, capture
 from tierserve.export.passes.extract import extract
 from tierserve.export.passes.shard import shard
 from tierserve.export.passes.split import split

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from tierserve.export.capture.sources import TableSource
 from tierserve.export.checkpoints import in_memory
-from tierserve.export.model.sources import TableSource
 from tierserve.export.passes import quantize
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.store.blobs import Blobs

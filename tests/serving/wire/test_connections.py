@@ -11,9 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tierserve.serving import Client
-from tierserve.serving.wire.calls import HttpRequest, read_write
-from tierserve.tables.errors import (
+from tierserve.common.errors import (
     AuthError,
     ConflictError,
     LimitError,
@@ -21,6 +19,8 @@ from tierserve.tables.errors import (
     TierserveError,
     UnavailableError,
 )
+from tierserve.serving import Client
+from tierserve.serving.wire.calls import HttpRequest, read_write
 
 DONE = b'{"model_name": "m", "outputs": [], "parameters": {"version": 3}}'
 HANG_UP, SILENCE = b"", None

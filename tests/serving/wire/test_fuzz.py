@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.support.shop import INPUTS, ROWS, expected, random_inputs, request, shop_folder
-from tierserve.serving.endpoints import PredictEndpoint, WriteEndpoint
-from tierserve.serving.keys import write_key
+from tierserve.serving.http.endpoints import PredictEndpoint, WriteEndpoint
+from tierserve.serving.http.keys import write_key
 from tierserve.serving.settings import Settings
 from tierserve.serving.wire import packing
 

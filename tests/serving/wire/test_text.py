@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tierserve.common.errors import LimitError, RequestError
 from tierserve.serving.messages import MAX_NESTING
 from tierserve.serving.wire.text import MAX_CONTAINERS, loads
-from tierserve.tables.errors import LimitError, RequestError
 
 awkward = st.text('[]{}":\\,a\né', max_size=6)
 values = st.recursive(

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from tests.support.gpu import Case, check_kernel
+from tierserve.common.errors import UnavailableError
 from tierserve.tables import gpu
-from tierserve.tables.errors import UnavailableError
 from tierserve.tables.gpu import aten
 from tierserve.tables.gpu.choice import choose_pool
 from tierserve.tables.gpu.copies import device_errors, fetch, send

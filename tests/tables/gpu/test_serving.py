@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support.gpu import ranker, ranker_inputs
 from tierserve.export import export
 from tierserve.serving import Predictor
-from tierserve.serving.folder import read_manifest
+from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.model import Model
 from tierserve.serving.runtime.tiers import Tiers

@@ -12,14 +12,14 @@ from tests.support.models import DIM, ROWS, dlrm, dlrm_batch
 from tests.support.ray_cluster import HEAD_IP, Cluster
 from tests.support.server import Serve, call, until
 from tests.support.tables import Store, as_bags, normal, rows
+from tierserve.common.errors import RequestError, UnavailableError
 from tierserve.export import export
-from tierserve.export.placement import cut, parse_placement
-from tierserve.export.placer import Wishes
+from tierserve.export.placement.place import Wishes
+from tierserve.export.placement.syntax import cut, parse_placement
 from tierserve.export.reshard import reshard
 from tierserve.serving import Predictor
-from tierserve.serving.folder import read_manifest
+from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.settings import Settings
-from tierserve.tables.errors import RequestError, UnavailableError
 from tierserve.tables.lookup import HostShards, Lookups
 from tierserve.tables.remote import shards
 from tierserve.tables.spec import Lookup

@@ -3,8 +3,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.tables import Store, normal
-from tierserve.export.placement import shards_of
-from tierserve.tables.errors import UnavailableError
+from tierserve.common.errors import UnavailableError
+from tierserve.export.placement.syntax import shards_of
 from tierserve.tables.remote.holder import LEASE_S, Holder
 from tierserve.tables.remote.messages import Holding, Share
 

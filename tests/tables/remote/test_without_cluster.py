@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 
 from tests.support.models import DIM, dlrm, dlrm_batch, torchrec_quantized
 from tierserve.cli.main import app
+from tierserve.common.errors import ExportError, UnavailableError
 from tierserve.export import export
-from tierserve.export.placement import parse_placement
+from tierserve.export.placement.syntax import parse_placement
 from tierserve.serving import Predictor
-from tierserve.serving.folder import read_manifest
-from tierserve.tables.errors import ExportError, UnavailableError
+from tierserve.serving.folder.generations import read_manifest
 
 
 @pytest.fixture(scope="module")

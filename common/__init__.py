@@ -1,0 +1,1 @@
+"""What every other package uses: the errors, and sizes in bytes."""

@@ -1,0 +1,1 @@
+"""Decide which buckets of each table lie on which device."""

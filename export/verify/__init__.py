@@ -1,0 +1,1 @@
+"""Check an unpublished export against the original model, or against the former generation."""

@@ -1,0 +1,1 @@
+"""A model folder on disk: its manifest, how a generation is published, and its checksums."""

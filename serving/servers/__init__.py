@@ -1,0 +1,1 @@
+"""The servers that can stand in front of the endpoints: their processes, ports and batching."""

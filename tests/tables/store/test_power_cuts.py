@@ -1,0 +1,178 @@
+"""Cut the power at every I/O step of writing, compacting and rolling back. A dict is the model."""
+
+import contextlib
+import random
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+from tests.support.power import SimulatedDisk
+from tests.support.tables import EXPORT, Store, delete, rows
+from tierserve.common.errors import FolderError
+from tierserve.tables.store.changes import Write
+from tierserve.tables.store.disk import Disk
+
+IDS = {"plain": list(range(24)), "keyed": [0, 1, 2, -5, 2**40, 2**62, 77, 78, 79]}
+POLICY = {"rollback_bytes": 1500, "rewrite_share": 0.5}
+
+
+class Killed(BaseException):
+    """The process dies, and the page cache lives on."""
+
+
+class NoSync(Disk):
+    def sync(self, fd):
+        pass
+
+    def sync_folder(self, folder):
+        pass
+
+
+class Simulation:
+    def __init__(self, folder, seed, skips_sync=lambda path: False):
+        self.folder, self.rng, self.store = folder, random.Random(seed), Store(folder)
+        self.store.add("plain", np.zeros((24, 2), np.float32), "fp32", "cpu=50%,ssd", 4)
+        self.store.add("keyed", np.zeros((3, 2), np.float32), "fp32", capacity=9, missing="zeros")
+        self.disk = SimulatedDisk(folder / "disk", self.before_step, skips_sync)
+        self.state = folder / "disk" / "state"
+        self.history = [{}]  # by version, the one being written too: {(table, id): value}
+        self.requests = {}  # by version
+        self.acknowledged = self.cuts = self.value = 0
+        self.steps_left, self.interleave, self.faults = None, False, []
+        self.writer = None
+
+    def before_step(self):
+        try:
+            self.check_a_cut()
+        except (AssertionError, FolderError) as fault:  # this may be compaction's thread
+            self.faults.append(fault)
+        if self.steps_left is not None:
+            self.steps_left -= 1
+            if self.steps_left < 0:
+                raise Killed
+        if self.interleave and threading.current_thread() is not threading.main_thread():
+            self.interleave = False
+            if self.rng.random() < 0.2 and not self.writer._publishing.locked():
+                self.write()
+            self.interleave = True
+
+    def check_a_cut(self):
+        self.cuts += 1
+        after = self.folder / "after"
+        shutil.rmtree(after, ignore_errors=True)
+        self.disk.tree.copy_after_cut(after, self.rng)
+        view = self.store.view(after / "state").open()
+        version = view.version
+        assert self.acknowledged <= version < len(self.history)
+        assert self.contents(view) == self.history[version]
+
+        writer = self.store.writer(NoSync(), after / "state", **POLICY)
+        if retry := self.requests.get(version):
+            assert writer.commit([retry]) == [version]
+        assert writer.commit([Write([self.store.upsert("plain", [3], -1)])]) == [version + 1]
+        writer.close()
+        view.refresh()
+        assert self.contents(view) == self.history[version] | {("plain", 3): -1}
+
+    def contents(self, view):
+        found = {
+            (name, id): row
+            for name, ids in IDS.items()
+            for id, row in zip(ids, rows(view, name, ids), strict=True)
+        }
+        assert all(row[0] == row[1] for row in found.values())
+        return {key: row[0] for key, row in found.items() if row[0]}
+
+    def write(self):
+        """One sync for a few requests, each over both tables."""
+        writes = []
+        for _ in range(self.rng.randint(1, 3)):
+            self.value += 1
+            gone = self.rng.sample(IDS["keyed"], 2)
+            ids = {name: self.rng.sample(IDS[name], self.rng.randint(1, 4)) for name in IDS}
+            changes = [
+                delete("keyed", gone),
+                *(self.store.upsert(name, ids[name], self.value) for name in IDS),
+            ]
+            writes.append(Write(changes, f"request {self.value}"))
+            kept = {
+                key: value
+                for key, value in self.history[-1].items()
+                if key[0] == "plain" or key[1] not in gone
+            }
+            self.requests[len(self.history)] = writes[-1]
+            self.history.append(kept | {(name, id): self.value for name in IDS for id in ids[name]})
+        self.acknowledge(self.writer.commit(writes)[-1])
+
+    def compact(self):
+        self.interleave = self.steps_left is None
+        self.writer.compact()
+        self.writer._compactor and self.writer._compactor.join()
+        self.interleave = False
+
+    def roll_back(self):
+        to = self.rng.randint(self.writer.view.updates.snapshots()[0].version, len(self.history) - 1)
+        self.history.append(self.history[to])
+        self.acknowledge(self.writer.rollback(to))
+
+    def die_and_restart(self):
+        self.steps_left = self.rng.randrange(14)
+        with contextlib.suppress(Killed):
+            self.rng.choice([self.write, self.roll_back])()
+        self.steps_left = None
+        self.start()
+
+    def start(self):
+        if self.writer:
+            self.writer.close()
+        self.writer = self.store.writer(self.disk, self.state, **POLICY)
+        version = self.writer.view.version
+        assert version >= self.acknowledged
+        del self.history[version + 1 :]
+        self.requests = {each: write for each, write in self.requests.items() if each <= version}
+        self.acknowledge(version)  # predictions can see it from here on
+
+    def acknowledge(self, version):
+        assert version == len(self.history) - 1
+        self.acknowledged = version
+
+    def run(self, rounds):
+        self.start()
+        reader = self.store.view(self.state).open()
+        actions = [self.write] * 3 + [self.compact, self.compact, self.roll_back, self.die_and_restart]
+        for _ in range(rounds):
+            self.rng.shuffle(actions)
+            for action in actions:
+                action()
+                self.before_step()
+                reader.refresh()
+                assert (reader.version, self.contents(reader)) == (self.acknowledged, self.history[-1])
+                if self.faults:
+                    return self
+        return self
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.soak) for n in range(2, 60))]
+)
+def test_recovery_gives_whole_requests_in_order_with_all_that_were_acknowledged(tmp_path, seed):
+    simulation = Simulation(tmp_path, seed).run(rounds=4)
+    assert not simulation.faults
+    assert simulation.cuts > 200
+
+
+SYNCS = {
+    "the log": lambda path: path.suffix == ".log",
+    "a snapshot's files": lambda path: path.parent.name == "files",
+    "the catalog": lambda path: path.name.startswith("catalog"),
+    "the names of those files": lambda path: path.name == "files",
+    "the names of the log and catalog": lambda path: path.name == EXPORT,
+    "the names of the folders": lambda path: path.name in ("disk", "state", "updates"),
+}
+
+
+@pytest.mark.parametrize("removed", SYNCS)
+def test_the_simulation_fails_when_a_sync_is_removed(tmp_path, removed):
+    assert Simulation(tmp_path, 0, SYNCS[removed]).run(rounds=4).faults
