@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tierserve.tables.devices import Device
 from tierserve.tables.formats import FORMATS, RowFormat
 
 Missing = Literal["error", "zeros", "modulo", "trained"]
@@ -45,6 +46,10 @@ class Shard(Struct, frozen=True):
     rows: int
     bucket_offset: int
     buckets: int
+
+    @property
+    def location(self) -> Device:
+        return Device.parse(self.device)
 
     @property
     def device_type(self) -> str:

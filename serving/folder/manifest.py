@@ -1,9 +1,11 @@
 """The manifest: one generation of a model folder. docs/formats.md describes it."""
 
+from enum import StrEnum
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from tierserve.tables.devices import Device
 from tierserve.tables.spec import Blob, Lookup, Table, blobs_of
 
 FORMAT = 1
@@ -25,14 +27,26 @@ class Tensor(Struct, frozen=True):
     finite: bool = True  # an input may hold NaN or infinity only if the example did
 
 
+class FeaturePart(StrEnum):
+    """One of the three tensors that a sparse input consists of."""
+
+    VALUES = "values"
+    LENGTHS = "lengths"
+    WEIGHTS = "weights"
+
+
 class Feature(Struct, frozen=True):
-    """A sparse input. Steps know its parts as NAME.values, NAME.lengths and NAME.weights."""
+    """A sparse input: a bag of ids for each example."""
 
     name: str
     parameter: str  # the KeyedJaggedTensor that it came in
     key: str  # and its key there
     weighted: bool
     ids: Axis  # how many it has in all
+
+    def part_name(self, part: FeaturePart) -> str:
+        """The name by which steps know one of this feature's tensors, such as 'user.lengths'."""
+        return f"{self.name}.{part}"
 
 
 class Source(Struct, frozen=True):
@@ -82,6 +96,10 @@ class Submodule(Struct, frozen=True):
     device: str  # 'cpu', 'cuda:N' or 'remote'
     steps: tuple[LookupStep | GraphStep, ...]
 
+    @property
+    def location(self) -> Device:
+        return Device.parse(self.device)
+
 
 class Crossing(Struct, frozen=True):
     """A tensor that passes from one step to another: within a device, or between two."""
@@ -104,6 +122,19 @@ class Entry(Struct, frozen=True):
     unmergeable: str | None  # why requests are never merged, if they aren't
     example: dict[str, Any]
     captured: Blob  # the graph before sharding, from which `reshard` starts
+
+    @property
+    def steps(self) -> list[LookupStep | GraphStep]:
+        """Every submodule's steps, in the order that they run."""
+        return [step for submodule in self.submodules for step in submodule.steps]
+
+    @property
+    def graph_steps(self) -> list[GraphStep]:
+        return [step for step in self.steps if isinstance(step, GraphStep)]
+
+    @property
+    def lookup_steps(self) -> list[LookupStep]:
+        return [step for step in self.steps if isinstance(step, LookupStep)]
 
 
 class Manifest(Struct, frozen=True):
