@@ -11,6 +11,7 @@ from benchmarks.lookup import Ours
 from benchmarks.measure import in_turns, report, report_rates
 from tierserve.common.sizes import format_size
 from tierserve.serving import Predictor
+from tierserve.tables.kernels.index import entry_count
 
 REQUEST_ROWS = 10_000
 
@@ -32,7 +33,8 @@ def lookups_over_updates(folder: Path) -> None:
 def compare_lookups(folder: Path, state: str, delta_rows: int) -> None:
     updated, plain = Ours(folder / "model", folder / "state"), Ours(folder / "model", folder / "none")
     layout = updated.tiers.view.layout
-    assert layout.tail[0] + layout.delta[0] >= 1_000_000 and 0 <= layout.delta[0] - delta_rows < 1000
+    assert entry_count(layout.tail) + entry_count(layout.delta) >= 1_000_000
+    assert 0 <= entry_count(layout.delta) - delta_rows < 1000
     for size, bag in [(1, 1), (256, 1), (256, 20)]:
         inputs = Ours.inputs(workload.batches(size, bag))
         times = in_turns({"updated": (updated, inputs), "plain": (plain, inputs[::-1])}, seconds=6)

@@ -14,10 +14,10 @@ from tierserve.tables.kernels.index import find, new_index, put
 from tierserve.tables.kernels.locate import file_of
 from tierserve.tables.kernels.native import (
     address_of,
-    borrowing,
     copy_bytes,
     kernel,
     mix,
+    non_allocating_kernel,
     prefetch,
     scale_hash,
 )
@@ -41,12 +41,12 @@ class Cache(NamedTuple):
     rows: Bytes
 
 
-@borrowing
+@non_allocating_kernel
 def _first_way(region: Record, tag: int) -> int:
     return int(region["first_way"] + WAYS * scale_hash(mix(tag), region["sets"]))
 
 
-@borrowing
+@non_allocating_kernel
 def _way_address(rows: Bytes, region: Record, way: int) -> int:
     return int(address_of(rows) + region["first_byte"] + (way - region["first_way"]) * region["row_bytes"])
 
@@ -107,7 +107,7 @@ def find_cached(
     return reads[:read_count], buffer, hits
 
 
-@borrowing
+@non_allocating_kernel
 def _count_miss(sketch: Bytes, region: Record, tag: int, times: int) -> int:
     """How often this row has been missed lately, from the lower of its two counters."""
     first, size = SKETCH * region["first_way"], SKETCH * WAYS * region["sets"]
@@ -117,13 +117,13 @@ def _count_miss(sketch: Bytes, region: Record, tag: int, times: int) -> int:
     return int(count)
 
 
-@borrowing
+@non_allocating_kernel
 def _halve(counters: Bytes) -> None:
     for i in range(len(counters)):
         counters[i] >>= 1
 
 
-@borrowing
+@non_allocating_kernel
 def admit(cache: Cache, reads: Records, buffer: Bytes) -> None:
     """Offer the rows just read. Only after pooling, since they may evict this batch's hits."""
     tags, counts = cache.tags, cache.counts

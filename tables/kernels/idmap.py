@@ -12,7 +12,14 @@ rollback carry it with no code of their own. For a table of n slots:
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.index import find, put
 from tierserve.tables.kernels.locate import address_of_row, file_of
-from tierserve.tables.kernels.native import borrowing, kernel, load_int64, mix, prefetch, scale_hash
+from tierserve.tables.kernels.native import (
+    kernel,
+    load_int64,
+    mix,
+    non_allocating_kernel,
+    prefetch,
+    scale_hash,
+)
 from tierserve.tables.kernels.records import Layout, Record
 
 FREED, UNUSED, OWNERS = 0, 1, 2
@@ -25,17 +32,17 @@ def cell_count(slots: int) -> int:
     return OWNERS + 3 * slots
 
 
-@borrowing
+@non_allocating_kernel
 def _slot_count(cells: int) -> int:
     return (cells - OWNERS) // 3
 
 
-@borrowing
+@non_allocating_kernel
 def _home(slots: int, key: int) -> int:
     return int(OWNERS + slots + scale_hash(mix(key), 2 * slots))
 
 
-@borrowing
+@non_allocating_kernel
 def _next(slots: int, cell: int) -> int:
     return cell + 1 if cell + 1 < OWNERS + 3 * slots else OWNERS + slots
 
@@ -51,7 +58,7 @@ def fill(cells: Ints, keys: Ints, owned: Ints) -> None:
         cells[cell], cells[OWNERS + owned[i]] = owned[i] + 1, keys[i]
 
 
-@borrowing
+@non_allocating_kernel
 def find_slots(layout: Layout, part: Record, keys: Ints, found: Ints) -> None:
     """Each id's slot, or -1."""
     files, tail, delta = layout.files, layout.tail, layout.delta

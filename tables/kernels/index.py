@@ -7,18 +7,33 @@ the processor's cache.
 
 import numpy as np
 
-from tierserve.tables.formats import Ints
+from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.native import (
     address_of,
-    borrowing,
     kernel,
     load_int64,
     mix,
+    non_allocating_kernel,
     prefetch,
     use_huge_pages,
 )
 
+# The places of the two words that an index starts with.
+ENTRY_COUNT = 0
+SLOT_COUNT = 1
+
 _HUGE_BYTES = 4 << 20
+
+
+def entry_count(index: Ints) -> int:
+    """How many keys the index holds. Kernels read `index[ENTRY_COUNT]` instead."""
+    return int(index[ENTRY_COUNT])
+
+
+def index_at_start_of(stored: Bytes) -> Ints:
+    """The index that a delta file starts with, as a view of the file's bytes. The rows follow it."""
+    whole_words = stored[: len(stored) // 8 * 8].view(np.int64)
+    return whole_words[: index_words(int(whole_words[SLOT_COUNT]))]
 
 
 @kernel
@@ -30,13 +45,13 @@ def new_index(entries: int) -> Ints:
     if index.nbytes > _HUGE_BYTES:
         use_huge_pages(address_of(index), index.nbytes)
     index[:] = 0
-    index[1] = slots
+    index[SLOT_COUNT] = slots
     return index
 
 
 def empty_like(index: Ints) -> Ints:
     """As large as a well-filled index: a small one would only grow again, with a pause at each doubling."""
-    return new_index(0 if 8 * index[0] < index[1] else int(index[1]) // 2)
+    return new_index(0 if 8 * index[ENTRY_COUNT] < index[SLOT_COUNT] else int(index[SLOT_COUNT]) // 2)
 
 
 @kernel
@@ -44,31 +59,31 @@ def index_words(slots: int) -> int:
     return 2 + slots // 8 + 2 * slots
 
 
-@borrowing
+@non_allocating_kernel
 def _filter_bit(slots: int, key: int) -> int:
     return int(key & (8 * slots - 1))
 
 
-@borrowing
+@non_allocating_kernel
 def _pair(index: Ints, slot: int) -> int:
-    return int(2 + (index[1] >> 3) + 2 * (slot & (index[1] - 1)))
+    return int(2 + (index[SLOT_COUNT] >> 3) + 2 * (slot & (index[SLOT_COUNT] - 1)))
 
 
-@borrowing
+@non_allocating_kernel
 def may_hold(address: int, slots: int, key: int) -> int:
     """1 or 0. It takes the index's address and slots, so that a loop can keep them in registers."""
     bit = _filter_bit(slots, key)
     return int((load_int64(address + 16 + 8 * (bit >> 6)) >> (bit & 63)) & 1)
 
 
-@borrowing
+@non_allocating_kernel
 def prefetch_slot(index: Ints, key: int) -> None:
     first = address_of(index) + 8 * _pair(index, mix(key))
     prefetch(first)
     prefetch(first + 32)  # a probe often goes on for a pair or two
 
 
-@borrowing
+@non_allocating_kernel
 def probe(index: Ints, key: int) -> int:
     """Where in the array the key is, or the empty pair that it would take."""
     slot = mix(key)
@@ -79,28 +94,28 @@ def probe(index: Ints, key: int) -> int:
     return at
 
 
-@borrowing
+@non_allocating_kernel
 def find(index: Ints, key: int) -> int:
     """Where in the array the key's value is, or 0."""
-    if not may_hold(address_of(index), index[1], key):
+    if not may_hold(address_of(index), index[SLOT_COUNT], key):
         return 0
     at = probe(index, key)
     return at + 1 if index[at] else 0
 
 
-@borrowing
+@non_allocating_kernel
 def _put(index: Ints, key: int, value: int) -> None:
-    at, bit = probe(index, key), _filter_bit(index[1], key)
-    index[0] += index[at] == 0
+    at, bit = probe(index, key), _filter_bit(index[SLOT_COUNT], key)
+    index[ENTRY_COUNT] += index[at] == 0
     index[at], index[at + 1] = key + 1, value
     index[2 + (bit >> 6)] |= 1 << (bit & 63)
 
 
 @kernel
 def entries(index: Ints) -> tuple[Ints, Ints]:
-    keys, values = np.empty(index[0], np.int64), np.empty(index[0], np.int64)
+    keys, values = np.empty(index[ENTRY_COUNT], np.int64), np.empty(index[ENTRY_COUNT], np.int64)
     count = 0
-    for at in range(_pair(index, 0), _pair(index, 0) + 2 * index[1], 2):
+    for at in range(_pair(index, 0), _pair(index, 0) + 2 * index[SLOT_COUNT], 2):
         if index[at]:
             keys[count], values[count] = index[at] - 1, index[at + 1]
             count += 1
@@ -109,9 +124,9 @@ def entries(index: Ints) -> tuple[Ints, Ints]:
 
 @kernel
 def _with_room(index: Ints, more: int) -> Ints:
-    if 2 * (index[0] + more) <= index[1]:
+    if 2 * (index[ENTRY_COUNT] + more) <= index[SLOT_COUNT]:
         return index
-    grown = new_index(index[0] + more)
+    grown = new_index(index[ENTRY_COUNT] + more)
     for at in range(_pair(index, 0), len(index), 2):
         if index[at]:
             _put(grown, index[at] - 1, index[at + 1])

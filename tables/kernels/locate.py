@@ -3,14 +3,21 @@
 import numpy as np
 
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels.index import find, may_hold, prefetch_slot, probe
-from tierserve.tables.kernels.native import SCRATCH, address_of, borrowing, copy_bytes, kernel, scratch
+from tierserve.tables.kernels.index import ENTRY_COUNT, SLOT_COUNT, find, may_hold, prefetch_slot, probe
+from tierserve.tables.kernels.native import (
+    SCRATCH,
+    address_of,
+    copy_bytes,
+    kernel,
+    non_allocating_kernel,
+    scratch,
+)
 from tierserve.tables.kernels.records import Layout, Record, Records
 
 _AHEAD = 16
 
 
-@borrowing
+@non_allocating_kernel
 def file_of(part: Record, row: int) -> int:
     """The inverse of `bucket_start`."""
     if part["files"] == 1:
@@ -19,7 +26,7 @@ def file_of(part: Record, row: int) -> int:
     return int(part["first_file"] + np.int64(within))
 
 
-@borrowing
+@non_allocating_kernel
 def address_of_row(files: Records, tail: Ints, delta: Ints, part: Record, row: int) -> int:
     at = find(tail, part["first_key"] + row)
     if at:
@@ -30,7 +37,7 @@ def address_of_row(files: Records, tail: Ints, delta: Ints, part: Record, row: i
     return int(files[file_of(part, row)]["origin"] + row * part["row_bytes"])
 
 
-@borrowing
+@non_allocating_kernel
 def in_files(files: Records, part: Record, rows: Ints, zeros: int, found: Ints) -> None:
     origin, row_bytes = files[part["first_file"]]["origin"], part["row_bytes"]
     if part["files"] == 1:  # vectorized
@@ -43,21 +50,21 @@ def in_files(files: Records, part: Record, rows: Ints, zeros: int, found: Ints) 
             )
 
 
-@borrowing
+@non_allocating_kernel
 def apply_updates(tail: Ints, delta: Ints, part: Record, rows: Ints, addresses: Ints) -> None:
     """Point each row that has a live update at the latest one."""
     _apply_index(delta, address_of(delta), part["first_key"], rows, addresses)
     _apply_index(tail, 0, part["first_key"], rows, addresses)
 
 
-@borrowing
+@non_allocating_kernel
 def _apply_index(index: Ints, base: int, first_key: int, rows: Ints, addresses: Ints) -> None:
     """Point each row that `index` holds at its update.
 
     Rows go in blocks: the filter picks the likely ones, without a branch, and their probes are prefetched.
     """
-    likely, words, slots = scratch(), address_of(index), index[1]
-    for start in range(0, len(rows) if index[0] else 0, SCRATCH):
+    likely, words, slots = scratch(), address_of(index), index[SLOT_COUNT]
+    for start in range(0, len(rows) if index[ENTRY_COUNT] else 0, SCRATCH):
         block, count = rows[start : start + SCRATCH], 0
         for i in range(len(block)):
             likely[count] = i

@@ -40,7 +40,7 @@ def kernel(function: Function, counts_references: bool = True) -> Function:
         config.CACHE_DIR = former
 
 
-def borrowing(function: Function) -> Function:
+def non_allocating_kernel(function: Function) -> Function:
     """A kernel that makes no array and returns none, so it can skip an atomic count for each slice."""
     return kernel(function, counts_references=False)
 
@@ -119,7 +119,7 @@ def syscall(builder: Any, *values: Any) -> Any:
     return builder.select(builder.icmp_signed("<", result, I64(0)), builder.neg(errno), result)
 
 
-@borrowing
+@non_allocating_kernel
 def mix(key: int) -> int:
     """SplitMix64's finalizer. Stored indexes and id maps depend on it, so it never changes."""
     x = np.uint64(key)
@@ -128,6 +128,6 @@ def mix(key: int) -> int:
     return int(np.int64(x ^ (x >> np.uint64(31))))
 
 
-@borrowing
+@non_allocating_kernel
 def address_of(array: Any) -> int:
     return int(np.int64(array.ctypes.data))

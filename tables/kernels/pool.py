@@ -3,7 +3,7 @@
 import numpy as np
 
 from tierserve.tables.formats import Floats, Ints
-from tierserve.tables.kernels.native import address_of, borrowing, copy_bytes, kernel, prefetch
+from tierserve.tables.kernels.native import address_of, copy_bytes, kernel, non_allocating_kernel, prefetch
 from tierserve.tables.kernels.records import DROPPED, MEAN, SEQUENCE, Layout, Records
 from tierserve.tables.kernels.resolve import resolve_addresses
 from tierserve.tables.kernels.simd import AHEAD, pool_bag
@@ -11,7 +11,7 @@ from tierserve.tables.kernels.simd import AHEAD, pool_bag
 _ONE = np.ones(1, np.float32)
 
 
-@borrowing
+@non_allocating_kernel
 def pool(jobs: Records, offsets: Ints, weights: Floats, rows: Ints, addresses: Ints, out: Floats) -> None:
     for i in range(AHEAD if len(jobs) else 0):  # the loop prefetches only the rows after these
         prefetch(addresses[jobs[0]["start"] + i])

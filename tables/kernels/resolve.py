@@ -6,7 +6,7 @@ from tierserve.tables.fallback import fallback_slot
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.idmap import find_slots
 from tierserve.tables.kernels.locate import apply_updates, in_files
-from tierserve.tables.kernels.native import borrowing, kernel
+from tierserve.tables.kernels.native import kernel, non_allocating_kernel
 from tierserve.tables.kernels.records import (
     DROPPED,
     ELSEWHERE,
@@ -26,7 +26,7 @@ from tierserve.tables.kernels.simd import AHEAD
 ON_SSD = 0  # in place of an address: the row has yet to be fetched
 
 
-@borrowing
+@non_allocating_kernel
 def size_jobs(jobs: Records, offsets: Ints, spans: Ints, outputs: Ints) -> int:
     """Fill in the jobs for these bags, and each output's (start, rows). Returns the ids in all.
 
@@ -49,7 +49,7 @@ def size_jobs(jobs: Records, offsets: Ints, spans: Ints, outputs: Ints) -> int:
     return total
 
 
-@borrowing
+@non_allocating_kernel
 def _rows_of(layout: Layout, job: Record, ids: Ints, rows: Ints) -> int:
     """Returns the position of the first id that the table refuses, or -1."""
     table, size = layout.tables[job["table"]], layout.parts[job["table"]]["rows"]
@@ -71,7 +71,7 @@ def _rows_of(layout: Layout, job: Record, ids: Ints, rows: Ints) -> int:
     return -1
 
 
-@borrowing
+@non_allocating_kernel
 def _missing_row(table: Record, params: Ints, size: int, key: int) -> int:
     if table["missing"] == GIVE_ZEROS:
         return ZEROS
@@ -93,7 +93,7 @@ def resolve_rows(
     return rows, refused, key
 
 
-@borrowing
+@non_allocating_kernel
 def _fill_rows(layout: Layout, jobs: Records, ids: Ints, rows: Ints) -> tuple[int, int]:
     for number in range(len(jobs)):
         job = jobs[number]
@@ -104,7 +104,7 @@ def _fill_rows(layout: Layout, jobs: Records, ids: Ints, rows: Ints) -> tuple[in
     return -1, 0
 
 
-@borrowing
+@non_allocating_kernel
 def shard_of(shards: Records, first_shard: int, row: int) -> int:
     while row >= shards[first_shard]["end_row"]:
         first_shard += 1
@@ -120,7 +120,7 @@ def resolve_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int) -> 
     return addresses
 
 
-@borrowing
+@non_allocating_kernel
 def _fill_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int, addresses: Ints) -> None:
     shards = layout.shards
     for job in jobs:

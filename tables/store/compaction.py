@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels.index import entries, new_index, put_all
+from tierserve.tables.kernels.index import entries, entry_count, new_index, put_all
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.disk import Buffer
@@ -31,7 +31,7 @@ class Policy(NamedTuple):
 
     def pressure(self, view: View) -> float:
         """1 or more when the view's tail is due."""
-        rows = int(view.layout.tail[0])
+        rows = entry_count(view.layout.tail)
         return max(
             view.log.bytes_read / self.tail_bytes, rows / self.tail_rows, view.records / self.tail_requests
         )

@@ -36,7 +36,7 @@ class Stamp(NamedTuple):
     digest: int  # of the request's content, to tell a retry from a reused id
 
 
-class Record(NamedTuple):
+class LogRecord(NamedTuple):
     """One request, as read back."""
 
     stamp: Stamp
@@ -87,7 +87,7 @@ class LogReader:
     def path(self) -> Path:
         return segment_path(self._folder, self.segment)
 
-    def read(self, limit: int) -> Iterator[Record]:
+    def read(self, limit: int) -> Iterator[LogRecord]:
         """The records of each whole frame that ends at or before the version `limit`."""
         while True:
             yield from self._read_segment(limit)
@@ -96,7 +96,7 @@ class LogReader:
                 return
             self.segment, self.offset = self.version, 0
 
-    def _read_segment(self, limit: int) -> Iterator[Record]:
+    def _read_segment(self, limit: int) -> Iterator[LogRecord]:
         path = self.path
         try:
             fd = os.open(path, os.O_RDONLY)
@@ -114,7 +114,7 @@ class LogReader:
         finally:
             os.close(fd)
 
-    def _records(self, offset: int, size: int) -> Iterator[Record]:
+    def _records(self, offset: int, size: int) -> Iterator[LogRecord]:
         if self.segment not in self._mappings:
             mapping = Mapping(self.path, MAX_SEGMENT_BYTES)  # past its end, so that it never has to move
             self._mappings[self.segment] = mapping, mapping.bytes()
@@ -124,7 +124,7 @@ class LogReader:
             version, time, request, digest, count, row_bytes = _RECORD.unpack_from(data, offset)
             rows_at = offset + _RECORD.size + 8 * count
             keys = data[offset + _RECORD.size : rows_at].view(np.int64)
-            yield Record(Stamp(version, time, request, digest), keys, mapping.address + rows_at)
+            yield LogRecord(Stamp(version, time, request, digest), keys, mapping.address + rows_at)
             offset = rows_at + row_bytes
 
     def check_end(self) -> None:

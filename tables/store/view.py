@@ -12,13 +12,13 @@ from tierserve.common.errors import FolderError
 from tierserve.tables.fallback import HASHZCH, MCH
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels import records
-from tierserve.tables.kernels.index import empty_like, index_words, new_index, put_all
+from tierserve.tables.kernels.index import empty_like, index_at_start_of, new_index, put_all
 from tierserve.tables.kernels.locate import row_offsets
 from tierserve.tables.kernels.records import Layout
 from tierserve.tables.spec import Table, parts_of
 from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.files import Mapping, RowFiles
-from tierserve.tables.store.log import LogReader, Record
+from tierserve.tables.store.log import LogReader, LogRecord
 from tierserve.tables.store.state import LATEST, Head, HeadReader, Snapshot, Updates
 
 log = logging.getLogger("tierserve")
@@ -150,8 +150,7 @@ class View:
         mapping, delta = None, new_index(0)
         if snapshot.delta:
             mapping = Mapping(self.updates.blobs.path(snapshot.delta), snapshot.delta.size)
-            words = mapping.bytes()[: snapshot.delta.size // 8 * 8].view(np.int64)
-            delta = words[: index_words(int(words[1]))]
+            delta = index_at_start_of(mapping.bytes()[: snapshot.delta.size])
         files = self.files.use(snapshot.rewritten)
         self.layout = self.layout._replace(files=files, tail=empty_like(self.layout.tail), delta=delta)
         self.snapshot, self.time, self.records = snapshot, snapshot.time, 0
@@ -159,7 +158,7 @@ class View:
         former, self._mapped = self._mapped, [self.files.open, mapping, self.log]
         _unmap(former)
 
-    def _follow(self, limit: int) -> Iterator[Record]:
+    def _follow(self, limit: int) -> Iterator[LogRecord]:
         for record in self.log.read(limit):
             self._add(record)
             yield record
@@ -168,7 +167,7 @@ class View:
         for _ in self._follow(limit):
             pass
 
-    def _add(self, record: Record) -> None:
+    def _add(self, record: LogRecord) -> None:
         self._index(record.keys, record.rows_address)
         self.time, self.records = record.stamp.time, self.records + 1
 
