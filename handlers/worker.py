@@ -97,7 +97,7 @@ def _request(item: dict[str, Any], headers: dict[str, Any]) -> HttpRequest:
     return HttpRequest(body, texts)
 
 
-class _Warnings(logging.Handler):
+class _WarningForwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         events.send("warning", self.format(record))
 
@@ -106,5 +106,5 @@ def take_over_process() -> None:
     take_over_reads()
     logging.getLogger().setLevel(logging.WARNING)  # TorchServe logs two lines for every batch
     ours = logging.getLogger("tierserve")
-    ours.addHandler(_Warnings())
+    ours.addHandler(_WarningForwarder())
     ours.propagate = False

@@ -11,7 +11,7 @@ from tierserve.serving.inputs.upserts import upserts
 from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runtime.runner import Runner
 from tierserve.serving.settings import Settings
-from tierserve.serving.writes.choice import new_editor
+from tierserve.serving.writes.choice import new_write_service
 from tierserve.tables.formats import Floats
 
 T = TypeVar("T")
@@ -42,7 +42,9 @@ class Predictor:
             rollback_bytes=parse_size(rollback_window),
             updates=updates,
         )
-        self._runner, self._editor, self._pid = Runner(settings), new_editor(settings), os.getpid()
+        self._runner = Runner(settings)
+        self._write_service = new_write_service(settings)
+        self._pid = os.getpid()
 
     def predict(
         self, inputs: Any, shared: Any = None, entry: str | None = None, min_version: int | None = None
@@ -65,13 +67,13 @@ class Predictor:
         """Several changes as one. The same `id` is applied once; `export` refuses any other export."""
         self._check_process()
         return _only(
-            self._editor.apply_many([{"upsert": upsert, "delete": delete, "id": id, "export": export}])
+            self._write_service.apply_many([{"upsert": upsert, "delete": delete, "id": id, "export": export}])
         )
 
     def rollback(self, to: int, export: str | None = None) -> int:
         """Make the rows of an earlier version the next version."""
         self._check_process()
-        return self._editor.rollback(to, export)
+        return self._write_service.rollback(to, export)
 
     def read(self, table: str, ids: Any) -> Floats:
         """The rows of these ids as they are served."""
@@ -84,7 +86,7 @@ class Predictor:
 
     def close(self) -> None:
         if self._pid == os.getpid():
-            self._editor.close()
+            self._write_service.close()
             self._runner.close()
 
     def _check_process(self) -> None:

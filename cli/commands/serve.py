@@ -71,18 +71,18 @@ def serve(
 
 
 def _summary(server: "Server") -> str:
-    from tierserve.serving.http.keys import Keys
+    from tierserve.serving.http.keys import AccessKeys
 
-    def source(keys: Keys) -> str:
+    def source(keys: AccessKeys) -> str:
         return f"${keys.variable}" if os.environ.get(keys.variable, "").strip() else f"in {keys.path}"
 
     state, address = server.settings.state_path, server.config.address
-    read_key = "" if address.is_loopback else f"  (X-Read-Key: {source(Keys(state, 'read'))})"
+    read_key = "" if address.is_loopback else f"  (X-Read-Key: {source(AccessKeys(state, 'read'))})"
     lines = [
         f"Ready: {server.name} answers on {server.url}, with {server.workers} worker(s). Ctrl-C stops it.",
         f"  predict  {server.url}/predictions/{server.name}{read_key}",
         f"  write    {server.url}/predictions/{server.name}-write  "
-        f"(X-Write-Key: {source(Keys(state, 'write'))})",
+        f"(X-Write-Key: {source(AccessKeys(state, 'write'))})",
         f"  metrics  {server.metrics_url}",
         f"  log      {server.log_path}",
     ]

@@ -22,7 +22,7 @@ from tierserve.cli.demo.training import Examples, Inputs, arguments
 from tierserve.cli.output.text import printable
 from tierserve.export.report import auc
 from tierserve.serving import Client
-from tierserve.serving.http.keys import Keys
+from tierserve.serving.http.keys import AccessKeys
 from tierserve.serving.servers.torchserve import jvm
 from tierserve.serving.servers.torchserve.server import Server
 from tierserve.serving.settings import Settings
@@ -127,7 +127,7 @@ def _chance(logits: Any) -> Any:
 
 
 def invite(server: Server, request: Inputs) -> None:
-    url, keys = f"{server.url}/predictions/{server.name}", Keys(server.settings.state_path, "write")
+    url, keys = f"{server.url}/predictions/{server.name}", AccessKeys(server.settings.state_path, "write")
     key = (
         f"${keys.variable}" if os.environ.get(keys.variable) else f"$(head -1 {shlex.quote(str(keys.path))})"
     )

@@ -16,13 +16,13 @@ from tierserve.common.errors import (
     shown,
 )
 from tierserve.serving.folder.replica_status import check_following
-from tierserve.serving.http.keys import Keys, matches
+from tierserve.serving.http.keys import AccessKeys, matches
 from tierserve.serving.messages import MAX_BODY_BYTES, Prediction, Query
 from tierserve.serving.runtime.runner import Runner
 from tierserve.serving.settings import Settings
 from tierserve.serving.wire import calls
 from tierserve.serving.wire.calls import Call, HttpRequest, HttpResponse
-from tierserve.serving.writes.choice import new_editor
+from tierserve.serving.writes.choice import new_write_service
 
 __all__ = ["HttpRequest", "HttpResponse", "PredictEndpoint", "WriteEndpoint"]
 
@@ -104,7 +104,7 @@ class PredictEndpoint(_Endpoint):
     ) -> None:
         super().__init__(name or settings.folder_path.name, max_response_bytes)
         state = settings.state_path
-        self._keys = [Keys(state, "read"), Keys(state, "write")] if require_read_key else []
+        self._keys = [AccessKeys(state, "read"), AccessKeys(state, "write")] if require_read_key else []
         self._settings, self._runner = settings, Runner(settings)
 
     def counters(self) -> dict[str, Any]:
@@ -163,22 +163,22 @@ class WriteEndpoint(_Endpoint):
         max_response_bytes: int = MAX_BODY_BYTES,
     ) -> None:
         super().__init__(name or f"{settings.folder_path.name}-write", max_response_bytes)
-        self._keys = [Keys(settings.state_path, "write")]
-        self._editor = new_editor(settings)
-        self._editor.open()
+        self._keys = [AccessKeys(settings.state_path, "write")]
+        self._write_service = new_write_service(settings)
+        self._write_service.open()
 
     def counters(self) -> dict[str, Any]:
-        return {**self._editor.counters(), "refusals": dict(self._refusals)}
+        return {**self._write_service.counters(), "refusals": dict(self._refusals)}
 
     def close(self) -> None:
-        self._editor.close()
+        self._write_service.close()
 
     def _read(self, request: HttpRequest) -> Call:
         _admit(request, ("X-Write-Key",), self._keys)
         return calls.read_write(request)
 
     def _run(self, batch: list[Call]) -> list[Any]:
-        return self._editor.apply_many([call.fields for call in batch])
+        return self._write_service.apply_many([call.fields for call in batch])
 
     def _encode(self, call: Call, result: int, **arrays: Any) -> HttpResponse:
         if call.infer:
@@ -189,13 +189,13 @@ class WriteEndpoint(_Endpoint):
         op, fields = _op_name(call, ("read", "rollback", "describe")), call.fields
         if op == "read":
             _check_fields(call, required=("op", "table", "ids"))
-            rows, version = self._editor.read(fields["table"], fields["ids"])
+            rows, version = self._write_service.read(fields["table"], fields["ids"])
             return self._encode(call, version, values=rows)
         if op == "rollback":
             _check_fields(call, required=("op", "to"), optional=("export",))
-            return self._encode(call, self._editor.rollback(fields["to"], fields.get("export")))
+            return self._encode(call, self._write_service.rollback(fields["to"], fields.get("export")))
         _check_fields(call, required=("op",))
-        return calls.json_response(self._editor.describe())
+        return calls.json_response(self._write_service.describe())
 
 
 def _attempt(step: Callable[..., T], *arguments: Any) -> T | TierserveError:
@@ -210,7 +210,7 @@ def _attempt(step: Callable[..., T], *arguments: Any) -> T | TierserveError:
         )
 
 
-def _admit(request: HttpRequest, headers: tuple[str, ...], kinds: list[Keys]) -> None:
+def _admit(request: HttpRequest, headers: tuple[str, ...], kinds: list[AccessKeys]) -> None:
     given = [key for header in headers if (key := request.headers.get(header.lower()))]
     if not any(matches(key, keys.current()) for keys in kinds for key in given):
         raise AuthError(

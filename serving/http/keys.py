@@ -14,11 +14,11 @@ logger = logging.getLogger(__name__)
 
 
 def write_key(state: Path) -> str:
-    return Keys(state, "write").current()[0]
+    return AccessKeys(state, "write").current()[0]
 
 
 def read_key(state: Path) -> str:
-    return Keys(state, "read").current()[0]
+    return AccessKeys(state, "read").current()[0]
 
 
 def keys_in(path: Path) -> list[str]:
@@ -32,7 +32,7 @@ def matches(given: str, keys: list[str]) -> bool:
     return sum(hmac.compare_digest(sent, key.encode(errors="replace")) for key in keys) > 0
 
 
-class Keys:
+class AccessKeys:
     """The valid keys of one kind. The file holds one a line, so old and new overlap during a rotation."""
 
     def __init__(self, state: Path, kind: Literal["read", "write"]) -> None:

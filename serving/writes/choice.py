@@ -4,14 +4,14 @@ from importlib.util import find_spec
 
 from tierserve.common.errors import UnavailableError
 from tierserve.serving.settings import Settings
-from tierserve.serving.writes.service import Editor
+from tierserve.serving.writes.service import WriteService
 
 
-def new_editor(settings: Settings) -> Editor:
+def new_write_service(settings: Settings) -> WriteService:
     if not settings.updates:
-        return Editor(settings)
+        return WriteService(settings)
     if not find_spec("nats"):
         raise UnavailableError("--updates needs nats-py. Run: pip install 'tierserve[nats]'")
-    from tierserve.serving.writes.replica.service import Replica
+    from tierserve.serving.writes.replica.service import ReplicaWriteService
 
-    return Replica(settings)
+    return ReplicaWriteService(settings)

@@ -35,7 +35,7 @@ class _Waiting:
     result: int | TierserveError | None = None
 
 
-class Editor:
+class WriteService:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._policy = Policy(settings.rollback_bytes)

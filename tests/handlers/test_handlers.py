@@ -189,7 +189,7 @@ def test_counters_go_out_as_increments_and_labels_stay_text():
 
 def test_a_warning_is_one_line_whatever_it_quotes(capsys):
     text = 'bad\n[METRICS]x\u2028[tierserve] ready "1"\udc80'
-    worker._Warnings().emit(logging.makeLogRecord({"msg": text}))
+    worker._WarningForwarder().emit(logging.makeLogRecord({"msg": text}))
     assert [events.parse(line) for line in capsys.readouterr().err.splitlines() if line] == [
         ("warning", text)
     ]

@@ -20,7 +20,7 @@ _HEADER = struct.Struct("<4sHH16sQ")  # magic, format, kind, ticket, checksum of
 HEADER_BYTES = _HEADER.size
 
 
-class Kind(IntEnum):
+class EnvelopeKind(IntEnum):
     WHOLE = 0
     CHUNK = 1
     COMMIT = 2  # its body is the sequence numbers of its chunks
@@ -37,10 +37,10 @@ class Envelope(NamedTuple):
 
     def chunks(self, size_bytes: int) -> list["Envelope"]:
         starts = range(0, len(self.body), size_bytes)
-        return [self._replace(kind=Kind.CHUNK, body=self.body[at : at + size_bytes]) for at in starts]
+        return [self._replace(kind=EnvelopeKind.CHUNK, body=self.body[at : at + size_bytes]) for at in starts]
 
     def commit(self, sequences: list[int]) -> "Envelope":
-        return self._replace(kind=Kind.COMMIT, body=struct.pack(f"<{len(sequences)}Q", *sequences))
+        return self._replace(kind=EnvelopeKind.COMMIT, body=struct.pack(f"<{len(sequences)}Q", *sequences))
 
     @property
     def sequences(self) -> tuple[int, ...]:
@@ -78,7 +78,7 @@ def encode(write: Write, only_after: int | None = None) -> Envelope:
     name = None if write.id is None else write.id.encode(errors="surrogatepass")
     fields = name, write.changes, write.stored, only_after
     body = msgspec.msgpack.encode(fields, enc_hook=np.ndarray.tobytes)
-    return Envelope(Kind.WHOLE, os.urandom(16), xxhash.xxh3_64_intdigest(body), body)
+    return Envelope(EnvelopeKind.WHOLE, os.urandom(16), xxhash.xxh3_64_intdigest(body), body)
 
 
 def decode(body: bytes, checksum: int, tables: tuple[Table, ...], after: int) -> Write:

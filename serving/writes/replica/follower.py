@@ -12,7 +12,7 @@ from tierserve.common.errors import TierserveError, UnavailableError
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.folder.replica_status import STARTING, read_status, update_status
 from tierserve.serving.inputs.writes import MAX_WRITE_BYTES, logged_bytes
-from tierserve.serving.writes.replica.reader import Entry, Position, Reader, check_no_local_writes
+from tierserve.serving.writes.replica.reader import Position, StreamEntry, StreamReader, check_no_local_writes
 from tierserve.serving.writes.replica.stream import TIMEOUT_S, BrokerError, Info, Stream
 from tierserve.tables.store.changes import Write
 from tierserve.tables.store.writer import Writer
@@ -22,7 +22,7 @@ POLL_S = 0.5  # between looks at a quiet stream, and between tries of a broker t
 Held = Callable[[], AbstractContextManager[tuple[Manifest, Writer]]]
 
 
-class Follower:
+class StreamFollower:
     """Caught up when constructed, unless the broker is down. `held` lends the current export's writer."""
 
     def __init__(self, urls: str, state: Path, held: Held) -> None:
@@ -31,7 +31,7 @@ class Follower:
         self.rows_written = 0
         self.trouble: TierserveError | None = None  # what stopped the latest round
         self._stream: Stream | None = None
-        self._reader: Reader | None = None
+        self._reader: StreamReader | None = None
         self._usable: tuple[Stream, Info] | None = None
         self._news, self._closed = threading.Event(), threading.Event()
         self._round_ended = threading.Condition()
@@ -113,10 +113,10 @@ class Follower:
         if self._reader is None or self._reader.export != manifest.export:
             self._disconnect()
             self._fail_tickets("Another export was deployed here.")
-            self._reader = Reader(self._state, manifest.export, manifest.tables)
+            self._reader = StreamReader(self._state, manifest.export, manifest.tables)
         stream = self._stream = self._stream or Stream(self._urls, manifest.export, self._news.set)
         info = self._reader.locate(stream, position)
-        frame: list[Entry] = []
+        frame: list[StreamEntry] = []
         size = 0
         for entry in self._reader.entries(stream, info, position):
             frame.append(entry)
@@ -130,7 +130,7 @@ class Follower:
             self._apply(manifest.export, frame)
         self._conclude((stream, info), None)
 
-    def _apply(self, export: str, frame: list[Entry]) -> None:
+    def _apply(self, export: str, frame: list[StreamEntry]) -> None:
         writes = {entry.stamp: entry.write for entry in frame if isinstance(entry.write, Write)}
         with self._held() as (manifest, writer):
             if manifest.export != export:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tierserve.common.errors import ConflictError, RequestError, UnavailableError
 from tierserve.serving.folder.replica_status import Origin, read_status, update_status
-from tierserve.serving.writes.replica.encoding import Envelope, Kind, decode, unpack
+from tierserve.serving.writes.replica.encoding import Envelope, EnvelopeKind, decode, unpack
 from tierserve.serving.writes.replica.stream import WINDOW, Info, Message, Stream
 from tierserve.tables.spec import Table
 from tierserve.tables.store.changes import Write
@@ -30,7 +30,7 @@ class Position(NamedTuple):
     version: int  # of the state, over all its exports
 
 
-class Entry(NamedTuple):
+class StreamEntry(NamedTuple):
     """One message, ready to apply. A chunk, or a stranger's message, changes nothing."""
 
     stamp: tuple[int, float]  # version and time
@@ -46,7 +46,7 @@ def check_no_local_writes(state: Path, export: str, position: Position) -> None:
         )
 
 
-class Reader:
+class StreamReader:
     def __init__(self, state: Path, export: str, tables: tuple[Table, ...]) -> None:
         self.export, self._state, self._tables = export, state, tables
         self.lag = 0  # messages, as last seen
@@ -82,7 +82,7 @@ class Reader:
             self._origin = info.origin
         return info
 
-    def entries(self, stream: Stream, info: Info, position: Position) -> Iterator[Entry]:
+    def entries(self, stream: Stream, info: Info, position: Position) -> Iterator[StreamEntry]:
         """The next few. Large writes are fetched only as they are asked for."""
         assert self._origin
         base = self._origin.base
@@ -94,7 +94,7 @@ class Reader:
         if applied and (messages or info.last < applied or self._doubted or self._checked is not stream):
             self._check_past(stream, info, applied, position.time)
         if position.logged < base:  # so that replicas agree on the version before the first write, too
-            yield Entry((base, time.time()))
+            yield StreamEntry((base, time.time()))
         for message in messages:
             yield self._entry(stream, message, (base + message.sequence, message.time))
         self.lag -= len(messages)
@@ -112,17 +112,21 @@ class Reader:
                 )
         self._checked = stream
 
-    def _entry(self, stream: Stream, message: Message, stamp: tuple[int, float]) -> Entry:
+    def _entry(self, stream: Stream, message: Message, stamp: tuple[int, float]) -> StreamEntry:
         envelope = unpack(message.data)
-        if envelope is None or envelope.kind not in (Kind.WHOLE, Kind.COMMIT):
-            return Entry(stamp)
-        body = envelope.body if envelope.kind == Kind.WHOLE else self._assemble(stream, message, envelope)
-        own_messages = 1 if envelope.kind == Kind.WHOLE else 1 + len(envelope.sequences)
+        if envelope is None or envelope.kind not in (EnvelopeKind.WHOLE, EnvelopeKind.COMMIT):
+            return StreamEntry(stamp)
+        body = (
+            envelope.body
+            if envelope.kind == EnvelopeKind.WHOLE
+            else self._assemble(stream, message, envelope)
+        )
+        own_messages = 1 if envelope.kind == EnvelopeKind.WHOLE else 1 + len(envelope.sequences)
         try:
             write = decode(body, envelope.checksum, self._tables, after=stamp[0] - own_messages)
         except RequestError as error:
-            return Entry(stamp, envelope.ticket, error)
-        return Entry(stamp, envelope.ticket, write._replace(stamp=stamp))
+            return StreamEntry(stamp, envelope.ticket, error)
+        return StreamEntry(stamp, envelope.ticket, write._replace(stamp=stamp))
 
     def _assemble(self, stream: Stream, message: Message, commit: Envelope) -> bytes:
         earlier = [sequence for sequence in commit.sequences if 0 < sequence < message.sequence]

@@ -11,17 +11,17 @@ from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.inputs.writes import check_export, parse_rollback, parse_write
 from tierserve.serving.settings import Settings
 from tierserve.serving.writes.replica.encoding import HEADER_BYTES, Envelope, encode
-from tierserve.serving.writes.replica.follower import Follower, InDoubtError
+from tierserve.serving.writes.replica.follower import InDoubtError, StreamFollower
 from tierserve.serving.writes.replica.rollback import undoing
 from tierserve.serving.writes.replica.stream import BrokerError, Info, Stream, addresses
-from tierserve.serving.writes.service import Editor
+from tierserve.serving.writes.service import WriteService
 from tierserve.tables.store.writer import Writer
 
 APPLY_S = 30  # how long a stored write may take to come back
 _SHARE_OF_STREAM = 4  # a write's first chunks must outlast its commit, among other writers' messages
 
 
-class Replica(Editor):
+class ReplicaWriteService(WriteService):
     """It holds the state's lock and follows the stream from its construction until it is closed."""
 
     def __init__(self, settings: Settings) -> None:
@@ -30,7 +30,7 @@ class Replica(Editor):
         addresses(settings.updates)
         self._closed = False
         try:
-            self._follower = Follower(settings.updates, settings.state_path, self._held)
+            self._follower = StreamFollower(settings.updates, settings.state_path, self._held)
         except BaseException:
             super().close()
             raise

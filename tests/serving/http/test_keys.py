@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tierserve.common.errors import FolderError
-from tierserve.serving.http.keys import Keys, matches, read_key, write_key
+from tierserve.serving.http.keys import AccessKeys, matches, read_key, write_key
 
 
 @pytest.fixture(autouse=True)
@@ -38,13 +38,13 @@ def test_workers_that_start_together_agree(tmp_path):
 def test_the_environment_replaces_the_file(tmp_path, monkeypatch):
     old = write_key(tmp_path)
     monkeypatch.setenv("TIERSERVE_WRITE_KEY", "from-env\n")
-    assert Keys(tmp_path, "write").current() == ["from-env"]
+    assert AccessKeys(tmp_path, "write").current() == ["from-env"]
     monkeypatch.setenv("TIERSERVE_WRITE_KEY", "")
     assert write_key(tmp_path) == old
 
 
 def test_rotation_admits_someone_at_every_step(tmp_path, caplog):
-    keys = Keys(tmp_path, "write")
+    keys = AccessKeys(tmp_path, "write")
     (old,) = keys.current()
     keys.path.write_bytes(f"\ufeff# rotated\r\nnew\r\n\r\n{old}\r\n".encode())
     assert keys.current() == ["new", old]
