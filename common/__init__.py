@@ -1,1 +1,1 @@
-"""What every other package uses: the errors, and sizes in bytes."""
+"""What every other package uses: the errors, sizes in bytes, and the decoding of text files."""
