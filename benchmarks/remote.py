@@ -38,7 +38,7 @@ def main() -> None:
 
 def compare(rows: int, seconds: float) -> None:
     from benchmarks import workload
-    from tierserve.export.placement.place import Wishes
+    from tierserve.export.placement.options import PlacementOptions
     from tierserve.export.reshard import reshard
     from tierserve.serving import Predictor
     from tierserve.serving.settings import Settings
@@ -52,7 +52,7 @@ def compare(rows: int, seconds: float) -> None:
     with workload.scratch() as folder, Cluster() as cluster:
         workload.export(workload.dlrm(rows), batch(4, 1), folder / "local", buckets=2)
         shutil.copytree(folder / "local", folder / "remote")
-        reshard(Settings(str(folder / "remote")), Wishes(placement="remote:a=50%,remote:b"))
+        reshard(Settings(str(folder / "remote")), PlacementOptions(placement="remote:a=50%,remote:b"))
         with (
             Predictor(folder / "local", threads=1) as local,
             Predictor(folder / "remote", threads=1, ray=cluster.address) as remote,

@@ -12,7 +12,7 @@ from benchmarks import workload
 from benchmarks.measure import report
 from benchmarks.writes import private_bytes
 from tierserve.common.sizes import format_size
-from tierserve.export.placement.place import Wishes
+from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.reshard import reshard
 from tierserve.serving import Client
 from tierserve.serving.servers.torchserve.server import Server
@@ -55,7 +55,7 @@ def main() -> None:
                 gigabytes << 20, DIM, folder, dtype="fp32", placement="ssd", cache="256MB"
             )
             for placement, workers in [("ssd", 1), (MIXED, 2), (MIXED, 1)]:  # start-up is timed on the last
-                reshard(Settings(str(folder)), Wishes(placement=placement))
+                reshard(Settings(str(folder)), PlacementOptions(placement=placement))
                 served = serve(folder, weight, workers)
                 private[gigabytes, placement, workers] = served.private
                 print(

@@ -19,7 +19,8 @@ from tierserve.export.capture.usage import check_usage, find_usage
 from tierserve.export.checkpoints import Source, open_checkpoint
 from tierserve.export.options import Entries, PerTable
 from tierserve.export.passes.build import Recipe
-from tierserve.export.placement.place import Placer, Size, Wishes
+from tierserve.export.placement.options import PlacementOptions, Size
+from tierserve.export.placement.resolver import PlacementResolver
 from tierserve.export.report import Report
 from tierserve.export.storing import Traced, keep_tables, write_tables
 from tierserve.export.verify.verifier import Verifier
@@ -62,11 +63,13 @@ def export(
     describe each option. The model object is left as it was, and so is `out` unless the export is
     verified and complete.
     """
-    placer = Placer(Wishes(device, placement, buckets, cache, gpu_memory, ram, workers, sample, plan))
+    resolver = PlacementResolver(
+        PlacementOptions(device, placement, buckets, cache, gpu_memory, ram, workers, sample, plan)
+    )
     opener = partial(open_checkpoint, prefix=prefix, allow_pickle=allow_pickle)
     with Draft(Path(out).expanduser().absolute()) as draft:
         kept = _to_keep(draft) if dense_only else None
-        recipe = _recipe(placer.device, format, kept)
+        recipe = _recipe(str(resolver.dense_device), format, kept)
         with progress.step("Capturing the graph"):
             prepared = prepare(model, None if checkpoint is None else partial(opener, checkpoint))
             ways, traced = _trace(prepared, example_inputs, options.checked_entries(entries))
@@ -76,7 +79,7 @@ def export(
             tables = keep_tables(traced, kept, recipe)
         else:
             stored = options.storage(traced.sources, dtype, key_value, missing, read_only)
-            tables = write_tables(traced, stored, placer, recipe, draft)
+            tables = write_tables(traced, stored, resolver, recipe, draft)
 
         verifier = Verifier(tables.manifest, draft, traced.usage, keeps_tables=dense_only)
         with progress.step("Splitting and verifying"):

@@ -11,8 +11,9 @@ from tierserve.export.capture.captured import Captured
 from tierserve.export.engines.int8 import INT8, in_int8
 from tierserve.export.options import checked_recipe
 from tierserve.export.passes.build import Recipe, build_entry
-from tierserve.export.placement.place import Placer, Wishes
+from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.placement.plan_file import Plan
+from tierserve.export.placement.resolver import PlacementResolver
 from tierserve.export.verify.replay import Replay
 from tierserve.serving.folder.generations import Draft, read_manifest
 from tierserve.serving.folder.manifest import Entry, GraphStep, Manifest
@@ -22,17 +23,17 @@ _ENGINE_NOTE = " runs on torch, since "
 
 
 def reshard(
-    settings: Settings, wishes: Wishes, format: str | None = None, dry_run: bool = False
+    settings: Settings, options: PlacementOptions, format: str | None = None, dry_run: bool = False
 ) -> tuple[Manifest, Plan]:
     """The next generation and its plan. Of a dry run: only the tables' shards, and nothing is published."""
     read_manifest(settings.folder_path)  # before Draft would make a folder of a mistyped name
     with Draft(settings.folder_path) as draft:
         former = draft.current
         assert former
-        placer = Placer(wishes, former)
-        recipe = checked_recipe(placer.device, format or former.engine)
+        resolver = PlacementResolver(options, former)
+        recipe = checked_recipe(str(resolver.dense_device), format or former.engine)
         captured = {n: Captured.from_bytes(draft.files.read(e.captured)) for n, e in former.entries.items()}
-        manifest, plan = placer.place(replace(former, engine=recipe.engine), captured, settings)
+        manifest, plan = resolver.place(replace(former, engine=recipe.engine), captured, settings)
         if dry_run:
             return manifest, plan
         same_engines = format is None and recipe.device == former.device

@@ -14,8 +14,8 @@ from tierserve.export.capture.usage import Usage
 from tierserve.export.options import Storage
 from tierserve.export.passes.build import Recipe
 from tierserve.export.passes.quantize import Error, write_keys, write_rows
-from tierserve.export.placement.place import Placer
 from tierserve.export.placement.plan_file import Plan
+from tierserve.export.placement.resolver import PlacementResolver
 from tierserve.serving.folder.generations import Draft
 from tierserve.serving.folder.manifest import FORMAT, Manifest
 from tierserve.serving.settings import Settings
@@ -39,12 +39,12 @@ class Tables(NamedTuple):
 
 
 def write_tables(
-    traced: Traced, stored: Mapping[str, Storage], placer: Placer, recipe: Recipe, draft: Draft
+    traced: Traced, stored: Mapping[str, Storage], resolver: PlacementResolver, recipe: Recipe, draft: Draft
 ) -> Tables:
     captured, sources, usage = traced
     blanks = [_blank(source, stored[name], usage[name]) for name, source in sources.items() if name in usage]
     unused = sources.keys() - usage.keys()
-    early = placer.plan(blanks, captured, unused)  # so that a slip or a misfit fails before the long part
+    early = resolver.plan(blanks, captured, unused)  # so that a slip or a misfit fails before the long part
     tables, errors = [], {}
     with progress.step("Quantizing the tables", sum(table.trained_rows for table in blanks)) as advance:
         for table in blanks:
@@ -56,7 +56,7 @@ def write_tables(
                 replace(table, data=data, keys=table.keys and write_keys(source, rows, draft.files))
             )
     manifest = Manifest(FORMAT, os.urandom(8).hex(), 0, recipe.device, recipe.engine, 0, tuple(tables), {})
-    manifest, plan = placer.place(manifest, captured, Settings(str(draft.folder)), unused)
+    manifest, plan = resolver.place(manifest, captured, Settings(str(draft.folder)), unused)
     return Tables(manifest, plan, errors, [_starts_afresh(draft.current)] if draft.current else [])
 
 

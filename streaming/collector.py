@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 
 from tierserve.common.errors import RequestError
-from tierserve.streaming.discovery import Shard, Table
+from tierserve.streaming.discovery import TrainerShard, TrainerTable
 from tierserve.streaming.ranks import Ranks
 from tierserve.streaming.row_set import Ids
 from tierserve.streaming.tracker import Changes
@@ -17,7 +17,7 @@ from tierserve.streaming.tracker import Changes
 Upsert = dict[str, Any]
 
 
-class Piece(NamedTuple):
+class ShardRows(NamedTuple):
     """What one shard holds of a table's changed rows: a run of them, and some of their columns."""
 
     table: int
@@ -39,7 +39,7 @@ def row_bytes(dim: int) -> int:
 class Collector:
     """Making one and `collect` are collective."""
 
-    def __init__(self, changes: list[Changes], served: dict[str, Table], ranks: Ranks) -> None:
+    def __init__(self, changes: list[Changes], served: dict[str, TrainerTable], ranks: Ranks) -> None:
         self._changes = changes
         self._tables = [entry.table for entry in changes]
         self._names = [[name for name in served if served[name] is table] for table in self._tables]
@@ -57,7 +57,7 @@ class Collector:
         for lookup in {shard.lookup for _, shard in shards}:
             lookup.settle()
         ours = [_read(number, self._tables[number], shard, wanted[number]) for number, shard in shards]
-        by_table: dict[int, list[Piece]] = {}
+        by_table: dict[int, list[ShardRows]] = {}
         for pieces in self._ranks.to_first(ours):
             for piece in pieces:
                 by_table.setdefault(piece.table, []).append(piece)
@@ -86,7 +86,7 @@ class Collector:
         return taken, now - oldest
 
 
-def _shards_to_read(tables: list[Table], ranks: Ranks) -> list[tuple[int, Shard]]:
+def _shards_to_read(tables: list[TrainerTable], ranks: Ranks) -> list[tuple[int, TrainerShard]]:
     """This rank's shards, less those that a lower rank holds a copy of."""
     ours = {
         (number, shard.first_row, shard.first_column): shard
@@ -117,16 +117,16 @@ def _merged(shares: list[dict[int, Ids]]) -> dict[int, Ids]:
     return merged
 
 
-def _read(number: int, table: Table, shard: Shard, ids: Ids) -> Piece:
+def _read(number: int, table: TrainerTable, shard: TrainerShard, ids: Ids) -> ShardRows:
     weight = shard.weight.detach()
     start, stop = np.searchsorted(ids, [shard.first_row, shard.first_row + len(weight)])
     local = ids[start:stop] - shard.first_row
     values = weight.index_select(0, torch.from_numpy(local).to(weight.device)).float().cpu().numpy()
     owners = table.slots.owners(local) if table.slots else None
-    return Piece(number, int(start), shard.first_column, values, owners)
+    return ShardRows(number, int(start), shard.first_column, values, owners)
 
 
-def _upsert(table: Table, ids: Ids, pieces: list[Piece]) -> Upsert:
+def _upsert(table: TrainerTable, ids: Ids, pieces: list[ShardRows]) -> Upsert:
     values = pieces[0].values
     if len(pieces) > 1:
         values = np.empty((len(ids), table.dim), dtype=np.float32)

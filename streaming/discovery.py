@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from tierserve.streaming.lookups import BatchedLookup, Lookup, PlainLookup, is_a
+from tierserve.streaming.lookups import BatchedLookup, LookupModule, PlainLookup, is_a
 from tierserve.streaming.slots import Slots, slots_of
 
 Path = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Shard:
+class TrainerShard:
     """A rectangle of a table: one weight of a lookup."""
 
-    lookup: Lookup
+    lookup: LookupModule
     index: int
     first_row: int = 0
     first_column: int = 0
@@ -28,14 +28,14 @@ class Shard:
 
 
 @dataclass(eq=False)
-class Table:
+class TrainerTable:
     """A whole table. Every rank knows all of them, though it may hold no shard of some."""
 
     paths: list[Path]  # of its module; several where modules share a weight
     name: str | None  # TorchRec's or FBGEMM's name for it
     rows: int
     dim: int
-    shards: list[Shard] = field(default_factory=list)
+    shards: list[TrainerShard] = field(default_factory=list)
     slots: Slots | None = None
     unreadable: str | None = None  # why it can't be streamed
 
@@ -44,9 +44,9 @@ class Table:
         return self.name or ".".join(self.paths[0])
 
 
-def find_tables(model: nn.Module) -> list[Table]:
+def find_tables(model: nn.Module) -> list[TrainerTable]:
     """A weight that several modules share is one table, watched through each of them."""
-    tables: dict[object, Table] = {}
+    tables: dict[object, TrainerTable] = {}
     for table in _walk(model, ()):
         first = tables.setdefault(id(table.shards[0].weight) if table.shards else table, table)
         if first is not table:
@@ -56,7 +56,7 @@ def find_tables(model: nn.Module) -> list[Table]:
     return list(tables.values())
 
 
-def _walk(module: nn.Module, path: Path) -> Iterator[Table]:
+def _walk(module: nn.Module, path: Path) -> Iterator[TrainerTable]:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         yield _plain_table(module, path)
     elif is_a(module, *BatchedLookup.CLASSES):
@@ -70,7 +70,7 @@ def _walk(module: nn.Module, path: Path) -> Iterator[Table]:
         yield from _as_members(module, tables)
 
 
-def _as_members(parent: Any, tables: list[Table]) -> list[Table]:
+def _as_members(parent: Any, tables: list[TrainerTable]) -> list[TrainerTable]:
     """Add what an enclosing TorchRec collection knows of its tables: their names, and their id maps."""
     for table in tables:
         if is_a(parent, "EmbeddingBagCollection", "EmbeddingCollection"):
@@ -81,8 +81,10 @@ def _as_members(parent: Any, tables: list[Table]) -> list[Table]:
     return tables
 
 
-def _plain_table(module: nn.Embedding | nn.EmbeddingBag, path: Path) -> Table:
-    table = Table([path], None, module.num_embeddings, module.embedding_dim, [Shard(PlainLookup(module), 0)])
+def _plain_table(module: nn.Embedding | nn.EmbeddingBag, path: Path) -> TrainerTable:
+    table = TrainerTable(
+        [path], None, module.num_embeddings, module.embedding_dim, [TrainerShard(PlainLookup(module), 0)]
+    )
     weight = module.weight
     if type(weight) is not nn.Parameter or weight.dim() != 2:
         table.unreadable = "its weight is computed, or sharded by something other than TorchRec"
@@ -93,20 +95,20 @@ def _plain_table(module: nn.Embedding | nn.EmbeddingBag, path: Path) -> Table:
     return table
 
 
-def _batched_tables(module: Any, path: Path) -> Iterator[Table]:
+def _batched_tables(module: Any, path: Path) -> Iterator[TrainerTable]:
     lookup = BatchedLookup(module)
     names = getattr(module, "table_names", None) or [None] * len(lookup.weights)
     for index, (name, (rows, dim, *_)) in enumerate(zip(names, module.embedding_specs, strict=True)):
-        table = Table([(*path, str(index))], name, rows, dim)
-        _add_batched_shard(table, Shard(lookup, index))
+        table = TrainerTable([(*path, str(index))], name, rows, dim)
+        _add_batched_shard(table, TrainerShard(lookup, index))
         yield table
 
 
-def _sharded_tables(collection: Any, path: Path) -> Iterator[Table]:
+def _sharded_tables(collection: Any, path: Path) -> Iterator[TrainerTable]:
     # The paths are those of the unsharded collection, as in its state dict.
     holder = "embedding_bags" if is_a(collection, "ShardedEmbeddingBagCollection") else "embeddings"
     tables = {
-        name: Table([(*path, holder, name)], name, config.num_embeddings, config.embedding_dim)
+        name: TrainerTable([(*path, holder, name)], name, config.num_embeddings, config.embedding_dim)
         for name, config in collection._table_name_to_config.items()
     }
     for group in collection._lookups:
@@ -115,7 +117,7 @@ def _sharded_tables(collection: Any, path: Path) -> Iterator[Table]:
     yield from tables.values()
 
 
-def _add_kernel(tables: dict[str, Table], kernel: Any) -> None:
+def _add_kernel(tables: dict[str, TrainerTable], kernel: Any) -> None:
     configs = kernel.config.embedding_tables
     if not is_a(kernel.emb_module, *BatchedLookup.CLASSES):
         for config in configs:
@@ -124,10 +126,10 @@ def _add_kernel(tables: dict[str, Table], kernel: Any) -> None:
     lookup = BatchedLookup(kernel.emb_module)
     for index, config in enumerate(configs):
         corner = config.local_metadata.shard_offsets if config.local_metadata else (0, 0)
-        _add_batched_shard(tables[config.name], Shard(lookup, index, *corner))
+        _add_batched_shard(tables[config.name], TrainerShard(lookup, index, *corner))
 
 
-def _add_batched_shard(table: Table, shard: Shard) -> None:
+def _add_batched_shard(table: TrainerTable, shard: TrainerShard) -> None:
     table.shards.append(shard)
     if not shard.weight.is_floating_point():
         table.unreadable = "it is trained in an integer format; use FP32 or FP16"

@@ -25,7 +25,7 @@ def to_ids(tensor: torch.Tensor) -> Ids:
     return tensor.cpu().numpy().astype(np.int64, copy=False).reshape(-1)
 
 
-class Lookup(ABC):
+class LookupModule(ABC):
     """A module that holds one or more weights and looks rows up in them."""
 
     fused = False  # the backward pass itself updates the rows
@@ -47,7 +47,7 @@ class Lookup(ABC):
             torch.cuda.synchronize(weight.device)
 
 
-class PlainLookup(Lookup):
+class PlainLookup(LookupModule):
     """nn.Embedding or nn.EmbeddingBag, which TorchRec's unsharded collections are made of too."""
 
     def __init__(self, module: nn.Embedding | nn.EmbeddingBag) -> None:
@@ -63,7 +63,7 @@ class PlainLookup(Lookup):
         return lambda: [(0, to_ids(ids))]
 
 
-class BatchedLookup(Lookup):
+class BatchedLookup(LookupModule):
     """FBGEMM's table-batched module: the fused one, or the dense one of data-parallel tables."""
 
     CLASSES = ("SplitTableBatchedEmbeddingBagsCodegen", "DenseTableBatchedEmbeddingBagsCodegen")

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tierserve.common.errors import RequestError, choices
-from tierserve.streaming.discovery import Path, Table
+from tierserve.streaming.discovery import Path, TrainerTable
 
 # What DistributedDataParallel, DistributedModelParallel, torch.compile and checkpointing add to a path.
 WRAPPERS = {"module", "_dmp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module"}
@@ -14,7 +14,9 @@ WRAPPERS = {"module", "_dmp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_m
 Served = Mapping[str, Mapping[str, Any]]  # describe()["tables"]
 
 
-def match_tables(tables: list[Table], served: Served, ignore: Sequence[str]) -> dict[str, Table]:
+def match_tables(
+    tables: list[TrainerTable], served: Served, ignore: Sequence[str]
+) -> dict[str, TrainerTable]:
     """The trainer's table for each served table that can be written and has one."""
     tables = [table for table in tables if not _is_ignored(table, ignore)]
     found = _by_path(tables, served)
@@ -35,7 +37,7 @@ def match_tables(tables: list[Table], served: Served, ignore: Sequence[str]) -> 
     return pairs
 
 
-def _is_ignored(table: Table, globs: Sequence[str]) -> bool:
+def _is_ignored(table: TrainerTable, globs: Sequence[str]) -> bool:
     names = [table.label, *(".".join(path) for path in (*table.paths, *map(_bare, table.paths)))]
     return any(fnmatchcase(name, glob) for name in names for glob in globs)
 
@@ -44,9 +46,9 @@ def _bare(path: Sequence[str]) -> Path:
     return tuple(part for part in path if part not in WRAPPERS)
 
 
-def _by_path(tables: list[Table], served: Served) -> dict[str, Table]:
+def _by_path(tables: list[TrainerTable], served: Served) -> dict[str, TrainerTable]:
     """One model may sit inside the other. Find the place where most of their paths line up."""
-    places: dict[tuple[Path, Path], dict[str, Table]] = defaultdict(dict)
+    places: dict[tuple[Path, Path], dict[str, TrainerTable]] = defaultdict(dict)
     ours = [(_bare(path), table) for table in tables for path in table.paths]
     for name, entry in served.items():
         theirs = _bare(entry["weight"].split(".")[:-1])
@@ -65,13 +67,13 @@ def _by_path(tables: list[Table], served: Served) -> dict[str, Table]:
     return places[best[0]] if best else {}
 
 
-def _by_name(tables: list[Table], names: list[str]) -> dict[str, Table]:
+def _by_name(tables: list[TrainerTable], names: list[str]) -> dict[str, TrainerTable]:
     """TorchRec's and FBGEMM's tables keep their names wherever they sit."""
     counts = Counter(table.name for table in tables)
     return {table.name: table for table in tables if table.name in names and counts[table.name] == 1}
 
 
-def _check(name: str, table: Table, entry: Mapping[str, Any]) -> None:
+def _check(name: str, table: TrainerTable, entry: Mapping[str, Any]) -> None:
     if table.unreadable:
         raise RequestError(
             f"Table {name!r} can't be streamed: {table.unreadable}. To go on without it, "

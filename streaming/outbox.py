@@ -28,7 +28,7 @@ class Target(Protocol):
     def apply(self, *, upsert: Any, id: str, export: str) -> int: ...
 
 
-class Request(NamedTuple):
+class PendingWrite(NamedTuple):
     id: str
     upserts: list[Upsert]
     rows: int
@@ -43,14 +43,14 @@ class Outbox:
         self._target = target
         self._export, self._dtypes = export, dtypes
         self._capacity_bytes = capacity_bytes
-        self._requests: deque[Request] = deque()  # the first stays here until it is acknowledged
+        self._requests: deque[PendingWrite] = deque()  # the first stays here until it is acknowledged
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._outage: UnavailableError | None = None
         self._failure: TierserveError | None = None
         self._thread = threading.Thread(target=self._run, name="tierserve-streamer", daemon=True)
 
-    def waiting(self) -> list[Request]:
+    def waiting(self) -> list[PendingWrite]:
         with self._changed:
             return list(self._requests)
 
@@ -101,12 +101,12 @@ class Outbox:
             failure.__cause__ = error
             self._fail(failure)
 
-    def _next(self) -> Request | None:
+    def _next(self) -> PendingWrite | None:
         with self._changed:
             self._changed.wait_for(lambda: self._requests or self._closed.is_set())
             return None if self._closed.is_set() else self._requests[0]
 
-    def _deliver(self, request: Request) -> None:
+    def _deliver(self, request: PendingWrite) -> None:
         pause_s, upserts = FIRST_RETRY_S, quantized(request.upserts, self._dtypes)
         while not self._closed.is_set():
             try:
@@ -137,7 +137,7 @@ class Outbox:
             self._changed.notify_all()
 
 
-def _requests(upserts: list[Upsert], since: float) -> Iterator[Request]:
+def _requests(upserts: list[Upsert], since: float) -> Iterator[PendingWrite]:
     """Pack upserts into requests of at most REQUEST_BYTES, cutting them where needed."""
     parts: list[Upsert] = []
     rows = used_bytes = 0
@@ -146,7 +146,7 @@ def _requests(upserts: list[Upsert], since: float) -> Iterator[Request]:
         start = 0
         while start < count:
             if parts and used_bytes + row_bytes(dim) > REQUEST_BYTES:
-                yield Request(uuid.uuid4().hex, parts, rows, used_bytes, since)
+                yield PendingWrite(uuid.uuid4().hex, parts, rows, used_bytes, since)
                 parts, rows, used_bytes = [], 0, 0
             stop = min(count, start + max(1, (REQUEST_BYTES - used_bytes) // row_bytes(dim)))
             parts.append({key: item if key == "table" else item[start:stop] for key, item in upsert.items()})
@@ -154,4 +154,4 @@ def _requests(upserts: list[Upsert], since: float) -> Iterator[Request]:
             used_bytes += (stop - start) * row_bytes(dim)
             start = stop
     if parts:
-        yield Request(uuid.uuid4().hex, parts, rows, used_bytes, since)
+        yield PendingWrite(uuid.uuid4().hex, parts, rows, used_bytes, since)

@@ -12,7 +12,7 @@ from torch import nn
 
 from tierserve.common.errors import RequestError, shown
 from tierserve.streaming.collector import Collector
-from tierserve.streaming.discovery import Table, find_tables
+from tierserve.streaming.discovery import TrainerTable, find_tables
 from tierserve.streaming.matching import match_tables
 from tierserve.streaming.outbox import Outbox, Target
 from tierserve.streaming.ranks import Ranks
@@ -124,8 +124,10 @@ class Streamer:
         finally:
             self.close()
 
-    def _match(self, model: nn.Module, served: dict[str, Any], ignore: Sequence[str]) -> dict[str, Table]:
-        tables: dict[str, Table] = {}
+    def _match(
+        self, model: nn.Module, served: dict[str, Any], ignore: Sequence[str]
+    ) -> dict[str, TrainerTable]:
+        tables: dict[str, TrainerTable] = {}
 
         def match() -> list[str]:
             tables.update(match_tables(find_tables(model), served, ignore))

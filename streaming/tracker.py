@@ -16,15 +16,15 @@ from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tierserve.streaming.discovery import Shard, Table
-from tierserve.streaming.lookups import LookedUp, Lookup
+from tierserve.streaming.discovery import TrainerShard, TrainerTable
+from tierserve.streaming.lookups import LookedUp, LookupModule
 from tierserve.streaming.row_set import Ids, RowSet
 
 
 class Changes:
     """The rows of one table, by global number, that the server doesn't have yet."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: TrainerTable) -> None:
         self.table = table
         self.landed = RowSet(table.rows)
         self.landed_since: float | None = None  # when `landed` was last empty
@@ -67,10 +67,10 @@ class Changes:
 class Tracker:
     """The hooks that fill each table's Changes."""
 
-    def __init__(self, tables: Iterable[Table]) -> None:
+    def __init__(self, tables: Iterable[TrainerTable]) -> None:
         self.changes = [Changes(table) for table in tables]
-        self._warned: set[tuple[str, Table]] = set()
-        watched: dict[Lookup, dict[int, tuple[Changes, Shard]]] = {}
+        self._warned: set[tuple[str, TrainerTable]] = set()
+        watched: dict[LookupModule, dict[int, tuple[Changes, TrainerShard]]] = {}
         for changes in self.changes:
             for shard in changes.table.shards:
                 watched.setdefault(shard.lookup, {})[shard.index] = (changes, shard)
@@ -108,7 +108,7 @@ class Tracker:
 
     def _held_by(
         self, optimizer: torch.optim.Optimizer
-    ) -> Iterator[tuple[Changes, Shard, nn.Parameter, dict[str, Any]]]:
+    ) -> Iterator[tuple[Changes, TrainerShard, nn.Parameter, dict[str, Any]]]:
         # By address, since TorchRec gives optimizers views of a module's weights.
         pairs = sorted(self._unfused, key=lambda pair: pair[1].weight.data_ptr())
         addresses = [shard.weight.data_ptr() for _, shard in pairs]
@@ -121,7 +121,7 @@ class Tracker:
                     )
                     yield from ((changes, shard, weight, options) for changes, shard in pairs[inside])
 
-    def _warn(self, table: Table, problem: str) -> None:
+    def _warn(self, table: TrainerTable, problem: str) -> None:
         if (problem, table) not in self._warned:
             self._warned.add((problem, table))
             warnings.warn(
@@ -132,7 +132,7 @@ class Tracker:
             )
 
 
-def _moves_other_rows(options: dict[str, Any], lookup: Lookup) -> str | None:
+def _moves_other_rows(options: dict[str, Any], lookup: LookupModule) -> str | None:
     """Goes by an optimizer's options, not its class, to see through wrappers and subclasses."""
     if options.get("weight_decay") or options.get("lambd"):
         return "weight decay"
@@ -146,7 +146,7 @@ def _moves_other_rows(options: dict[str, Any], lookup: Lookup) -> str | None:
 class _Watch:
     """The forward hook of one lookup module."""
 
-    def __init__(self, lookup: Lookup, shards: dict[int, tuple[Changes, Shard]]) -> None:
+    def __init__(self, lookup: LookupModule, shards: dict[int, tuple[Changes, TrainerShard]]) -> None:
         self._lookup = lookup
         self._shards = shards
 

@@ -31,12 +31,12 @@ def reshard(
     with long_run():
         from tierserve.cli.output.drawing import Page, print_tables
         from tierserve.export import reshard as resharding
-        from tierserve.export.placement.place import Wishes
+        from tierserve.export.placement.options import PlacementOptions
         from tierserve.serving.settings import Settings
 
         settings = Settings(str(folder), state=None if state is None else str(state))
-        wishes = Wishes(device=device, cache=cache, ram=ram, workers=workers, plan=plan, **given)
-        manifest, planned = resharding.reshard(settings, wishes, format, dry_run)
+        options = PlacementOptions(device=device, cache=cache, ram=ram, workers=workers, plan=plan, **given)
+        manifest, planned = resharding.reshard(settings, options, format, dry_run)
     page = Page()
     if dry_run:
         page.line(f"A dry run: {folder} is unchanged.", style="bold")

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from tierserve.export.placement.buckets import Tier, bucket_count, shards_of
 from tierserve.export.placement.budget import Host, smallest_cache_bytes, title
-from tierserve.export.placement.syntax import Tier, bucket_count, shards_of
 from tierserve.export.placement.traffic import Traffic
 from tierserve.tables.formats import Ints
 from tierserve.tables.spec import Table, bucket_start

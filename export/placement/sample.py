@@ -11,7 +11,7 @@ from tierserve.common.errors import ExportError, TierserveError, shown
 from tierserve.export import progress
 from tierserve.export.capture.captured import Captured
 from tierserve.export.passes.build import Recipe, build_entry
-from tierserve.export.placement.syntax import shards_of
+from tierserve.export.placement.buckets import shards_of
 from tierserve.export.placement.traffic import Traffic
 from tierserve.serving.folder.describe import describe
 from tierserve.serving.folder.generations import files_of

@@ -12,7 +12,7 @@ from tests.support.models import dlrm, dlrm_batch
 from tests.support.server import until
 from tierserve.export import export
 from tierserve.export.passes import build
-from tierserve.export.placement.place import Wishes
+from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.reshard import reshard
 from tierserve.serving import Predictor, TierserveError
 from tierserve.serving.folder.generations import Draft, files_of, read_manifest
@@ -77,7 +77,7 @@ def hashed(exported, tmp_path):
 
 
 def again(folder, format=None, dry_run=False, **wishes):
-    return reshard(Settings(str(folder)), Wishes(**wishes), format, dry_run)[0]
+    return reshard(Settings(str(folder)), PlacementOptions(**wishes), format, dry_run)[0]
 
 
 def layout(manifest):

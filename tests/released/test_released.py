@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tierserve.export.placement.place import Wishes
+from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.reshard import reshard
 from tierserve.serving import Predictor, TierserveError
 from tierserve.serving.folder.checksums import check_folder
@@ -35,6 +35,6 @@ def test_a_released_folder_serves_takes_writes_rolls_back_and_reshards(release, 
         check(predictor, "first", version)
         version = predictor.rollback(answers["version"])
 
-    reshard(Settings(str(folder)), Wishes(plan=stored / "plan.toml"), format="torch")
+    reshard(Settings(str(folder)), PlacementOptions(plan=stored / "plan.toml"), format="torch")
     with Predictor(folder) as predictor:
         check(predictor, "latest", version)

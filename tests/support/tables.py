@@ -6,7 +6,8 @@ import torch
 from tierserve.export.capture.sources import TableSource
 from tierserve.export.checkpoints import in_memory
 from tierserve.export.passes.quantize import write_keys, write_rows
-from tierserve.export.placement.syntax import cut, parse_placement
+from tierserve.export.placement.buckets import cut
+from tierserve.export.placement.syntax import parse_placement
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
 from tierserve.tables.lookup import read

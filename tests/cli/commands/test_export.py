@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from tierserve.cli.main import main
 from tierserve.cli.output.drawing import print_manifest
-from tierserve.export.placement.syntax import shards_of
+from tierserve.export.placement.buckets import shards_of
 from tierserve.serving import Predictor
 from tierserve.serving.folder.generations import read_manifest
 

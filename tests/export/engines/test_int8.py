@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from tierserve.export import export
-from tierserve.export.placement.place import Wishes
+from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.reshard import reshard
 from tierserve.serving import Predictor
 from tierserve.serving.settings import Settings
@@ -46,5 +46,5 @@ def test_an_int8_dense_part_is_close_reported_and_blind_to_its_neighbours(tmp_pa
     np.testing.assert_allclose(together, model(history, gain).detach(), atol=0.01)
     np.testing.assert_allclose(scores(40, loud=1000)[:5], together[:5], atol=1e-7)
     np.testing.assert_allclose(scores(5), together[:5], atol=1e-7)
-    reshard(Settings(str(tmp_path)), Wishes(placement="ssd"))
+    reshard(Settings(str(tmp_path)), PlacementOptions(placement="ssd"))
     np.testing.assert_array_equal(scores(40), together)

@@ -8,9 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tierserve.export.placement import place as placer
-from tierserve.export.placement.place import Placer, Wishes
+from tierserve.export.placement import resolver
+from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.placement.planner import MAX_RUNS
+from tierserve.export.placement.resolver import PlacementResolver
 from tierserve.export.placement.traffic import Traffic
 from tierserve.serving import TierserveError
 from tierserve.tables.spec import Keys, Part, Table
@@ -22,7 +23,7 @@ DENSE_BYTES = 3 * MB
 @pytest.fixture(autouse=True, scope="module")
 def dense_part():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(placer, "dense_bytes", lambda captured: DENSE_BYTES)
+        patch.setattr(resolver, "dense_bytes", lambda captured: DENSE_BYTES)
         yield
 
 
@@ -32,7 +33,9 @@ def table(name, rows, row_bytes=64, id_map_bytes=0):
 
 
 def plan(tables, traffic=None, **wishes):
-    return Placer(Wishes(**wishes)).plan(tables, {}, traffic=traffic and Traffic(traffic))
+    return PlacementResolver(PlacementOptions(**wishes)).plan(
+        tables, {}, traffic=traffic and Traffic(traffic)
+    )
 
 
 def devices(plan):

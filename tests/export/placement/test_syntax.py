@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from torch.distributed._shard.metadata import ShardMetadata
 from torchrec.distributed.utils import get_bucket_metadata_from_shard_metadata
 
-from tierserve.export.placement.syntax import bucket_count, cut, parse_placement, shares_of, text_of
+from tierserve.export.placement.buckets import bucket_count, cut, shares_of
+from tierserve.export.placement.syntax import parse_placement, text_of
 from tierserve.serving import TierserveError
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -14,8 +14,9 @@ from tests.support.server import Serve, call, until
 from tests.support.tables import Store, as_bags, normal, rows
 from tierserve.common.errors import RequestError, UnavailableError
 from tierserve.export import export
-from tierserve.export.placement.place import Wishes
-from tierserve.export.placement.syntax import cut, parse_placement
+from tierserve.export.placement.buckets import cut
+from tierserve.export.placement.options import PlacementOptions
+from tierserve.export.placement.syntax import parse_placement
 from tierserve.export.reshard import reshard
 from tierserve.serving import Predictor
 from tierserve.serving.folder.generations import read_manifest
@@ -41,7 +42,7 @@ def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     export(dlrm(), dlrm_batch(4)[0], folder / "spread", placement=PLACEMENT, format="torch")
     shutil.copytree(folder / "spread", folder / "single")
-    reshard(Settings(str(folder / "single")), Wishes(placement="cpu"))
+    reshard(Settings(str(folder / "single")), PlacementOptions(placement="cpu"))
     return folder
 
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tests.support.tables import Store, normal
 from tierserve.common.errors import UnavailableError
-from tierserve.export.placement.syntax import shards_of
+from tierserve.export.placement.buckets import shards_of
 from tierserve.tables.remote.holder import LEASE_S, Holder
 from tierserve.tables.remote.messages import Holding, Share
 

@@ -4,72 +4,53 @@ For each table the first of these decides: `placement`, the plan file, the plann
 budgets, where the table lies already, and RAM.
 """
 
-import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from tierserve.common.errors import ExportError, RequestError, shown
 from tierserve.common.sizes import parse_size
 from tierserve.export.capture.captured import Captured
-from tierserve.export.options import PerTable, by_table
+from tierserve.export.options import by_table
+from tierserve.export.placement.buckets import Tier, bucket_count, cut, shares_of
 from tierserve.export.placement.budget import Host, dense_bytes
+from tierserve.export.placement.options import PlacementOptions, Size
 from tierserve.export.placement.plan_file import Plan, PlanFile, read_plan
 from tierserve.export.placement.planner import Planner
 from tierserve.export.placement.sample import as_requests, count_lookups
-from tierserve.export.placement.syntax import (
-    Tier,
-    bucket_count,
-    cut,
-    device_named,
-    parse_device,
-    parse_placement,
-    shares_of,
-)
+from tierserve.export.placement.syntax import device_named, parse_device, parse_placement
 from tierserve.export.placement.traffic import Traffic
 from tierserve.serving.folder.generations import files_of
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.servers.torchserve.server import MAX_WORKERS, worker_count
 from tierserve.serving.settings import Settings
+from tierserve.tables.devices import Device
 from tierserve.tables.spec import Shard, Table
 
 DEFAULT_CACHE_BYTES = 256 << 20
-Size = str | int
 
 
-class Wishes(NamedTuple):
-    """The options of `export()` that say where things lie. None leaves one open."""
-
-    device: Any = None
-    placement: PerTable[str] | None = None
-    buckets: PerTable[int] | None = None
-    cache: Size | None = None
-    gpu_memory: Size | Mapping[str, Size] | None = None
-    ram: Size | None = None
-    workers: int | None = None
-    sample: Any = None
-    plan: str | os.PathLike[str] | None = None
-
-
-class Placer:
-    def __init__(self, wishes: Wishes, former: Manifest | None = None) -> None:
+class PlacementResolver:
+    def __init__(self, options: PlacementOptions, former: Manifest | None = None) -> None:
         """Checks all that can be checked without the model. `former` is the generation to start from."""
-        self._wishes = wishes
-        self._file = PlanFile() if wishes.plan is None else read_plan(wishes.plan)
-        self._requests = None if wishes.sample is None else as_requests(wishes.sample)
-        asked = self._file.device if wishes.device is None else wishes.device
+        self._options = options
+        self._file = PlanFile() if options.plan is None else read_plan(options.plan)
+        self._requests = None if options.sample is None else as_requests(options.sample)
+        asked = self._file.device if options.device is None else options.device
         self.device = parse_device(asked) if asked is not None else former.device if former else "cpu"
-        self._limits = _gpu_limits(wishes.gpu_memory, self.device)
+        self._limits = _gpu_limits(options.gpu_memory, self.device)
         if asked is None and self.device == "cpu":  # whoever offers a GPU wants the dense part on it
             self.device = next((gpu for gpu, limit in self._limits.items() if limit), "cpu")
-        if wishes.ram is not None:
-            self._limits["cpu"] = _size("ram", wishes.ram)
-        cache = self._file.cache if wishes.cache is None else wishes.cache
+        self.dense_device = Device.parse(self.device)
+        if options.ram is not None:
+            self._limits["cpu"] = _size("ram", options.ram)
+        cache = self._file.cache if options.cache is None else options.cache
         self._cache_bytes = None if cache is None else _size("cache", cache)
         self._former_cache_bytes = former.cache_bytes if former else DEFAULT_CACHE_BYTES
-        if wishes.workers is not None and wishes.workers not in range(1, MAX_WORKERS + 1):
-            raise ExportError(f"workers: give a number from 1 to {MAX_WORKERS}, not {shown(wishes.workers)}.")
+        if options.workers is not None and options.workers not in range(1, MAX_WORKERS + 1):
+            raise ExportError(
+                f"workers: give a number from 1 to {MAX_WORKERS}, not {shown(options.workers)}."
+            )
 
     def plan(
         self,
@@ -85,7 +66,7 @@ class Placer:
             *filter(self._limits.get, self._limits),
             *(shard.device for table in tables for shard in table.shards),
         ]
-        workers = int(self._wishes.workers or worker_count(None, any(d.startswith("cuda") for d in devices)))
+        workers = int(self._options.workers or worker_count(None, any(d.startswith("cuda") for d in devices)))
         host = Host(self._limits, workers, self.device, dense_bytes(captured.values()))
         planner = Planner(host, tables, buckets, traffic)
         cache_bytes = self._cache_bytes
@@ -126,10 +107,10 @@ class Placer:
 
     def _pinned(self, tables: Sequence[Table], names: list[str]) -> tuple[list[Table], dict[str, int | None]]:
         """The tables, without shards if they are the planner's to place; and the buckets asked for."""
-        texts = by_table("placement", self._wishes.placement, names)
-        buckets = by_table("buckets", self._wishes.buckets, names)
-        file_texts = by_table(str(self._wishes.plan), self._file.placement, names)
-        file_buckets = by_table(str(self._wishes.plan), self._file.buckets, names)
+        texts = by_table("placement", self._options.placement, names)
+        buckets = by_table("buckets", self._options.buckets, names)
+        file_texts = by_table(str(self._options.plan), self._file.placement, names)
+        file_buckets = by_table(str(self._options.plan), self._file.buckets, names)
 
         def shards(table: Table) -> tuple[Shard, ...]:
             name, asked = table.name, buckets[table.name]
