@@ -15,7 +15,7 @@ from tierserve.cli.files.columns import folded, named, numbered, stem
 from tierserve.cli.files.kinds import kind_of, open_parquet
 from tierserve.cli.files.records import Record, located, placed, read_csv, read_json
 from tierserve.common.errors import RequestError, choices, shown
-from tierserve.serving.wire.packing import to_numpy
+from tierserve.serving.inputs.values import to_numpy
 
 _VALUE_NAMES = ("values", "value", "embedding", "embeddings", "vector", "vectors", "weight", "weights")
 

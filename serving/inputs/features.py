@@ -10,7 +10,7 @@ import numpy as np
 from tierserve.common.errors import RequestError, shown
 from tierserve.serving.folder.manifest import Feature
 from tierserve.serving.inputs.names import Flat
-from tierserve.serving.inputs.values import native, to_floats, to_ids
+from tierserve.serving.inputs.values import to_floats, to_ids, to_numpy
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, offsets_of
 
@@ -35,7 +35,7 @@ def read_feature(flat: Flat, name: str, feature: Feature, shared: bool) -> Bags:
     """One feature, given under `name` as bags, or as its values, lengths and weights."""
     weights = flat.get(f"{name}.weights") if feature.weighted else None
     if name in flat:
-        ids, lengths, inner = _from_bags(_one_bag(flat[name]) if shared else native(flat[name]), name)
+        ids, lengths, inner = _from_bags(_one_bag(flat[name]) if shared else to_numpy(flat[name]), name)
         if feature.weighted and inner is not None:
             weights = inner
         elif weights is not None:
@@ -61,7 +61,7 @@ def check_weighted(bags: Bags, feature: Feature) -> None:
 
 def _one_bag(value: Any) -> Any:
     """A shared feature is one bag, and a list of one bag is taken too."""
-    value = native(value)
+    value = to_numpy(value)
     if isinstance(value, np.ndarray):
         return value if value.ndim == 2 else value.reshape(1, -1) if value.ndim < 2 else [value]
     nested = (
@@ -80,7 +80,7 @@ def _from_rows(value: Any) -> Any:
         return []
     if isinstance(value, list | tuple):
         return [leaf for row in value if row is not None for leaf in (row if _is_list(row) else [row])]
-    return native(value).reshape(-1) if hasattr(value, "reshape") else [value]
+    return to_numpy(value).reshape(-1) if hasattr(value, "reshape") else [value]
 
 
 def _from_bags(bags: Any, name: str) -> tuple[Ints, Ints, list[Any] | None]:
@@ -103,7 +103,7 @@ def _from_bags(bags: Any, name: str) -> tuple[Ints, Ints, list[Any] | None]:
                 raise RequestError(f"'{name}': a bag is a list of ids, or has 'values' and 'weights'.")
             weights.extend(_from_rows(bag.get("weights")))
             bag = bag["values"]
-        members = [] if bag is None else list(native(bag)) if _is_list(bag) else [bag]
+        members = [] if bag is None else list(to_numpy(bag)) if _is_list(bag) else [bag]
         ids += members
         lengths.append(len(members))
         if weights and len(weights) != len(ids):

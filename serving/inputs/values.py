@@ -20,7 +20,7 @@ _INT64 = np.dtype(np.int64)
 _DTYPES = {name: np.dtype(name) for name in ("float16", "float32", "float64")}
 
 
-def native(value: Any) -> Any:
+def to_numpy(value: Any) -> Any:
     """A torch tensor as an array; anything else as it is."""
     if not hasattr(value, "detach"):
         return value
@@ -38,7 +38,7 @@ def for_kernel(array: Array) -> Array:
 
 def to_ids(value: Any, name: str) -> Ints:
     """Exact 64-bit integers, of any shape. An unsigned id keeps its bits."""
-    value = native(value)
+    value = to_numpy(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
         return for_kernel(value.astype(_INT64, copy=False))
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
@@ -56,7 +56,7 @@ def to_ids(value: Any, name: str) -> Ints:
 
 
 def _to_id(item: Any, name: str) -> int:
-    number = item = native(item).item() if getattr(item, "shape", None) == () else item
+    number = item = to_numpy(item).item() if getattr(item, "shape", None) == () else item
     if isinstance(item, str) and (match := _INTEGER.fullmatch(item)):
         number = int(match[1])
     elif isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
@@ -76,7 +76,7 @@ def _not_an_id(item: Any, name: str) -> RequestError:
 
 
 def to_floats(value: Any, name: str, dtype: str = "float32", finite: bool = True) -> Array:
-    value = native(value)
+    value = to_numpy(value)
     if not (isinstance(value, np.ndarray) and value.dtype.kind in "iufb"):
         items, shape = _flatten(value, name)
         if not _NUMBERS.issuperset(map(type, items)):
@@ -98,7 +98,7 @@ def to_floats(value: Any, name: str, dtype: str = "float32", finite: bool = True
 
 
 def _to_float(item: Any, name: str, finite: bool) -> float:
-    item = native(item).item() if getattr(item, "shape", None) == () else item
+    item = to_numpy(item).item() if getattr(item, "shape", None) == () else item
     if item is None and not finite:
         return float("nan")
     if isinstance(item, str) and len(item) < 100 and _DECIMAL.fullmatch(item):

@@ -8,7 +8,7 @@ import numpy as np
 from tierserve.common.errors import ConflictError, LimitError, RequestError, choices, shown
 from tierserve.common.sizes import format_size
 from tierserve.serving.folder.manifest import Manifest
-from tierserve.serving.inputs.values import for_kernel, native, to_floats, to_ids
+from tierserve.serving.inputs.values import for_kernel, to_floats, to_ids, to_numpy
 from tierserve.tables.formats import Bytes, Floats, Ints, UnfitRowError
 from tierserve.tables.spec import Table
 from tierserve.tables.store.changes import Change, Write
@@ -181,7 +181,7 @@ def _stored_bytes(table: Table, dtype: Any, values: Any, ids: Ints, field: str) 
             f"'{field}.dtype' is {shown(dtype)}, but table '{table.name}' stores {table.dtype}. "
             "Leave it out, and send floats."
         )
-    rows, shape = native(values), (len(ids), table.data.row_bytes)
+    rows, shape = to_numpy(values), (len(ids), table.data.row_bytes)
     if not (isinstance(rows, np.ndarray) and rows.dtype == np.uint8 and rows.shape == shape):
         raise RequestError(
             f"With 'dtype', '{field}.values' must be quantized rows: a uint8 tensor of shape {list(shape)}. "

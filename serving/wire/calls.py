@@ -10,7 +10,7 @@ import msgspec
 from tierserve.common.errors import LimitError, RequestError, choices, nearest, shown
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.serving.wire import frames, text
-from tierserve.serving.wire.frames import Array, InferRequest, InferResponse, Tensor
+from tierserve.serving.wire.frames import Array, InferRequest, InferResponse, WireTensor
 
 JSON = "application/json"
 
@@ -83,7 +83,7 @@ def infer_response(
             parts.append(array)
         else:
             tensors.append(
-                Tensor(name, frames.DATATYPES[array.dtype], array.shape, data=array.ravel().tolist())
+                WireTensor(name, frames.DATATYPES[array.dtype], array.shape, data=array.ravel().tolist())
             )
     body, length = frames.join(InferResponse(model_name, tensors, {"version": version}, infer.id), parts)
     if not parts:

@@ -36,7 +36,7 @@ class TensorParameters(msgspec.Struct, omit_defaults=True, frozen=True):
     json: bool = False  # ours: the one element of this BYTES tensor is a request in plain JSON
 
 
-class Tensor(msgspec.Struct, omit_defaults=True):
+class WireTensor(msgspec.Struct, omit_defaults=True):
     name: str
     datatype: str
     shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=8)]
@@ -55,7 +55,7 @@ class RequestedOutput(msgspec.Struct):
 
 
 class InferRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    inputs: Annotated[list[Tensor], msgspec.Meta(max_length=MAX_TENSORS)]
+    inputs: Annotated[list[WireTensor], msgspec.Meta(max_length=MAX_TENSORS)]
     outputs: Annotated[list[RequestedOutput], msgspec.Meta(max_length=MAX_TENSORS)] | None = None
     parameters: dict[str, Any] | None = None
     id: Annotated[str, msgspec.Meta(max_length=1000)] | None = None
@@ -65,13 +65,13 @@ class InferRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=Tru
 
 class InferResponse(msgspec.Struct, omit_defaults=True):
     model_name: str
-    outputs: list[Tensor]
+    outputs: list[WireTensor]
     parameters: dict[str, Any]
     id: str | None = None
 
 
-def binary_tensor(name: str, array: Array) -> Tensor:
-    return Tensor(name, DATATYPES[array.dtype], array.shape, TensorParameters(array.nbytes))
+def binary_tensor(name: str, array: Array) -> WireTensor:
+    return WireTensor(name, DATATYPES[array.dtype], array.shape, TensorParameters(array.nbytes))
 
 
 def join(header: InferRequest | InferResponse, parts: Sequence[Array | bytes]) -> tuple[bytes, int]:
@@ -91,7 +91,7 @@ def split(body: bytes, header_length: str) -> tuple[bytes, memoryview]:
     return body[: int(header_length)], memoryview(body)[int(header_length) :]
 
 
-def check_tensors(tensors: list[Tensor], binary_bytes: int) -> None:
+def check_tensors(tensors: list[WireTensor], binary_bytes: int) -> None:
     """All that can be told from a header, and the number of bytes after it."""
     if sum(_extent(tensor) for tensor in tensors if tensor.datatype == "BYTES") > MAX_STRINGS:
         raise LimitError(f"The limit is {MAX_STRINGS:,} strings a request. Send ids as INT64 or UINT64.")
@@ -107,7 +107,7 @@ def check_tensors(tensors: list[Tensor], binary_bytes: int) -> None:
         )
 
 
-def read_tensors(tensors: list[Tensor], binary: memoryview) -> list[Any]:
+def read_tensors(tensors: list[WireTensor], binary: memoryview) -> list[Any]:
     """Each checked tensor's value: an array, over `binary` where possible, or nested lists of strings."""
     values, offset = [], 0
     for tensor in tensors:
@@ -119,16 +119,16 @@ def read_tensors(tensors: list[Tensor], binary: memoryview) -> list[Any]:
     return values
 
 
-def _extent(tensor: Tensor) -> int:
+def _extent(tensor: WireTensor) -> int:
     """Its number of elements, but an empty axis doesn't hide a huge one."""
     return math.prod(filter(None, tensor.shape))
 
 
-def _wrong(tensor: Tensor, problem: str) -> RequestError:
+def _wrong(tensor: WireTensor, problem: str) -> RequestError:
     return RequestError(f"Tensor {shown(tensor.name)} {problem}")
 
 
-def _check(tensor: Tensor, size: int | None, bytes_left: int) -> None:
+def _check(tensor: WireTensor, size: int | None, bytes_left: int) -> None:
     if tensor.datatype not in _STORED:
         raise _wrong(tensor, f"has datatype {shown(tensor.datatype)}. {choices(tensor.datatype, _STORED)}")
     if _extent(tensor) > MAX_BODY_BYTES:
@@ -150,7 +150,7 @@ def _check(tensor: Tensor, size: int | None, bytes_left: int) -> None:
         )
 
 
-def _from_binary(tensor: Tensor, data: memoryview) -> Any:
+def _from_binary(tensor: WireTensor, data: memoryview) -> Any:
     if tensor.datatype == "BYTES":
         return _strings(tensor, data)
     array = np.frombuffer(data, _STORED[tensor.datatype])
@@ -161,7 +161,7 @@ def _from_binary(tensor: Tensor, data: memoryview) -> Any:
     return (array if array.flags.aligned else array.copy()).reshape(tensor.shape)
 
 
-def _strings(tensor: Tensor, data: memoryview) -> Any:
+def _strings(tensor: WireTensor, data: memoryview) -> Any:
     items, offset = [], 0
     for _ in range(math.prod(tensor.shape)):
         start = offset + 4
@@ -174,7 +174,7 @@ def _strings(tensor: Tensor, data: memoryview) -> Any:
     return np.array([item.decode(errors="replace") for item in items], object).reshape(tensor.shape).tolist()
 
 
-def _from_json(tensor: Tensor) -> Any:
+def _from_json(tensor: WireTensor) -> Any:
     if tensor.datatype == "BF16":
         raise _wrong(tensor, "is BF16, which has no JSON form. Send it as binary data, or as FP32.")
     dtype, items = _STORED[tensor.datatype], _flattened(tensor)
@@ -192,7 +192,7 @@ def _from_json(tensor: Tensor) -> Any:
     return array.tolist() if tensor.datatype == "BYTES" else array
 
 
-def _flattened(tensor: Tensor) -> list[Any]:
+def _flattened(tensor: WireTensor) -> list[Any]:
     """The protocol takes data either flat or nested as its shape says."""
     items = tensor.data or []
     for size in tensor.shape[1:]:

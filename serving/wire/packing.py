@@ -13,9 +13,10 @@ import numpy as np
 
 from tierserve.common.errors import LimitError, RequestError
 from tierserve.serving.inputs.names import fields_of, flatten
+from tierserve.serving.inputs.values import to_numpy
 from tierserve.serving.messages import MAX_NESTING, Prediction
 from tierserve.serving.wire import frames, text
-from tierserve.serving.wire.frames import Array, InferRequest, InferResponse, Tensor, TensorParameters
+from tierserve.serving.wire.frames import Array, InferRequest, InferResponse, TensorParameters, WireTensor
 
 _SHORT_LIST = 64  # below this many items, a tensor's own header costs more than the list as text
 _JAGGED_PARTS = ("values", "lengths", "weights")
@@ -83,7 +84,7 @@ def _pack(fields: Mapping[str, Any], arrays: dict[str, Array]) -> Message:
     names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # widest first keeps them all aligned
     encoded = dumps(fields)
     tensors = [frames.binary_tensor(name, arrays[name]) for name in names]
-    tensors.append(Tensor("request", "BYTES", (1,), TensorParameters(4 + len(encoded), json=True)))
+    tensors.append(WireTensor("request", "BYTES", (1,), TensorParameters(4 + len(encoded), json=True)))
     parts: list[Array | bytes] = [
         *(arrays[name] for name in names),
         len(encoded).to_bytes(4, "little"),
@@ -133,14 +134,6 @@ def _numbers(items: list[Any]) -> Array | None:
         return np.array(items, np.int64) if kinds == {int} else None
     except OverflowError:
         return None
-
-
-def to_numpy(value: Any) -> Any:
-    """A torch tensor as an array, and anything else as it is."""
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
 
 
 def _plain(value: Any) -> Any:
