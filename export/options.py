@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args
 
 from tierserve.common.errors import ExportError, choices, shown
-from tierserve.export.capture.sources import TableSource
+from tierserve.export.capture.table_source import TableSource
 from tierserve.export.passes.build import Recipe
 from tierserve.serving.folder.manifest import MAIN, Engine
 from tierserve.tables.formats import FORMATS, RowFormat

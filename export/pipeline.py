@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from tierserve.common.errors import ExportError
 from tierserve.export import options, progress
-from tierserve.export.capture.captured import capture
-from tierserve.export.capture.entries import Way
+from tierserve.export.capture.capture_pass import capture
+from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.prepare import Prepared, prepare
 from tierserve.export.capture.usage import check_usage, find_usage
-from tierserve.export.checkpoints import Source, open_checkpoint
+from tierserve.export.checkpoints import CheckpointSource, open_checkpoint
 from tierserve.export.options import Entries, PerTable
 from tierserve.export.passes.build import Recipe
 from tierserve.export.placement.options import PlacementOptions, Size
@@ -35,7 +35,7 @@ def export(
     model: torch.nn.Module,
     example_inputs: Any,
     out: str | os.PathLike[str],
-    checkpoint: Source | None = None,
+    checkpoint: CheckpointSource | None = None,
     device: str | torch.device | None = None,
     dtype: PerTable[str] = "int8",
     buckets: PerTable[int] | None = None,
@@ -72,7 +72,7 @@ def export(
         recipe = _recipe(str(resolver.dense_device), format, kept)
         with progress.step("Capturing the graph"):
             prepared = prepare(model, None if checkpoint is None else partial(opener, checkpoint))
-            ways, traced = _trace(prepared, example_inputs, options.checked_entries(entries))
+            entry_points, traced = _trace(prepared, example_inputs, options.checked_entries(entries))
         notes = check_usage(traced.sources, traced.usage)
 
         if kept:
@@ -83,8 +83,11 @@ def export(
 
         verifier = Verifier(tables.manifest, draft, traced.usage, keeps_tables=dense_only)
         with progress.step("Splitting and verifying"):
-            built = {way.name: verifier.build(way, traced.captured[way.name], recipe) for way in ways}
-        auc = None if labelled is None else verifier.auc(ways[0], labelled)
+            built = {
+                entry_point.name: verifier.build(entry_point, traced.captured[entry_point.name], recipe)
+                for entry_point in entry_points
+            }
+        auc = None if labelled is None else verifier.auc(entry_points[0], labelled)
         manifest = replace(tables.manifest, entries=built, notes=(*notes, *verifier.notes, *tables.notes))
         manifest = draft.publish(manifest, torchserve_files(draft.folder))
     for note in manifest.notes:
@@ -107,8 +110,10 @@ def _recipe(device: str, format: str, kept: Manifest | None) -> Recipe:
     return options.checked_recipe(device, format)
 
 
-def _trace(prepared: Prepared, example_inputs: Any, entries: Entries) -> tuple[list[Way], Traced]:
-    ways = [Way(MAIN, prepared, None, example_inputs)]
-    ways += [Way(name, prepared, *entry) for name, entry in entries.items()]
-    captured = {way.name: capture(way) for way in ways}
-    return ways, Traced(captured, prepared.sources, find_usage(each.graph() for each in captured.values()))
+def _trace(prepared: Prepared, example_inputs: Any, entries: Entries) -> tuple[list[EntryPoint], Traced]:
+    entry_points = [EntryPoint(MAIN, prepared, None, example_inputs)]
+    entry_points += [EntryPoint(name, prepared, *entry) for name, entry in entries.items()]
+    captured = {entry_point.name: capture(entry_point) for entry_point in entry_points}
+    return entry_points, Traced(
+        captured, prepared.sources, find_usage(each.graph() for each in captured.values())
+    )

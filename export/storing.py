@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tierserve.common.errors import ExportError
 from tierserve.export import progress
 from tierserve.export.capture.captured import Captured
-from tierserve.export.capture.sources import TableSource
+from tierserve.export.capture.table_source import TableSource
 from tierserve.export.capture.usage import Usage
 from tierserve.export.options import Storage
 from tierserve.export.passes.build import Recipe
@@ -62,7 +62,7 @@ def write_tables(
 
 def _blank(source: TableSource, stored: Storage, usage: Usage) -> Table:
     """With every size, and no files or shards yet."""
-    features = [*source.features, *(name.removesuffix(".values") for name in usage.features)]
+    features = [*source.features, *usage.feature_names]
     cells = Part(idmap.cell_count(stored.rows), idmap.CELL_BYTES, ())
     return Table(
         name=source.name,

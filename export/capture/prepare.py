@@ -9,19 +9,19 @@ import torch
 from torch import nn
 
 from tierserve.common.errors import ExportError
-from tierserve.export.capture import collections, raw_ids
-from tierserve.export.capture.sources import TableSource
-from tierserve.export.capture.stand_ins import Stage, TableWeight
-from tierserve.export.checkpoints import Stored, in_memory
+from tierserve.export.capture import raw_ids, torchrec_collections
+from tierserve.export.capture.table_source import TableSource
+from tierserve.export.capture.table_weight import LookupState, TableWeight
+from tierserve.export.checkpoints import StoredTensor, in_memory
 
 # From the names and shapes wanted, the groups of tied names and the buffers' names, to stored tensors.
-OpenCheckpoint = Callable[..., dict[str, Stored]]
+OpenCheckpoint = Callable[..., dict[str, StoredTensor]]
 
 
 class Prepared(NamedTuple):
     model: nn.Module
     sources: dict[str, TableSource]
-    stage: Stage
+    lookups: LookupState
 
 
 def prepare(model: nn.Module, open_checkpoint: OpenCheckpoint | None) -> Prepared:
@@ -31,20 +31,26 @@ def prepare(model: nn.Module, open_checkpoint: OpenCheckpoint | None) -> Prepare
     _check_exportable(model)
     own = dict(_state(model, ""))
     stored = _stored(model, own, open_checkpoint)
-    stage = Stage()
+    stage = LookupState()
     memo: dict[int, Any] = {}  # deepcopy takes whatever is in the memo in place of the original
     sources = _find_tables(model, stored)
     for source, parameter in sources:
         if parameter is not None:
             memo[id(parameter)] = TableWeight(source, parameter.dtype, stage)
-    for manager in (getattr(m, collections.MANAGER) for m in model.modules() if collections.is_managed(m)):
+    for manager in (
+        getattr(m, torchrec_collections.MANAGER)
+        for m in model.modules()
+        if torchrec_collections.is_managed(m)
+    ):
         memo[id(manager)] = raw_ids.RawIds(manager)
     for name, tensor in _dense_tensors(model, "", memo):
         memo[id(tensor)] = _trained(name, tensor, stored.get(name))
     for path, module in model.named_modules():
-        if collections.is_quantized(module):
-            memo[id(module)] = plain = collections.unquantized(module, lambda part: _copy(part, memo))
-            for _, holder in collections.tables_of(plain):
+        if torchrec_collections.is_quantized(module):
+            memo[id(module)] = plain = torchrec_collections.unquantized(
+                module, lambda part: _copy(part, memo)
+            )
+            for _, holder in torchrec_collections.tables_of(plain):
                 source = next(s for s, _ in sources if s.weight == _join(path, holder, "weight"))
                 table: Any = plain.get_submodule(holder)
                 table._parameters["weight"] = TableWeight(source, torch.float32, stage)
@@ -63,7 +69,7 @@ def _check_exportable(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise ExportError(f"The model is a {type(model).__name__}, not a torch.nn.Module.")
     for path, module in model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule) or collections.is_a(
+        if isinstance(module, torch.jit.ScriptModule) or torchrec_collections.is_a(
             module, "distributed.types", "ShardedModule"
         ):
             raise ExportError(
@@ -74,21 +80,22 @@ def _check_exportable(model: Any) -> None:
 
 def _state(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
     """The state dict, with a quantized collection's tables as the bytes that its TBEs hold."""
-    if collections.is_quantized(module):
-        rows = collections.quantized_rows(module)
+    if torchrec_collections.is_quantized(module):
+        rows = torchrec_collections.quantized_rows(module)
         yield from (
-            (_join(path, holder, "weight"), rows[c.name].rows) for c, holder in collections.tables_of(module)
+            (_join(path, holder, "weight"), rows[c.name].rows)
+            for c, holder in torchrec_collections.tables_of(module)
         )
     for name, tensor in (module._parameters | module._buffers).items():
         if tensor is not None and name not in module._non_persistent_buffers_set:
             yield _join(path, name), tensor
-    for name, child in collections.parts_of(module).items():
+    for name, child in torchrec_collections.parts_of(module).items():
         yield from _state(child, _join(path, name))
 
 
 def _stored(
     model: nn.Module, own: dict[str, torch.Tensor], open_checkpoint: OpenCheckpoint | None
-) -> dict[str, Stored]:
+) -> dict[str, StoredTensor]:
     if open_checkpoint is None:
         if empty := [name for name, tensor in own.items() if tensor.is_meta]:
             raise ExportError(f"{empty[0]} is on the meta device, so it has no values. Give a checkpoint.")
@@ -104,14 +111,16 @@ def _stored(
 
 
 def _find_tables(
-    model: nn.Module, stored: Mapping[str, Stored]
+    model: nn.Module, stored: Mapping[str, StoredTensor]
 ) -> list[tuple[TableSource, torch.Tensor | None]]:
     """Each table, and its parameter if it is not quantized. Modules that share a weight share a table."""
     found: dict[Any, tuple[TableSource, torch.Tensor | None]] = {}
     homes = {}
     for path, module in model.named_modules():
-        rows = collections.quantized_rows(module) if collections.is_quantized(module) else None
-        for config, holder in collections.tables_of(module):
+        rows = (
+            torchrec_collections.quantized_rows(module) if torchrec_collections.is_quantized(module) else None
+        )
+        for config, holder in torchrec_collections.tables_of(module):
             weight = _join(path, holder, "weight")
             parameter = None if rows else module.get_parameter(f"{holder}.weight")
             source = TableSource(config.name, weight, stored[weight], config.embedding_dim)
@@ -140,11 +149,11 @@ def _dense_tensors(
     for name, tensor in (module._parameters | module._buffers | vars(module)).items():
         if isinstance(tensor, torch.Tensor) and id(tensor) not in replaced:
             yield _join(path, name), tensor
-    for name, child in collections.parts_of(module).items():
+    for name, child in torchrec_collections.parts_of(module).items():
         yield from _dense_tensors(child, _join(path, name), replaced)
 
 
-def _trained(name: str, tensor: torch.Tensor, stored: Stored | None) -> torch.Tensor:
+def _trained(name: str, tensor: torch.Tensor, stored: StoredTensor | None) -> torch.Tensor:
     if stored is None and tensor.is_meta:
         raise ExportError(
             f"{name} is on the meta device, and not in the state dict, so no checkpoint can fill it. "
@@ -171,6 +180,6 @@ def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
             vars(module)[name] = module._parameters.pop(name)
             # Models ask next(self.parameters()) for its device, and may have no other parameter.
             module._parameters[f"{name}_removed"] = nn.Parameter(vars(module)[name].new_zeros(0))
-        if collections.is_managed(module):
+        if torchrec_collections.is_managed(module):
             raw_ids.hide_slots(module)
     return copied.eval()

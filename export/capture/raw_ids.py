@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 from torch import nn
 
 from tierserve.common.errors import ExportError
-from tierserve.export.capture.collections import MANAGER, is_a, is_managed, tables_of
-from tierserve.export.capture.managed import IdMap, id_map
+from tierserve.export.capture.id_maps import IdMap, id_map
+from tierserve.export.capture.torchrec_collections import MANAGER, is_a, is_managed, tables_of
 from tierserve.export.capture.tracing import keyed
-from tierserve.export.checkpoints import Stored
+from tierserve.export.checkpoints import StoredTensor
 
 
-def id_maps(model: nn.Module, stored: Mapping[str, Stored]) -> dict[str, IdMap]:
+def id_maps(model: nn.Module, stored: Mapping[str, StoredTensor]) -> dict[str, IdMap]:
     """By the state-dict name of each managed table's weight."""
     maps, used = {}, set()
     for path, module in model.named_modules():

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tierserve.common.errors import ExportError
-from tierserve.export.capture import jagged_ops
+from tierserve.export.patches import fbgemm_ops
 
 
 class Tracing(TorchFunctionMode):
@@ -71,12 +71,12 @@ class Tracing(TorchFunctionMode):
         return result
 
     def _decomposed(self, name: str, args: Any, kwargs: Any) -> Any:
-        if name not in jagged_ops.DECOMPOSITIONS:
+        if name not in fbgemm_ops.DECOMPOSITIONS:
             raise ExportError(
                 f"fbgemm.{name} has no ATen form here, and a saved model may not need FBGEMM. Write that "
-                f"step with torch's own ops, or with these: {', '.join(jagged_ops.DECOMPOSITIONS)}."
+                f"step with torch's own ops, or with these: {', '.join(fbgemm_ops.DECOMPOSITIONS)}."
             )
-        result = jagged_ops.DECOMPOSITIONS[name](*args, **kwargs)
+        result = fbgemm_ops.DECOMPOSITIONS[name](*args, **kwargs)
         if name == "asynchronous_complete_cumsum" and args:
             self._lengths[result] = args[0]
         return result
@@ -90,7 +90,7 @@ class Tracing(TorchFunctionMode):
         return bounds[1:] - bounds[:-1]
 
     def bag_numbers(self, lengths: Tensor, size: Any) -> Tensor:
-        return jagged_ops.bag_numbers(jagged_ops.complete_cumsum(lengths)[:-1], size)
+        return fbgemm_ops.bag_numbers(fbgemm_ops.complete_cumsum(lengths)[:-1], size)
 
     def _joined_from(self, whole: Tensor) -> list[Tensor]:
         version, pieces = self._pieces.get(whole, (None, []))

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import Node
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.graph import ModelGraph, ancestors, is_size
-from tierserve.export.capture.ops import LOOKUP
-from tierserve.export.capture.sources import TableSource
+from tierserve.export.capture.lookup_op import LOOKUP, LookupArguments
+from tierserve.export.capture.table_source import TableSource
 
-_CHANGES_IDS = {
+# The ATen ops with which models shift or hash their ids.
+_ARITHMETIC_OPS = {
     "add",
     "sub",
     "rsub",
@@ -29,45 +29,78 @@ _EXACT_IN_FLOAT32 = 2**24
 
 @dataclass
 class Usage:
-    features: list[str] = field(default_factory=list)  # the inputs that are its ids, just as they are sent
+    """How the lookups of one table get their ids, and what they do with its rows.
+
+    Attributes:
+        id_inputs: The inputs that are its ids just as they are sent, by the names that steps use.
+        feature_names: The same inputs by the names that a table lists: 'genres' for 'genres.values'.
+        shifted: Whether the model does arithmetic on ids from a request before it looks them up.
+        through_float32: Whether ids from a request are float32 on their way to a lookup.
+        as_sequence: Whether some lookup gives a row for each id, without pooling.
+    """
+
+    id_inputs: list[str] = field(default_factory=list)
+    feature_names: list[str] = field(default_factory=list)
     shifted: bool = False
     through_float32: bool = False
     as_sequence: bool = False
 
 
 def find_usage(graphs: Iterable[ModelGraph]) -> dict[str, Usage]:
-    """For each table that an output depends on."""
-    found: dict[str, Usage] = {}
+    """Return the usage of each table that an output of one of the graphs depends on, by table name."""
+    usage: dict[str, Usage] = {}
     for model in graphs:
         needed = ancestors(model.results)
-        node: Any
-        for node in (node for node in model.graph.nodes if node.target is LOOKUP and node in needed):
-            ids, usage = node.args[0], found.setdefault(node.args[3], Usage())
-            usage.as_sequence |= node.args[5] == "none"
-            if ids in model.inputs:
-                usage.features.append(model.inputs[ids])
-            path = _id_path(ids)
-            if path & model.inputs.keys():
-                usage.shifted |= any(getattr(n.target, "_opname", "") in _CHANGES_IDS for n in path)
-                usage.through_float32 |= any(
-                    getattr(n.meta["val"], "dtype", None) == torch.float32 for n in path
-                )
-    return found
+        for node in model.graph.nodes:
+            if node.target is LOOKUP and node in needed:
+                lookup = LookupArguments.of(node)
+                _add_lookup(usage.setdefault(lookup.table, Usage()), lookup, model)
+    return usage
+
+
+def _add_lookup(usage: Usage, lookup: LookupArguments, model: ModelGraph) -> None:
+    if lookup.pooling == "none":
+        usage.as_sequence = True
+    if lookup.ids in model.inputs:
+        usage.id_inputs.append(model.name_of(lookup.ids))
+        usage.feature_names.append(model.feature_name(lookup.ids))
+
+    path = _id_path(lookup.ids)
+    if path.isdisjoint(model.inputs):  # the model makes these ids itself, so no caller sends them
+        return
+    for node in path:
+        if getattr(node.target, "_opname", None) in _ARITHMETIC_OPS:
+            usage.shifted = True
+        if getattr(node.meta["val"], "dtype", None) == torch.float32:
+            usage.through_float32 = True
 
 
 def _id_path(ids: Node) -> set[Node]:
-    """The tensors that the ids are computed from, back to the inputs or to an earlier lookup."""
-    path, waiting = set(), [ids]
+    """Return the tensors that the ids are computed from, back to the inputs or to an earlier lookup."""
+    path = set()
+    waiting = [ids]
     while waiting:
         node = waiting.pop()
-        if node not in path and not is_size(node) and node.target is not LOOKUP:
-            path.add(node)
-            waiting += node.all_input_nodes
+        if node in path or is_size(node) or node.target is LOOKUP:
+            continue
+        path.add(node)
+        waiting += node.all_input_nodes
     return path
 
 
 def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) -> list[str]:
-    """What the user should know. Raises for what can't be served."""
+    """Check that the tables can be served in the way that the model uses them.
+
+    Args:
+        sources: All of the model's tables, by name.
+        usage: What `find_usage` returned.
+
+    Returns:
+        Notes on what the user should know.
+
+    Raises:
+        ExportError: No output depends on a table, or a table that drops ids is read as a sequence.
+    """
     if not usage:
         raise ExportError(
             "No output of this model depends on an embedding table. tierserve serves models that look "
@@ -75,24 +108,24 @@ def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) 
         )
     notes = []
     for name, source in sources.items():
-        use = usage.get(name, Usage())
+        table_usage = usage.get(name, Usage())
         if source.used_as_matrix:
             notes.append(
                 f"Table '{name}' is also used as a matrix, so it stays in the dense part and refuses writes."
             )
         elif name not in usage:
             notes.append(f"Table '{name}' is left out, since no output depends on it.")
-        if use.shifted:
+        if table_usage.shifted:
             notes.append(
                 f"The model shifts or hashes ids before it looks them up in '{name}'. "
                 "Writes take the shifted ids."
             )
-        if use.through_float32 and source.rows > _EXACT_IN_FLOAT32:
+        if table_usage.through_float32 and source.rows > _EXACT_IN_FLOAT32:
             notes.append(
                 f"The ids of '{name}' pass through float32, which is exact only up to 2^24, and the "
                 f"table has {source.rows:,} rows. Higher ids read a neighbour's row, as they did in training."
             )
-        if use.as_sequence and source.id_map and source.id_map.drops:
+        if table_usage.as_sequence and source.id_map and source.id_map.drops:
             raise ExportError(
                 f"Table '{name}' drops unseen ids (disable_fallback), which would shorten its sequences. "
                 "Build it with disable_fallback=False, and export it with missing='zeros'."

@@ -3,21 +3,21 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from tierserve.export.checkpoints.names import match_names
-from tierserve.export.checkpoints.readers import Source, read_source
-from tierserve.export.checkpoints.stored import Stored, assemble, in_memory
+from tierserve.export.checkpoints.readers import CheckpointSource, read_source
+from tierserve.export.checkpoints.stored import StoredTensor, assemble, in_memory
 
-__all__ = ["Source", "Stored", "in_memory", "open_checkpoint"]
+__all__ = ["CheckpointSource", "StoredTensor", "in_memory", "open_checkpoint"]
 
 
 def open_checkpoint(
-    source: Source,
+    source: CheckpointSource,
     wanted: Mapping[str, tuple[int, ...]],
     *,
     prefix: str | None = None,
     allow_pickle: bool = False,
     tied: Collection[Sequence[str]] = (),
     buffers: Collection[str] = (),
-) -> dict[str, Stored]:
+) -> dict[str, StoredTensor]:
     """The tensors that `wanted` gives the state-dict names and shapes of, under those names.
 
     Each group in `tied` names one tensor, which may be stored under any of them. Copies of a tensor in

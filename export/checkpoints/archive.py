@@ -23,7 +23,7 @@ class Archive:
 
     def __init__(self, data: memoryview, path: Path, allow_pickle: bool) -> None:
         self._data, self._path = data, path
-        with zipfile.ZipFile(_Reader(data)) as archive:
+        with zipfile.ZipFile(_MappedFile(data)) as archive:
             self._sizes = {
                 self._start(member): member.file_size
                 for member in archive.infolist()
@@ -33,7 +33,9 @@ class Archive:
                 raise ExportError(f"{path} is a TorchScript program. Save its state_dict() and give that.")
         try:
             with _sparse_values_unread():
-                self.content: Any = load_saved(io.BufferedReader(_Reader(data)), path, "meta", allow_pickle)
+                self.content: Any = load_saved(
+                    io.BufferedReader(_MappedFile(data)), path, "meta", allow_pickle
+                )
         except NotImplementedError as error:
             raise ExportError(
                 f"{path} holds tensors that can't be mapped, such as torch.qint8 ones. "
@@ -59,7 +61,7 @@ class Archive:
         return member.header_offset + _LOCAL_HEADER.size + sum(lengths)
 
 
-class _Reader(io.RawIOBase):
+class _MappedFile(io.RawIOBase):
     """A file over mapped bytes. BytesIO would copy them all."""
 
     def __init__(self, data: memoryview) -> None:

@@ -18,7 +18,7 @@ from torch import serialization
 from tierserve.common.errors import ExportError, shown
 
 
-class Record:
+class PickledObject:
     """Any pickled object: its attributes are kept, and its arguments and any other state dropped."""
 
     def __init__(self, *_: object) -> None:
@@ -41,7 +41,7 @@ class TensorRecord(torch.Tensor):
 class ShardedRecord(TensorRecord):
     """A ShardedTensor, whose own unpickling demands the process group that saved it."""
 
-    ProcessGroupState = Record
+    ProcessGroupState = PickledObject
 
     def __setstate__(self, state: Any) -> None:
         self._local_shards = state[0]
@@ -77,11 +77,11 @@ _TENSORS: dict[str, Any] = {
 }
 
 
-def _nested_class(owner: object, name: str) -> type[Record]:
+def _nested_class(owner: object, name: str) -> type[PickledObject]:
     """Pickle spells ShardedTensor.ProcessGroupState as a call of getattr. This allows no other."""
     if owner is not ShardedRecord or name != "ProcessGroupState":
         raise pickle.UnpicklingError("GLOBAL builtins.getattr")
-    return Record
+    return PickledObject
 
 
 class _FullUnpickler(pickle.Unpickler):
@@ -93,7 +93,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}"
         if path in _RECORDS or path == "torch.serialization._get_layout":
-            return Record
+            return PickledObject
         if path == "torch.Size":
             return torch.Size
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
@@ -133,7 +133,7 @@ def _quiet_meshes() -> Iterator[None]:
 @contextmanager
 def _stand_ins_allowed() -> Iterator[None]:
     """torch's allowlist has no order, so real classes of the same names leave it meanwhile."""
-    ours = dict.fromkeys(_RECORDS, Record) | _TENSORS | {"builtins.getattr": _nested_class}
+    ours = dict.fromkeys(_RECORDS, PickledObject) | _TENSORS | {"builtins.getattr": _nested_class}
     before = serialization.get_safe_globals()
     others = [entry for entry in before if _allowed_name(entry) not in ours]
     serialization.clear_safe_globals()

@@ -18,10 +18,10 @@ from tierserve.export.checkpoints.archive import ZIP_MAGIC, Archive
 from tierserve.export.checkpoints.mapped import map_file, reading, view_as
 from tierserve.export.checkpoints.pickles import load_metadata, load_saved
 from tierserve.export.checkpoints.state import find_parts
-from tierserve.export.checkpoints.stored import Block, Part
+from tierserve.export.checkpoints.stored import Block, SavedTensor
 
-Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any]
-Parts = Iterator[tuple[str, Part]]
+CheckpointSource = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any]
+Parts = Iterator[tuple[str, SavedTensor]]
 
 _SAFETENSORS_DTYPES = {
     "F64": torch.float64,
@@ -100,25 +100,29 @@ def _read_distributed(path: Path, allow_pickle: bool) -> Parts:
             # A rank's empty shard may share its offsets, and so its place, with a real one.
             boxes = [box for box in boxes if all(box[1])] or boxes[:1]
             blocks = [Block(at, sizes, partial(view, key, at, sizes)) for at, sizes in boxes]
-            yield key, Part(str(path), tuple(entry.size), blocks)
+            yield key, SavedTensor(str(path), tuple(entry.size), blocks)
 
 
-class Reader(NamedTuple):
+class CheckpointFormat(NamedTuple):
     accepts: Callable[[str, bytes], bool]  # by a file's name and first bytes
     read: Callable[[Path, bool], Parts]
 
 
 # A folder is read by the first of these that accepts a file in it.
 READERS = (
-    Reader(lambda name, _: name.endswith(".metadata"), _read_distributed),
-    Reader(lambda name, _: name.endswith(".index.json"), _read_index),
-    Reader(lambda name, head: name.endswith(".safetensors") or head[8:10] == b'{"', _read_safetensors),
-    Reader(lambda name, head: head.startswith(ZIP_MAGIC) and not name.endswith(".distcp"), _read_archive),
-    Reader(lambda _, head: head[2:14] == b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", _read_legacy),
+    CheckpointFormat(lambda name, _: name.endswith(".metadata"), _read_distributed),
+    CheckpointFormat(lambda name, _: name.endswith(".index.json"), _read_index),
+    CheckpointFormat(
+        lambda name, head: name.endswith(".safetensors") or head[8:10] == b'{"', _read_safetensors
+    ),
+    CheckpointFormat(
+        lambda name, head: head.startswith(ZIP_MAGIC) and not name.endswith(".distcp"), _read_archive
+    ),
+    CheckpointFormat(lambda _, head: head[2:14] == b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", _read_legacy),
 )
 
 
-def read_source(source: Source, allow_pickle: bool) -> dict[str, list[Part]]:
+def read_source(source: CheckpointSource, allow_pickle: bool) -> dict[str, list[SavedTensor]]:
     """Every tensor's parts, in the order of the files. No values are read."""
     if isinstance(source, Mapping):
         found = list(find_parts(source, "the state dict"))
@@ -136,7 +140,7 @@ def read_source(source: Source, allow_pickle: bool) -> dict[str, list[Part]]:
     return parts
 
 
-def _read_file(path: Path, allow_pickle: bool) -> list[tuple[str, Part]]:
+def _read_file(path: Path, allow_pickle: bool) -> list[tuple[str, SavedTensor]]:
     reader = _reader(path)
     if reader is None:
         raise ExportError(
@@ -147,7 +151,7 @@ def _read_file(path: Path, allow_pickle: bool) -> list[tuple[str, Part]]:
         return list(reader.read(path, allow_pickle))
 
 
-def _reader(path: Path) -> Reader | None:
+def _reader(path: Path) -> CheckpointFormat | None:
     with reading(path), path.open("rb") as file:
         head = file.read(16)
     return next((reader for reader in READERS if reader.accepts(path.name, head)), None)

@@ -7,21 +7,21 @@ from typing import Any
 import torch
 
 from tierserve.common.errors import ExportError
-from tierserve.export.checkpoints.stored import Block, Part
+from tierserve.export.checkpoints.stored import Block, SavedTensor
 
 Shards = list[tuple[Sequence[int], torch.Tensor]]  # offsets and values
 
 
 def find_parts(
     state: object, origin: str, view: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
-) -> Iterator[tuple[str, Part]]:
+) -> Iterator[tuple[str, SavedTensor]]:
     """Each tensor under its dotted path. `view` gives the values of a tensor in `state`."""
     for key, tensor in _tensors(state, ""):
         blocks = [
             Block(tuple(offsets), tuple(values.shape), partial(view, values))
             for offsets, values in _shards(tensor, key, origin)
         ]
-        yield key, Part(origin, tuple(tensor.shape), blocks)
+        yield key, SavedTensor(origin, tuple(tensor.shape), blocks)
 
 
 def _tensors(value: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -13,7 +13,7 @@ from tierserve.common.errors import ExportError
 COMPARED_VALUES = 1 << 22  # at a time, when two copies of a block are compared
 
 
-class Stored(Protocol):
+class StoredTensor(Protocol):
     """A tensor that need not fit in memory. What it returns is a contiguous copy on the CPU."""
 
     name: str
@@ -37,7 +37,7 @@ class Block(NamedTuple):
     view: Callable[[], torch.Tensor]
 
 
-class Part(NamedTuple):
+class SavedTensor(NamedTuple):
     """What one file holds of a tensor: all of it, some shards, or only its shape."""
 
     origin: str
@@ -89,14 +89,14 @@ class _Assembled:
         return torch.empty((rows, *self.shape[1:]), dtype=self.dtype, device="cpu")
 
 
-def in_memory(name: str, tensor: torch.Tensor) -> Stored:
+def in_memory(name: str, tensor: torch.Tensor) -> StoredTensor:
     """A tensor that is already loaded, on any device. It is not copied."""
     shape = tuple(tensor.shape)
     box = tuple(slice(0, size) for size in shape)
     return _Assembled(name, shape, tensor.dtype, [_Placed("memory", box, tensor.detach())])
 
 
-def assemble(name: str, parts: Sequence[Part], is_buffer: bool) -> Stored:
+def assemble(name: str, parts: Sequence[SavedTensor], is_buffer: bool) -> StoredTensor:
     """Join the parts, once it is sure that they give each value, and give it one way only."""
     first = parts[0]
     blocks: dict[tuple[tuple[int, ...], ...], _Placed] = {}
@@ -119,7 +119,7 @@ def assemble(name: str, parts: Sequence[Part], is_buffer: bool) -> Stored:
     return _Assembled(name, first.shape, dtype, filled)
 
 
-def _place(name: str, part: Part, block: Block) -> _Placed:
+def _place(name: str, part: SavedTensor, block: Block) -> _Placed:
     values = block.view()
     if values.is_meta:
         raise ExportError(

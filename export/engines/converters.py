@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tierserve.export.capture.captured import saved
+from tierserve.export.capture.captured import save_program
 from tierserve.export.capture.graph import ancestors
-from tierserve.export.capture.quiet import quiet
+from tierserve.export.patches.quiet import quiet
 from tierserve.serving.folder.manifest import Engine
 
 aten = torch.ops.aten
@@ -87,7 +87,7 @@ def _scriptable(value: Any, device: torch.fx.Node) -> Any:
 
 
 CONVERTERS: dict[Engine, tuple[str, Callable[[ExportedProgram], bytes]]] = {
-    "torch": ("pt2", saved),
+    "torch": ("pt2", save_program),
     "torchscript": ("pt", _torchscript),
     "onnx": ("onnx", _onnx),
 }

@@ -11,7 +11,8 @@ import torch
 from torch.fx import Node
 
 from tierserve.export.capture.graph import ModelGraph, ancestors, is_tbe, lookups_of, table_batch
-from tierserve.export.capture.ops import LOOKUP
+from tierserve.export.capture.lookup_op import LOOKUP
+from tierserve.serving.folder.manifest import FeaturePart
 from tierserve.tables.spec import Lookup
 
 aten = torch.ops.aten
@@ -91,9 +92,9 @@ def _to_tbe(model: ModelGraph, node: Any) -> Node | None:
     if node.target is not LOOKUP:
         return None
     ids, lengths, weights, table, _, pooling, padding_id = node.args
-    origins = [model.inputs[each] for each in ancestors([ids]) if each in model.inputs]
-    origins = [name for name in origins if not name.endswith(".lengths")] or origins
-    feature = min(origins, default=table).removesuffix(".values")
+    origins = [each for each in ancestors([ids]) if each in model.inputs]
+    origins = [each for each in origins if model.part_of(each) is not FeaturePart.LENGTHS] or origins
+    feature = model.feature_name(min(origins, key=model.name_of)) if origins else table
     tbe = model.graph.create_node("call_function", table_batch, ((ids, lengths, weights),), name="rows")
     tbe.meta = {
         "val": node.meta["val"],

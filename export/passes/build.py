@@ -13,7 +13,7 @@ from tierserve.export.passes.shard import shard
 from tierserve.export.passes.split import split
 from tierserve.export.passes.swap import swap
 from tierserve.export.passes.write import write
-from tierserve.serving.folder.manifest import BATCH, Entry, Feature, Tensor
+from tierserve.serving.folder.manifest import Entry, Feature, FeaturePart, Tensor
 from tierserve.tables.spec import Blob, Table
 from tierserve.tables.store.blobs import Blobs
 
@@ -51,7 +51,7 @@ def build_entry(
         results=tuple(map(model.name_of, model.results)),
         submodules=written.submodules,
         boundary=written.boundary,
-        unmergeable=_why_unmergeable(tensors, outputs, ranges),
+        unmergeable=_why_unmergeable(model, tensors, outputs, ranges),
         example={},
         captured=saved,
     )
@@ -65,7 +65,7 @@ def _inputs(
     nodes = {name: node for node, name in model.inputs.items()}
     kept = []
     for feature in features:
-        ids, lengths, weights = (f"{feature.name}.{part}" for part in ("values", "lengths", "weights"))
+        ids, lengths, weights = map(feature.part_name, FeaturePart)
         if used & {ids, lengths, weights}:
             kept.append(
                 msgspec.structs.replace(feature, weighted=weights in used, ids=model.shape_of(nodes[ids])[0])
@@ -81,15 +81,15 @@ def _ranges(captured: Captured, model: ModelGraph) -> dict[str, tuple[int, int]]
         low = int(bounds.lower) if bounds.lower > 2 else 0  # torch assumes 2 or more, and works for fewer
         high = int(min(bounds.upper, _UNBOUNDED))
         if str(symbol) in model.axes and (low or high < _UNBOUNDED):
-            ranges[model.axes[str(symbol)]] = low, high
+            ranges[model.axes[str(symbol)].name] = low, high
     return ranges
 
 
 def _why_unmergeable(
-    tensors: tuple[Tensor, ...], outputs: tuple[Tensor, ...], ranges: Mapping[str, Any]
+    model: ModelGraph, tensors: tuple[Tensor, ...], outputs: tuple[Tensor, ...], ranges: Mapping[str, Any]
 ) -> str | None:
     for kind, tensor in [("input", each) for each in tensors] + [("output", each) for each in outputs]:
         if tensor.batch == "request" or (kind == "input" and tensor.batch != "example"):
             return f"the {kind} '{tensor.name}' doesn't have a row for each example"
-    bounded = [axis for axis in ranges if axis != BATCH and axis.endswith(".ids")]
+    bounded = [axis for axis in ranges if model.is_id_count(axis)]
     return f"the model limits {bounded[0]}" if bounded else None

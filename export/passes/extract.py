@@ -7,8 +7,8 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import Node
 
 from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_size_check, is_tbe
-from tierserve.export.capture.quiet import quiet
 from tierserve.export.passes.split import Piece
+from tierserve.export.patches.quiet import quiet
 
 _SIZE = torch.ops.aten.sym_size.int
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)

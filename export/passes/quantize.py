@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tierserve.common.errors import ExportError
-from tierserve.export.capture.sources import TableSource
+from tierserve.export.capture.table_source import TableSource
 from tierserve.tables.formats import Bytes, RowFormat, UnfitRowError
 from tierserve.tables.kernels import idmap
 from tierserve.tables.spec import Keys, Part, bucket_start

@@ -22,7 +22,7 @@ from torch import nn
 
 from tierserve.common.errors import ExportError, FolderError
 from tierserve.common.sizes import parse_size
-from tierserve.export.capture.sources import TableSource
+from tierserve.export.capture.table_source import TableSource
 from tierserve.export.checkpoints import in_memory
 from tierserve.export.options import by_table
 from tierserve.export.passes.quantize import write_rows

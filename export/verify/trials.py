@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from tierserve.common.errors import ExportError, TierserveError
-from tierserve.export.capture.entries import Way
+from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.signature import Sample
-from tierserve.export.capture.sources import TableSource
-from tierserve.export.capture.stand_ins import RowsOf, made_up_rows
+from tierserve.export.capture.table_source import TableSource
+from tierserve.export.capture.table_weight import RowsOf, made_up_rows
 from tierserve.export.verify.compare import difference, tolerance_for
 from tierserve.serving.folder.manifest import BATCH, GraphStep, LookupStep
 from tierserve.serving.messages import Query
@@ -82,42 +82,49 @@ def _made_from(steps: list[GraphStep | LookupStep]) -> Iterator[tuple[str, Seque
 class Trials:
     """One entry's batches, each run through the original and through the export."""
 
-    def __init__(self, way: Way, program: Program, id_limits: Mapping[str, int], exact: RowsOf) -> None:
-        self._way, self._program, self._limits, self._exact = way, program, id_limits, exact
-        self._difference = partial(difference, tolerance=tolerance_for(way.prepared.model.parameters()))
+    def __init__(
+        self, entry_point: EntryPoint, program: Program, id_limits: Mapping[str, int], exact: RowsOf
+    ) -> None:
+        self._entry_point, self._program, self._limits, self._exact = entry_point, program, id_limits, exact
+        self._difference = partial(
+            difference, tolerance=tolerance_for(entry_point.prepared.model.parameters())
+        )
 
     def served(self, sample: Sample, shared: Sample | None = None) -> Outputs:
-        request = self._way.samples.request
+        request = self._entry_point.samples.request
         return self._program.run(self._program.parse(Query(request(sample), shared and request(shared))))
 
     def original(self, sample: Sample, rows: RowsOf) -> Outputs:
-        self._way.prepared.stage.rows_of = rows
-        return self._way.run(sample)
+        self._entry_point.prepared.lookups.rows_of = rows
+        return self._entry_point.run(sample)
 
     def check_graph(self) -> None:
         for label, sample in self.samples():
             try:
                 expected = self.original(sample, self._exact)
             except Exception as error:
-                if sample is self._way.samples.example:
-                    raise self._way.failure("fails on example_inputs", error, "") from error
+                if sample is self._entry_point.samples.example:
+                    raise self._entry_point.failure("fails on example_inputs", error, "") from error
                 continue  # the original doesn't take this batch either
             try:
                 problem = self._difference(self.served(sample), expected)
             except TierserveError as error:
                 problem = str(error)
             if problem:
-                raise WrongGraphError(self._way.title, f"on {label}, {problem}")
+                raise WrongGraphError(self._entry_point.title, f"on {label}, {problem}")
 
     def mixes_examples(self) -> bool:
         """Whether a request's outputs change when it is merged with others."""
         if self._program.max_merged < sum(_SIZES[:3]):
             return True
         for seed in range(3):
-            samples = [self._way.samples.random(size, 10 * seed + size, self._limits) for size in _SIZES[:3]]
+            samples = [
+                self._entry_point.samples.random(size, 10 * seed + size, self._limits) for size in _SIZES[:3]
+            ]
             try:
                 batches = [
-                    self._program.parse(Query(self._way.samples.request(sample))) for sample in samples
+                    self._program.parse(Query(self._entry_point.samples.request(sample)))
+                    for sample in samples
                 ]
                 pairs = zip(self._program.run_merged(batches), map(self._program.run, batches), strict=True)
                 if any(self._difference(merged, alone) for merged, alone in pairs):
@@ -128,7 +135,7 @@ class Trials:
 
     def shares_rightly(self) -> bool:
         """Whether each step that may run once gives what it gives for the inputs repeated."""
-        entry, samples = self._program.entry, self._way.samples
+        entry, samples = self._program.entry, self._entry_point.samples
         steps = [step for submodule in entry.submodules for step in submodule.steps]
         for step in (step for step in steps if isinstance(step, GraphStep) and step.once):
             needed = set(step.inputs)
@@ -162,7 +169,7 @@ class Trials:
         return largest
 
     def samples(self) -> Iterator[tuple[str, Sample]]:
-        samples, entry = self._way.samples, self._program.entry
+        samples, entry = self._entry_point.samples, self._program.entry
         yield "the example", samples.example
         if entry.features:
             yield "a batch with no ids", samples.emptied()

@@ -9,7 +9,7 @@ import numpy as np
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.captured import Captured
-from tierserve.export.capture.entries import Way
+from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.usage import Usage
 from tierserve.export.engines.int8 import INT8, in_int8
 from tierserve.export.passes.build import Recipe, build_entry
@@ -34,7 +34,7 @@ class Verifier:
         self._id_limits: dict[str, int] = {}  # for the inputs that can take any row's number
         for name, use in usage.items():
             table = self._tables[name]
-            for feature in use.features if not table.reserved_rows else ():
+            for feature in use.id_inputs if not table.reserved_rows else ():
                 self._id_limits[feature] = min(
                     table.trained_rows, self._id_limits.get(feature, table.trained_rows)
                 )
@@ -42,36 +42,43 @@ class Verifier:
         self.notes: list[str] = []
         self.score_difference = 0.0
 
-    def build(self, way: Way, captured: Captured, recipe: Recipe) -> Entry:
-        entry = self._build(way, captured, self._draft.files.put([captured.to_bytes()], "pt2"), recipe)
+    def build(self, entry_point: EntryPoint, captured: Captured, recipe: Recipe) -> Entry:
+        entry = self._build(
+            entry_point, captured, self._draft.files.put([captured.to_bytes()], "pt2"), recipe
+        )
         if recipe.engine == INT8:
-            in_float = self._trials[way.name][0]
+            in_float = self._trials[entry_point.name][0]
             entry = in_int8(entry, self._draft.files)
-            moved = self._load(way, entry).largest_gap(in_float.served)
-            self.notes.append(f"{way.title} has an int8 dense part, which moves scores by up to {moved:.2g}.")
-        trials, original_rows = self._trials[way.name]
+            moved = self._load(entry_point, entry).largest_gap(in_float.served)
+            self.notes.append(
+                f"{entry_point.title} has an int8 dense part, which moves scores by up to {moved:.2g}."
+            )
+        trials, original_rows = self._trials[entry_point.name]
         self.score_difference = max(
             self.score_difference, trials.largest_gap(partial(trials.original, rows=original_rows))
         )
         for axis, (low, high) in entry.ranges.items():
             sizes = f"{max(low, 1):,} to {high:,}"
             self.notes.append(
-                f"{way.title} takes only {sizes} on the axis '{axis}', since its code tests that size."
+                f"{entry_point.title} takes only {sizes} on the axis '{axis}', "
+                "since its code tests that size."
             )
         if entry.unmergeable:
-            self.notes.append(f"{way.title} is never given merged requests, since {entry.unmergeable}.")
+            self.notes.append(
+                f"{entry_point.title} is never given merged requests, since {entry.unmergeable}."
+            )
         return entry
 
-    def _build(self, way: Way, captured: Captured, saved: Blob, recipe: Recipe) -> Entry:
+    def _build(self, entry_point: EntryPoint, captured: Captured, saved: Blob, recipe: Recipe) -> Entry:
         entry, notes = build_entry(captured, saved, self._tables, recipe, self._draft.files)
-        example = way.samples.example
+        example = entry_point.samples.example
         tensors = tuple(replace(t, finite=bool(example[t.name].isfinite().all())) for t in entry.tensors)
         entry = replace(
             entry,
             tensors=tensors,
-            example=way.samples.as_json({t.name for t in tensors} | {f.name for f in entry.features}),
+            example=entry_point.samples.as_json({t.name for t in tensors} | {f.name for f in entry.features}),
         )
-        trials = self._load(way, entry)
+        trials = self._load(entry_point, entry)
         steps = [
             step for submodule in entry.submodules for step in submodule.steps if isinstance(step, GraphStep)
         ]
@@ -80,36 +87,44 @@ class Verifier:
         except WrongGraphError as error:
             if recipe.engine != "auto" or all(step.engine == "torch" for step in steps):
                 raise
-            entry = self._build(way, captured, saved, recipe._replace(engine="torch"))
+            entry = self._build(entry_point, captured, saved, recipe._replace(engine="torch"))
             self.notes.append(
-                f"{way.title} runs on torch, since ONNX Runtime gives other results: {error.difference}"
+                f"{entry_point.title} runs on torch, "
+                f"since ONNX Runtime gives other results: {error.difference}"
             )
             return entry
         if not entry.unmergeable and trials.mixes_examples():
             entry = replace(entry, unmergeable="an example's outputs depend on the others in its batch")
-        if not entry.unmergeable and way.samples.too_alike(self._id_limits, captured.has_sizes_from_data):
+        if not entry.unmergeable and entry_point.samples.too_alike(
+            self._id_limits, captured.has_sizes_from_data
+        ):
             entry = replace(entry, unmergeable="example_inputs is too uniform to show that it is safe")
         if any(step.once for step in steps) and (entry.unmergeable or not trials.shares_rightly()):
-            return self._build(way, captured, saved, recipe._replace(branches=False))
+            return self._build(entry_point, captured, saved, recipe._replace(branches=False))
         self.notes += notes
         return entry
 
-    def _load(self, way: Way, entry: Entry) -> Trials:
+    def _load(self, entry_point: EntryPoint, entry: Entry) -> Trials:
         entry = replace(entry, unmergeable="it is not verified yet")  # so that no batch is run in parts
-        model = load_as_exported(replace(self._manifest, entries={way.name: entry}), self._draft.folder)
+        model = load_as_exported(
+            replace(self._manifest, entries={entry_point.name: entry}), self._draft.folder
+        )
         view = model.tiers.view
         exact, original = (
             [served_rows(view)] * 2 if self._keeps_tables else (trained_rows(view, q) for q in (True, False))
         )
-        self._trials[way.name] = Trials(way, model.programs[way.name], self._id_limits, exact), original
-        return self._trials[way.name][0]
+        self._trials[entry_point.name] = (
+            Trials(entry_point, model.programs[entry_point.name], self._id_limits, exact),
+            original,
+        )
+        return self._trials[entry_point.name][0]
 
-    def auc(self, way: Way, labelled: Iterable[tuple[Any, Any]]) -> tuple[float, float]:
+    def auc(self, entry_point: EntryPoint, labelled: Iterable[tuple[Any, Any]]) -> tuple[float, float]:
         """Of the first output, from the original and from the export."""
-        trials, original_rows = self._trials[way.name]
+        trials, original_rows = self._trials[entry_point.name]
         before, after, truth = [], [], []
         for inputs, labels in labelled:
-            sample = way.signature.flatten(inputs)
+            sample = entry_point.signature.flatten(inputs)
             before.append(next(iter(trials.original(sample, original_rows).values())))
             after.append(next(iter(trials.served(sample).values())))
             truth.append(to_floats(labels, "labels"))

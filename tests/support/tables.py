@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tierserve.export.capture.sources import TableSource
+from tierserve.export.capture.table_source import TableSource
 from tierserve.export.checkpoints import in_memory
 from tierserve.export.passes.quantize import write_keys, write_rows
 from tierserve.export.placement.buckets import cut

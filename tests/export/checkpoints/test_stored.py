@@ -6,13 +6,13 @@ import torch
 
 from tierserve.common.errors import ExportError
 from tierserve.export.checkpoints import in_memory
-from tierserve.export.checkpoints.stored import Block, Part, assemble
+from tierserve.export.checkpoints.stored import Block, SavedTensor, assemble
 
 
 def part(tensor, rows, columns):
     values = tensor[slice(*rows), slice(*columns)]
     block = Block((rows[0], columns[0]), tuple(values.shape), lambda: values)
-    return Part(f"file{rows}{columns}", tuple(tensor.shape), [block])
+    return SavedTensor(f"file{rows}{columns}", tuple(tensor.shape), [block])
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from tierserve.export.capture.captured import Captured, capture
-from tierserve.export.capture.entries import Way
+from tierserve.export.capture.capture_pass import capture
+from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.graph import is_tbe, lookups_of
-from tierserve.export.capture.ops import LOOKUP
+from tierserve.export.capture.lookup_op import LOOKUP
 from tierserve.export.capture.prepare import prepare
 from tierserve.export.passes.batch import batch_lookups
 from tierserve.export.passes.extract import extract
@@ -38,7 +39,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def captured(model):
-    return capture(Way("main", prepare(model, None), None, tuple(torch.randint(12, (2, 1, 3)))))
+    return capture(EntryPoint("main", prepare(model, None), None, tuple(torch.randint(12, (2, 1, 3)))))
 
 
 def tables(**devices):

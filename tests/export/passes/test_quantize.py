@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tierserve.export.capture.sources import TableSource
+from tierserve.export.capture.table_source import TableSource
 from tierserve.export.checkpoints import in_memory
 from tierserve.export.passes import quantize
 from tierserve.tables.formats import FORMATS

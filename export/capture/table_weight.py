@@ -14,8 +14,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from tierserve.common.errors import ExportError
-from tierserve.export.capture.ops import LOOKUP
-from tierserve.export.capture.sources import TableSource
+from tierserve.export.capture.lookup_op import LOOKUP
+from tierserve.export.capture.table_source import TableSource
 from tierserve.export.capture.tracing import Tracing
 from tierserve.tables.formats import Floats, Ints
 
@@ -23,7 +23,7 @@ from tierserve.tables.formats import Floats, Ints
 RowsOf = Callable[[TableSource, Ints], tuple[Floats, np.typing.NDArray[np.bool_]]]
 
 
-class Stage:
+class LookupState:
     """What all of a model's stand-ins do at the moment."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class TableWeight:
 
     requires_grad, is_cuda, is_meta, ndim, device = False, False, False, 2, torch.device("cpu")
 
-    def __init__(self, source: TableSource, dtype: torch.dtype, stage: Stage) -> None:
+    def __init__(self, source: TableSource, dtype: torch.dtype, stage: LookupState) -> None:
         self.source, self.dtype, self.shape = source, dtype, torch.Size((source.rows, source.dim))
         self._stage = stage
         self._matrix: torch.Tensor | None = None

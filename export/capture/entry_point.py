@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from tierserve.common.errors import ExportError, TierserveError
-from tierserve.export.capture.len_callers import LenCallers
 from tierserve.export.capture.prepare import Prepared
-from tierserve.export.capture.quiet import quiet
 from tierserve.export.capture.samples import Samples
 from tierserve.export.capture.signature import Sample, Signature, named_outputs
+from tierserve.export.patches.quiet import quiet
+from tierserve.export.patches.symbolic_len import LenCallers
 from tierserve.serving.folder.manifest import MAIN
 
 _LIBRARIES = ("torch", "torchrec", "tierserve", "fbgemm_gpu", "sympy", "contextlib", "unittest", "copy")
 
 
-class Way:
+class EntryPoint:
     def __init__(
         self, name: str, prepared: Prepared, function: Callable[..., Any] | None, example: Any
     ) -> None:
@@ -64,7 +64,7 @@ class Way:
         """Run the model, and say whether an input went to a bag as its offsets."""
         sample, seen = (
             {name: value.clone() for name, value in sample.items()},
-            self.prepared.stage.offsets_seen,
+            self.prepared.lookups.offsets_seen,
         )
         seen.clear()
         with _eagerly(), torch.random.fork_rng(devices=[]), self.len_callers:

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 
 from tierserve.common.errors import ExportError
-from tierserve.export.checkpoints import Stored
+from tierserve.export.checkpoints import StoredTensor
 from tierserve.tables import fallback
 
 Owners = Iterator[tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]]
@@ -28,7 +28,7 @@ class IdMap(NamedTuple):
     owners: Callable[[], Owners]  # chunks of (raw ids, slots); no id or slot comes twice
 
 
-def id_map(module: torch.nn.Module, state: Mapping[str, Stored]) -> IdMap:
+def id_map(module: torch.nn.Module, state: Mapping[str, StoredTensor]) -> IdMap:
     """`state` holds the module's own state-dict entries. The module, which may be on meta, gives settings."""
     for kind in type(module).__mro__:
         if build := _RULES.get(kind.__name__):
@@ -36,7 +36,7 @@ def id_map(module: torch.nn.Module, state: Mapping[str, Stored]) -> IdMap:
     raise ExportError(f"Can't export a {type(module).__name__}. Ids may be managed by {' or '.join(_RULES)}.")
 
 
-def _mch(module: Any, state: Mapping[str, Stored]) -> IdMap:
+def _mch(module: Any, state: Mapping[str, StoredTensor]) -> IdMap:
     ids, slots = state["_mch_sorted_raw_ids"], state["_mch_remapped_ids_mapping"]
     # The checkpoint, not the module, knows how the table was sharded in training.
     segments = [edge for edge in state["_output_segments_tensor"].whole().tolist() if edge >= 0]
@@ -49,7 +49,9 @@ def _mch(module: Any, state: Mapping[str, Stored]) -> IdMap:
     return IdMap("mch", params, False, partial(_mch_owners, ids, slots, segments, np.array(params)))
 
 
-def _mch_owners(ids: Stored, slots: Stored, segments: list[int], params: fallback.Params) -> Owners:
+def _mch_owners(
+    ids: StoredTensor, slots: StoredTensor, segments: list[int], params: fallback.Params
+) -> Owners:
     for start, stop in pairwise(segments):
         # To MCH the marker of a free slot is an id like any other: it finds its rank's first free slot.
         seeks_free = fallback.fallback_slot(fallback.MCH, params, MCH_FREE) == stop - 1
@@ -67,7 +69,7 @@ def _mch_owners(ids: Stored, slots: Stored, segments: list[int], params: fallbac
             yield keys[owned], slots.take(rows).numpy()[owned]
 
 
-def _hashzch(module: Any, state: Mapping[str, Stored]) -> IdMap:
+def _hashzch(module: Any, state: Mapping[str, StoredTensor]) -> IdMap:
     identities, segments = state["_hash_zch_identities"], list(module._output_segments)
     buckets = int(state["_hash_zch_bucket"].whole()) if "_hash_zch_bucket" in state else module.buckets()
     if buckets != len(segments) - 1 or segments[-1] != identities.shape[0]:
@@ -94,7 +96,7 @@ def _check_hash(name: str) -> None:
 
 
 def _hashzch_owners(
-    identities: Stored, segments: list[int], reserved: int, max_probe: int, params: fallback.Params
+    identities: StoredTensor, segments: list[int], reserved: int, max_probe: int, params: fallback.Params
 ) -> Owners:
     for bucket, (start, stop) in enumerate(pairwise(segments)):
         size = stop - reserved - start

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tierserve.export.capture.managed import IdMap
-from tierserve.export.checkpoints import Stored
+from tierserve.export.capture.id_maps import IdMap
+from tierserve.export.checkpoints import StoredTensor
 from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat
 
 
@@ -14,7 +14,7 @@ from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat
 class TableSource:
     name: str
     weight: str  # its key in the model's state dict
-    stored: Stored
+    stored: StoredTensor
     dim: int
     features: list[str] = field(default_factory=list)
     quantized: RowFormat | None = None  # if `stored` holds FBGEMM's rows rather than floats

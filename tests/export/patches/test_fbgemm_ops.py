@@ -6,7 +6,7 @@ import fbgemm_gpu  # noqa: F401
 import pytest
 import torch
 
-from tierserve.export.capture.jagged_ops import DECOMPOSITIONS
+from tierserve.export.patches.fbgemm_ops import DECOMPOSITIONS
 
 
 def arguments(name, lengths):

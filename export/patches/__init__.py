@@ -1,0 +1,1 @@
+"""Every patch that export makes to another library."""
