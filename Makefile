@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 PACKAGES := cli common export handlers serving streaming tables
 LINKS := build/links
 
-.PHONY: setup java nats demo test soak bench lint test-next
+.PHONY: setup java nats demo test test-slow soak bench lint test-next
 .DELETE_ON_ERROR:
 
 setup: $(VENV)/.installed java
@@ -42,6 +42,10 @@ demo: setup
 # Many tests wait on servers, so three processes suit two cores.
 test: setup nats
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# These are many cases of few files, and they compute more than they wait: they are dealt out one by one.
+test-slow: setup nats
+	$(BIN)/pytest -m slow -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 soak: setup nats
 	$(BIN)/pytest -m soak --timeout 3600 $(ARGS)

@@ -14,8 +14,15 @@ OPTIONS = {
 }
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("way", OPTIONS)
+# "auto" is the default engine, which users get, so CI runs it.
+@pytest.mark.parametrize(
+    "way",
+    [
+        pytest.param("auto", marks=pytest.mark.slow),
+        pytest.param("torchscript", marks=pytest.mark.soak),
+        pytest.param("split", marks=pytest.mark.soak),
+    ],
+)
 @pytest.mark.parametrize("make", CASES)
 def test_it_matches_the_original(make, way, tmp_path):
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Models that no one here wrote export unchanged. The soak tests try more of them."""
+"""Models that no one here wrote export unchanged. test_every_format.py tries more."""
 
 import pytest
 import torch

@@ -155,7 +155,7 @@ class Simulation:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.soak) for n in range(2, 60))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 60))]
 )
 def test_recovery_gives_whole_requests_in_order_with_all_that_were_acknowledged(tmp_path, seed):
     simulation = Simulation(tmp_path, seed).run(rounds=4)

@@ -13,7 +13,7 @@ from tests.support.shop import INPUTS, tierserve
 from tierserve.common.errors import UnavailableError
 from tierserve.serving import Predictor
 
-pytestmark = [pytest.mark.cluster, pytest.mark.soak]
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 def test_replicas_agree_after_one_and_then_the_broker_are_killed(broker, folder, tmp_path, capsys):
