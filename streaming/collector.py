@@ -1,141 +1,187 @@
-"""Read changed rows from the ranks that hold them, and make whole rows of them on rank 0."""
+"""Read changed rows from the ranks that hold them, and make whole rows of them on rank 0.
+
+Tables go by their number here, which is their position in the tracker's list and the same on every rank.
+"""
 
 import time
-from collections import deque
-from typing import Any, NamedTuple
+from collections import defaultdict, deque
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from tierserve.common.errors import RequestError
+from tierserve.streaming.changes import ChangedRows
 from tierserve.streaming.discovery import TrainerShard, TrainerTable
 from tierserve.streaming.ranks import Ranks
 from tierserve.streaming.row_set import Ids
-from tierserve.streaming.tracker import Changes
-
-Upsert = dict[str, Any]
+from tierserve.streaming.upserts import RowUpsert, row_bytes
 
 
-class ShardRows(NamedTuple):
-    """What one shard holds of a table's changed rows: a run of them, and some of their columns."""
-
-    table: int
-    start: int
-    first_column: int
-    values: npt.NDArray[np.float32]
-    owners: Ids | None
-
-
-class Collection(NamedTuple):
-    upserts: list[Upsert]  # on rank 0 only
+class CollectedRows(NamedTuple):
+    upserts: list[RowUpsert]  # empty on every rank but 0
     age_s: float  # of the oldest change among them
 
 
-def row_bytes(dim: int) -> int:
-    return 4 * dim + 16  # float32 values, an id and a slot
+class _TakenRows(NamedTuple):
+    """The changed rows that one rank asks to have sent."""
+
+    by_table: dict[int, Ids]
+    age_s: float  # of the oldest change among them
+
+
+class _ShardPosition(NamedTuple):
+    """Where a shard lies. Shards at one position on several ranks are copies of each other."""
+
+    table: int
+    first_row: int
+    first_column: int
+
+
+class _ShardRows(NamedTuple):
+    """What one shard holds of a table's changed rows: a run of them, and some of their columns."""
+
+    table: int
+    start: int  # the run's position among the table's changed rows
+    first_column: int
+    values: npt.NDArray[np.float32]
+    owners: Ids | None  # the raw id of each row, in a managed-collision table
 
 
 class Collector:
-    """Making one and `collect` are collective."""
+    """Turns marked rows into upserts. Every rank must make one, and call `collect`, at the same point."""
 
-    def __init__(self, changes: list[Changes], served: dict[str, TrainerTable], ranks: Ranks) -> None:
+    def __init__(self, changes: list[ChangedRows], matches: dict[str, TrainerTable], ranks: Ranks) -> None:
+        """`matches` has the trainer's table for each served name. One table may feed several names."""
         self._changes = changes
-        self._tables = [entry.table for entry in changes]
-        self._names = [[name for name in served if served[name] is table] for table in self._tables]
+        self._tables = [each.table for each in changes]
+        self._served_names: dict[TrainerTable, list[str]] = defaultdict(list)
+        for name, table in matches.items():
+            self._served_names[table].append(name)
         self._ranks = ranks
         self._shards = _shards_to_read(self._tables, ranks)
         self._turns = deque(range(len(changes)))
 
-    def collect(self, room_bytes: int) -> Collection | None:
-        """Take about `room_bytes` of changed rows. None if no rank has any."""
-        shares = self._ranks.from_all(lambda: self._take(room_bytes // self._ranks.size))
-        wanted = _merged([ids for ids, _ in shares])
+    def collect(self, room_bytes: int) -> CollectedRows | None:
+        """Take about `room_bytes` of changed rows. Return None if no rank has any."""
+        room_per_rank = room_bytes // self._ranks.world_size
+        taken = self._ranks.run_on_all(lambda: self._take(room_per_rank))
+        wanted = _union(taken)
         if not wanted:
             return None
-        shards = [(number, shard) for number, shard in self._shards if number in wanted]
-        for lookup in {shard.lookup for _, shard in shards}:
-            lookup.settle()
-        ours = [_read(number, self._tables[number], shard, wanted[number]) for number, shard in shards]
-        by_table: dict[int, list[ShardRows]] = {}
-        for pieces in self._ranks.to_first(ours):
-            for piece in pieces:
-                by_table.setdefault(piece.table, []).append(piece)
-        upserts = [
-            {"table": name, **_upsert(self._tables[number], wanted[number], pieces)}
-            for number, pieces in by_table.items()
-            for name in self._names[number]
-        ]
-        return Collection(upserts, max(age_s for _, age_s in shares))
 
-    def _take(self, room_bytes: int) -> tuple[dict[int, Ids], float]:
-        """Tables take turns, so that a large backlog in one doesn't starve the others."""
-        taken: dict[int, Ids] = {}
-        now = oldest = time.monotonic()
+        parts_by_table: dict[int, list[_ShardRows]] = defaultdict(list)
+        for parts_of_rank in self._ranks.gather(self._read(wanted)):
+            for part in parts_of_rank:
+                parts_by_table[part.table].append(part)
+
+        upserts = []
+        for number, parts in parts_by_table.items():
+            table = self._tables[number]
+            for name in self._served_names[table]:
+                upserts.append(_upsert(name, table, wanted[number], parts))
+        return CollectedRows(upserts, age_s=max(each.age_s for each in taken))
+
+    def _take(self, room_bytes: int) -> _TakenRows:
+        """Take this rank's marks. Tables take turns, so that a backlog in one doesn't starve the others."""
+        by_table = {}
+        now = time.monotonic()
+        oldest = now
         for number in list(self._turns):
-            changes = self._changes[number]
             self._turns.rotate(-1)
-            if changes.landed_since is None:
+            changes = self._changes[number]
+            if changes.updated_since is None:
                 continue
-            oldest = min(oldest, changes.landed_since)
-            size = row_bytes(changes.table.dim) * len(self._names[number])
-            taken[number] = changes.take(max(1, room_bytes // size))
-            room_bytes -= size * len(taken[number])
-            if room_bytes < size:
+            oldest = min(oldest, changes.updated_since)
+            bytes_per_row = row_bytes(changes.table.dim) * len(self._served_names[changes.table])
+            rows = changes.take(max(1, room_bytes // bytes_per_row))
+            by_table[number] = rows
+            room_bytes -= bytes_per_row * len(rows)
+            if room_bytes < bytes_per_row:
                 break
-        return taken, now - oldest
+        return _TakenRows(by_table, age_s=now - oldest)
+
+    def _read(self, wanted: dict[int, Ids]) -> list[_ShardRows]:
+        """Copy what this rank's shards hold of the wanted rows."""
+        shards = {position: shard for position, shard in self._shards.items() if position.table in wanted}
+        for lookup in {shard.lookup for shard in shards.values()}:
+            lookup.synchronize()
+        parts = []
+        for position, shard in shards.items():
+            number = position.table
+            parts.append(_read_shard(number, self._tables[number], shard, wanted[number]))
+        return parts
 
 
-def _shards_to_read(tables: list[TrainerTable], ranks: Ranks) -> list[tuple[int, TrainerShard]]:
-    """This rank's shards, less those that a lower rank holds a copy of."""
-    ours = {
-        (number, shard.first_row, shard.first_column): shard
-        for number, table in enumerate(tables)
-        for shard in table.shards
-        if len(shard.weight)
-    }
-    everyone = ranks.from_all(lambda: {corner: shard.lookup.fused for corner, shard in ours.items()})
-    readers: dict[tuple[int, int, int], int] = {}
-    for rank, corners in enumerate(everyone):
-        for corner, fused in corners.items():
-            if readers.setdefault(corner, rank) != rank and fused:
+def _shards_to_read(tables: list[TrainerTable], ranks: Ranks) -> dict[_ShardPosition, TrainerShard]:
+    """Return this rank's shards, less those that a lower rank holds a copy of."""
+    local_shards = {}
+    for number, table in enumerate(tables):
+        for shard in table.shards:
+            if len(shard.weight):
+                local_shards[_ShardPosition(number, shard.first_row, shard.first_column)] = shard
+
+    is_fused = {position: shard.lookup.fused for position, shard in local_shards.items()}
+    readers: dict[_ShardPosition, int] = {}
+    for rank, shards_of_rank in enumerate(ranks.run_on_all(lambda: is_fused)):
+        for position, fused in shards_of_rank.items():
+            if position not in readers:
+                readers[position] = rank
+            elif fused:
                 raise RequestError(
-                    f"Ranks {readers[corner]} and {rank} each train their own copy of table "
-                    f"{tables[corner[0]].label!r} with a fused optimizer, so it has no one value to send. "
-                    "Shard it with DistributedModelParallel, or name it in `ignore`."
+                    f"Ranks {readers[position]} and {rank} each train their own copy of table "
+                    f"{tables[position.table].label!r} with a fused optimizer, so it has no one value to "
+                    "send. Shard it with DistributedModelParallel, or name it in `ignore`."
                 )
-    return [(corner[0], shard) for corner, shard in ours.items() if readers[corner] == ranks.rank]
+    return {position: shard for position, shard in local_shards.items() if readers[position] == ranks.rank}
 
 
-def _merged(shares: list[dict[int, Ids]]) -> dict[int, Ids]:
-    """Each table's ids from all ranks, in order and without repeats."""
-    merged = {}
-    for number in sorted({number for share in shares for number in share}):
+def _union(taken: list[_TakenRows]) -> dict[int, Ids]:
+    """Return each table's rows from all ranks, in order and without repeats."""
+    parts_by_table: dict[int, list[Ids]] = defaultdict(list)
+    for taken_by_rank in taken:
+        for number, rows in taken_by_rank.by_table.items():
+            parts_by_table[number].append(rows)
+
+    union = {}
+    for number, parts in parts_by_table.items():
         # The parts are sorted runs already, which a stable sort merges in linear time.
-        ids = np.sort(np.concatenate([share[number] for share in shares if number in share]), kind="stable")
-        merged[number] = ids[np.diff(ids, prepend=-1) > 0]
-    return merged
+        rows = np.sort(np.concatenate(parts), kind="stable")
+        is_first_of_its_value = np.diff(rows, prepend=-1) > 0
+        union[number] = rows[is_first_of_its_value]
+    return union
 
 
-def _read(number: int, table: TrainerTable, shard: TrainerShard, ids: Ids) -> ShardRows:
+def _read_shard(number: int, table: TrainerTable, shard: TrainerShard, rows: Ids) -> _ShardRows:
     weight = shard.weight.detach()
-    start, stop = np.searchsorted(ids, [shard.first_row, shard.first_row + len(weight)])
-    local = ids[start:stop] - shard.first_row
-    values = weight.index_select(0, torch.from_numpy(local).to(weight.device)).float().cpu().numpy()
-    owners = table.slots.owners(local) if table.slots else None
-    return ShardRows(number, int(start), shard.first_column, values, owners)
+    start, stop = np.searchsorted(rows, [shard.first_row, shard.first_row + len(weight)])
+    local_rows = rows[start:stop] - shard.first_row
+    index = torch.from_numpy(local_rows).to(weight.device)
+    values = weight.index_select(0, index).float().cpu().numpy()
+    owners = None
+    if table.slot_map is not None:
+        owners = table.slot_map.owners(local_rows)
+    return _ShardRows(number, int(start), shard.first_column, values, owners)
 
 
-def _upsert(table: TrainerTable, ids: Ids, pieces: list[ShardRows]) -> Upsert:
-    values = pieces[0].values
-    if len(pieces) > 1:
-        values = np.empty((len(ids), table.dim), dtype=np.float32)
-        for piece in pieces:
-            rows, columns = piece.values.shape
-            corner = values[piece.start :, piece.first_column :]
-            corner[:rows, :columns] = piece.values
-    if table.slots is None:
-        return {"ids": ids, "values": values}
-    in_order = sorted(pieces, key=lambda piece: piece.start)
-    owners = np.concatenate([piece.owners for piece in in_order if piece.owners is not None])
-    return {"slots": ids, "ids": owners, "values": values}
+def _upsert(name: str, table: TrainerTable, rows: Ids, parts: list[_ShardRows]) -> RowUpsert:
+    values = _whole_rows(parts, len(rows), table.dim)
+    if table.slot_map is None:
+        return {"table": name, "ids": rows, "values": values}
+    in_row_order = sorted(parts, key=lambda part: part.start)
+    owners = np.concatenate([part.owners for part in in_row_order if part.owners is not None])
+    return {"table": name, "slots": rows, "ids": owners, "values": values}
+
+
+def _whole_rows(parts: list[_ShardRows], count: int, dim: int) -> npt.NDArray[np.float32]:
+    """Join the rectangles that row-wise and column-wise shards hold."""
+    if len(parts) == 1:
+        return parts[0].values
+    values = np.empty((count, dim), dtype=np.float32)
+    for part in parts:
+        height, width = part.values.shape
+        rows = slice(part.start, part.start + height)
+        columns = slice(part.first_column, part.first_column + width)
+        values[rows, columns] = part.values
+    return values

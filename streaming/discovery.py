@@ -1,123 +1,155 @@
 """Find a training model's tables, and the shards of them that this rank holds."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
 
-from tierserve.streaming.lookups import BatchedLookup, LookupModule, PlainLookup, is_a
-from tierserve.streaming.slots import Slots, slots_of
+from tierserve.streaming.lookups import BatchedLookup, LibraryModule, LookupModule, PlainLookup, is_a
+from tierserve.streaming.slots import IdRule, SlotMap, slot_map_of
 
-Path = tuple[str, ...]
+ModulePath = tuple[str, ...]  # the names that lead from the model down to a module
 
 
 @dataclass(frozen=True)
 class TrainerShard:
-    """A rectangle of a table: one weight of a lookup."""
+    """A rectangle of a table, which is one weight of a lookup module."""
 
     lookup: LookupModule
-    index: int
+    weight_index: int
     first_row: int = 0
     first_column: int = 0
 
     @property
     def weight(self) -> torch.Tensor:
-        return self.lookup.weight(self.index)
+        return self.lookup.weight(self.weight_index)
 
 
 @dataclass(eq=False)
 class TrainerTable:
-    """A whole table. Every rank knows all of them, though it may hold no shard of some."""
+    """A whole table. Every rank knows all the tables, though it may hold no shard of some."""
 
-    paths: list[Path]  # of its module; several where modules share a weight
+    paths: list[ModulePath]  # of its module; several where modules share a weight
     name: str | None  # TorchRec's or FBGEMM's name for it
     rows: int
     dim: int
     shards: list[TrainerShard] = field(default_factory=list)
-    slots: Slots | None = None
+    slot_map: SlotMap | None = None  # if it is a managed-collision table
     unreadable: str | None = None  # why it can't be streamed
 
     @property
     def label(self) -> str:
-        return self.name or ".".join(self.paths[0])
+        """What messages call the table."""
+        if self.name:
+            return self.name
+        return ".".join(self.paths[0])
+
+    @property
+    def id_rule(self) -> IdRule:
+        if self.slot_map is None:
+            return "exact"
+        return self.slot_map.rule
 
 
 def find_tables(model: nn.Module) -> list[TrainerTable]:
-    """A weight that several modules share is one table, watched through each of them."""
-    tables: dict[object, TrainerTable] = {}
-    for table in _walk(model, ()):
-        first = tables.setdefault(id(table.shards[0].weight) if table.shards else table, table)
-        if first is not table:
-            first.paths += table.paths
-            watched = [shard.lookup.module for shard in first.shards]
-            first.shards += [shard for shard in table.shards if shard.lookup.module not in watched]
-    return list(tables.values())
-
-
-def _walk(module: nn.Module, path: Path) -> Iterator[TrainerTable]:
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        yield _plain_table(module, path)
-    elif is_a(module, *BatchedLookup.CLASSES):
-        yield from _batched_tables(module, path)
-    elif is_a(module, "ShardedEmbeddingBagCollection", "ShardedEmbeddingCollection"):
-        yield from _sharded_tables(module, path)
-    else:
-        # named_children() would hide a module's second name.
-        children = [(name, child) for name, child in module._modules.items() if child is not None]
-        tables = [table for name, child in children for table in _walk(child, (*path, name))]
-        yield from _as_members(module, tables)
-
-
-def _as_members(parent: Any, tables: list[TrainerTable]) -> list[TrainerTable]:
-    """Add what an enclosing TorchRec collection knows of its tables: their names, and their id maps."""
-    for table in tables:
-        if is_a(parent, "EmbeddingBagCollection", "EmbeddingCollection"):
-            table.name = table.paths[0][-1]
-        elif hasattr(parent, "_managed_collision_collection") and table.name:
-            module = parent._managed_collision_collection._managed_collision_modules[table.name]
-            table.slots = slots_of(module, table.name)
+    """Return the model's tables. A weight that several modules share is one table."""
+    tables = []
+    by_weight: dict[int, TrainerTable] = {}
+    for table in _tables_under(model, ()):
+        if not table.shards:
+            tables.append(table)
+            continue
+        weight_id = id(table.shards[0].weight)
+        if weight_id in by_weight:
+            _merge_into(by_weight[weight_id], table)
+        else:
+            by_weight[weight_id] = table
+            tables.append(table)
     return tables
 
 
-def _plain_table(module: nn.Embedding | nn.EmbeddingBag, path: Path) -> TrainerTable:
-    table = TrainerTable(
-        [path], None, module.num_embeddings, module.embedding_dim, [TrainerShard(PlainLookup(module), 0)]
-    )
+def _merge_into(table: TrainerTable, duplicate: TrainerTable) -> None:
+    """Add another module's use of the same weight, so that the table is watched through each module."""
+    table.paths += duplicate.paths
+    watched = [shard.lookup.module for shard in table.shards]
+    for shard in duplicate.shards:
+        if shard.lookup.module not in watched:
+            table.shards.append(shard)
+
+
+def _tables_under(module: nn.Module, path: ModulePath) -> list[TrainerTable]:
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return [_plain_table(module, path)]
+    if is_a(module, *BatchedLookup.CLASSES):
+        return _batched_tables(module, path)
+    if is_a(module, "ShardedEmbeddingBagCollection", "ShardedEmbeddingCollection"):
+        return _sharded_tables(module, path)
+
+    tables = []
+    for name, child in module._modules.items():  # named_children() would hide a module's second name.
+        if child is not None:
+            tables += _tables_under(child, (*path, name))
+    _add_collection_details(module, tables)
+    return tables
+
+
+def _add_collection_details(parent: LibraryModule, tables: list[TrainerTable]) -> None:
+    """If `parent` is a TorchRec collection, add what it knows of its tables: their names or id maps."""
+    for table in tables:
+        if is_a(parent, "EmbeddingBagCollection", "EmbeddingCollection"):
+            path = table.paths[0]
+            table.name = path[-1]
+        elif hasattr(parent, "_managed_collision_collection") and table.name:
+            id_maps = parent._managed_collision_collection._managed_collision_modules
+            table.slot_map = slot_map_of(id_maps[table.name], table.name)
+
+
+def _plain_table(module: nn.Embedding | nn.EmbeddingBag, path: ModulePath) -> TrainerTable:
+    table = TrainerTable([path], name=None, rows=module.num_embeddings, dim=module.embedding_dim)
+    table.shards.append(TrainerShard(PlainLookup(module), weight_index=0))
     weight = module.weight
     if type(weight) is not nn.Parameter or weight.dim() != 2:
         table.unreadable = "its weight is computed, or sharded by something other than TorchRec"
     elif weight.is_meta:
         table.unreadable = "its weight is on the meta device; make the Streamer after sharding"
     else:
-        table.rows = len(weight)  # a weight that was swapped for a longer one leaves num_embeddings behind
+        table.rows = len(weight)  # num_embeddings is stale if the weight was swapped for a longer one.
     return table
 
 
-def _batched_tables(module: Any, path: Path) -> Iterator[TrainerTable]:
+def _batched_tables(module: LibraryModule, path: ModulePath) -> list[TrainerTable]:
+    """Return the tables of an FBGEMM module that the model uses directly."""
     lookup = BatchedLookup(module)
-    names = getattr(module, "table_names", None) or [None] * len(lookup.weights)
-    for index, (name, (rows, dim, *_)) in enumerate(zip(names, module.embedding_specs, strict=True)):
+    names = getattr(module, "table_names", None)
+    if not names:
+        names = [None] * len(lookup.weights)
+    tables = []
+    for index, (name, spec) in enumerate(zip(names, module.embedding_specs, strict=True)):
+        rows, dim, *_ = spec
         table = TrainerTable([(*path, str(index))], name, rows, dim)
         _add_batched_shard(table, TrainerShard(lookup, index))
-        yield table
+        tables.append(table)
+    return tables
 
 
-def _sharded_tables(collection: Any, path: Path) -> Iterator[TrainerTable]:
+def _sharded_tables(collection: LibraryModule, path: ModulePath) -> list[TrainerTable]:
+    """Return the tables of a collection that DistributedModelParallel has sharded."""
     # The paths are those of the unsharded collection, as in its state dict.
-    holder = "embedding_bags" if is_a(collection, "ShardedEmbeddingBagCollection") else "embeddings"
-    tables = {
-        name: TrainerTable([(*path, holder, name)], name, config.num_embeddings, config.embedding_dim)
-        for name, config in collection._table_name_to_config.items()
-    }
+    if is_a(collection, "ShardedEmbeddingBagCollection"):
+        parent_path = (*path, "embedding_bags")
+    else:
+        parent_path = (*path, "embeddings")
+    tables = {}
+    for name, config in collection._table_name_to_config.items():
+        tables[name] = TrainerTable([(*parent_path, name)], name, config.num_embeddings, config.embedding_dim)
     for group in collection._lookups:
-        for kernel in getattr(group, "module", group)._emb_modules:  # data-parallel groups sit inside DDP
-            _add_kernel(tables, kernel)
-    yield from tables.values()
+        unwrapped = getattr(group, "module", group)  # A data-parallel group sits inside DDP.
+        for kernel in unwrapped._emb_modules:
+            _add_shards_of_kernel(tables, kernel)
+    return list(tables.values())
 
 
-def _add_kernel(tables: dict[str, TrainerTable], kernel: Any) -> None:
+def _add_shards_of_kernel(tables: dict[str, TrainerTable], kernel: LibraryModule) -> None:
     configs = kernel.config.embedding_tables
     if not is_a(kernel.emb_module, *BatchedLookup.CLASSES):
         for config in configs:
@@ -125,8 +157,12 @@ def _add_kernel(tables: dict[str, TrainerTable], kernel: Any) -> None:
         return
     lookup = BatchedLookup(kernel.emb_module)
     for index, config in enumerate(configs):
-        corner = config.local_metadata.shard_offsets if config.local_metadata else (0, 0)
-        _add_batched_shard(tables[config.name], TrainerShard(lookup, index, *corner))
+        if config.local_metadata:
+            first_row, first_column = config.local_metadata.shard_offsets
+            shard = TrainerShard(lookup, index, first_row, first_column)
+        else:
+            shard = TrainerShard(lookup, index)
+        _add_batched_shard(tables[config.name], shard)
 
 
 def _add_batched_shard(table: TrainerTable, shard: TrainerShard) -> None:

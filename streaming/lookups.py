@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,16 @@ from torch import nn
 
 from tierserve.streaming.row_set import Ids
 
-# Gives a call's ids as (index of the weight, its local rows). It is deferred, since most eval passes
-# never need it and on a GPU it waits for the device.
-LookedUp = Callable[[], list[tuple[int, Ids]]]
+# A module of TorchRec or FBGEMM. Neither need be installed, so their classes can't be named.
+LibraryModule = Any
+
+# Returns one forward call's ids, as pairs of a weight's index and rows of that weight. The work is
+# deferred, since most evaluation passes never need it, and on a GPU it waits for the device.
+DeferredIds = Callable[[], list[tuple[int, Ids]]]
 
 
 def is_a(module: nn.Module, *class_names: str) -> bool:
-    """isinstance by name, since TorchRec and FBGEMM may not be installed."""
+    """Like isinstance, but by class name, since TorchRec and FBGEMM may not be installed."""
     return any(base.__name__ in class_names for base in type(module).__mro__)
 
 
@@ -26,24 +29,26 @@ def to_ids(tensor: torch.Tensor) -> Ids:
 
 
 class LookupModule(ABC):
-    """A module that holds one or more weights and looks rows up in them."""
+    """Wraps a module that holds one or more weights and looks rows up in them."""
 
-    fused = False  # the backward pass itself updates the rows
-    sparse = False  # the gradient holds only the rows that were looked up
+    fused = False  # whether the backward pass itself updates the rows
+    sparse = False  # whether the gradient holds only the rows that were looked up
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: LibraryModule) -> None:
         self.module = module
 
     @abstractmethod
-    def weight(self, index: int) -> torch.Tensor: ...
+    def weight(self, index: int) -> torch.Tensor:
+        """Return one of the module's weights."""
 
     @abstractmethod
-    def keep_ids(self, *args: Any, **kwargs: Any) -> LookedUp:
-        """Copy the ids out of `forward`'s arguments: the caller may reuse their memory."""
+    def copy_ids(self, *args: Any, **kwargs: Any) -> DeferredIds:
+        """Copy the ids out of the arguments of the module's `forward`. The caller may reuse their memory."""
 
-    def settle(self) -> None:
-        """Make the weights hold every update, also those queued on another CUDA stream."""
-        if (weight := self.weight(0)).is_cuda:
+    def synchronize(self) -> None:
+        """Wait until the weights hold every update, also those queued on another CUDA stream."""
+        weight = self.weight(0)
+        if weight.is_cuda:
             torch.cuda.synchronize(weight.device)
 
 
@@ -58,53 +63,67 @@ class PlainLookup(LookupModule):
         weight: torch.Tensor = self.module.weight
         return weight
 
-    def keep_ids(self, input: torch.Tensor, *_: Any, **__: Any) -> LookedUp:
-        ids = (input.values() if input.is_nested else input).clone()
+    def copy_ids(self, input: torch.Tensor, *_: object, **__: object) -> DeferredIds:
+        if input.is_nested:
+            input = input.values()
+        ids = input.clone()
         return lambda: [(0, to_ids(ids))]
 
 
 class BatchedLookup(LookupModule):
-    """FBGEMM's table-batched module: the fused one, or the dense one of data-parallel tables."""
+    """FBGEMM's table-batched module (TBE): the fused one, or the dense one of data-parallel tables."""
 
     CLASSES = ("SplitTableBatchedEmbeddingBagsCodegen", "DenseTableBatchedEmbeddingBagsCodegen")
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: LibraryModule) -> None:
         super().__init__(module)
         self.fused = hasattr(module, "optimizer") and module.optimizer.value != "none"
         self.weights: list[torch.Tensor] = module.split_embedding_weights()
-        # The dense module keeps no such map, only where each feature's weight starts.
-        self._weight_of_feature: list[int] = getattr(module, "feature_table_map", None) or [
-            module.weights_physical_offsets.index(start) for start in module.weights_offsets.tolist()
-        ]
+        self._weight_of_feature = _weight_of_each_feature(module)
 
     def weight(self, index: int) -> torch.Tensor:
         return self.weights[index]
 
-    def keep_ids(
+    def copy_ids(
         self,
         indices: torch.Tensor,
         offsets: torch.Tensor,
-        per_sample_weights: Any = None,
-        feature_requires_grad: Any = None,
+        per_sample_weights: object = None,
+        feature_requires_grad: object = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
-        *_: Any,
-        **__: Any,
-    ) -> LookedUp:
-        features = len(self._weight_of_feature)
-        batches = batch_size_per_feature_per_rank or [[(len(offsets) - 1) // features]] * features
-        bounds = offsets[list(accumulate(map(sum, batches), initial=0))]
-        kept = indices.clone()
-        return lambda: self._split(to_ids(kept), bounds.tolist())
+        *_: object,
+        **__: object,
+    ) -> DeferredIds:
+        if batch_size_per_feature_per_rank:
+            bags_per_feature = [sum(per_rank) for per_rank in batch_size_per_feature_per_rank]
+        else:
+            features = len(self._weight_of_feature)
+            batch_size = (len(offsets) - 1) // features
+            bags_per_feature = [batch_size] * features
+        first_bags = list(accumulate(bags_per_feature, initial=0))
+        feature_bounds = offsets[first_bags]
+        ids = indices.clone()
+        return lambda: self._split_by_feature(to_ids(ids), feature_bounds.tolist())
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         if self.fused:
-            self.module.flush()  # the rows in its GPU cache
-        super().settle()
+            self.module.flush()  # Writes back the rows in its GPU cache.
+        super().synchronize()
 
-    def _split(self, ids: Ids, bounds: list[int]) -> list[tuple[int, Ids]]:
+    def _split_by_feature(self, ids: Ids, feature_bounds: list[int]) -> list[tuple[int, Ids]]:
         parts = []
-        for index, start, stop in zip(self._weight_of_feature, bounds, bounds[1:], strict=False):
-            part = ids[start:stop]
+        for index, (start, stop) in zip(self._weight_of_feature, pairwise(feature_bounds), strict=False):
+            rows = ids[start:stop]
+            in_range = (rows >= 0) & (rows < len(self.weights[index]))
             # FBGEMM trains row 0 in place of an id that is out of range.
-            parts.append((index, np.where((part >= 0) & (part < len(self.weights[index])), part, 0)))
+            parts.append((index, np.where(in_range, rows, 0)))
         return parts
+
+
+def _weight_of_each_feature(module: LibraryModule) -> list[int]:
+    """Return, for each feature of a table-batched module, the index of the weight that it reads."""
+    feature_table_map: list[int] | None = getattr(module, "feature_table_map", None)
+    if feature_table_map:
+        return feature_table_map
+    # The dense module keeps no such map, only where each feature's weight starts.
+    return [module.weights_physical_offsets.index(start) for start in module.weights_offsets.tolist()]

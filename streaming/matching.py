@@ -3,92 +3,158 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import NamedTuple
 
 from tierserve.common.errors import RequestError, choices
-from tierserve.streaming.discovery import Path, TrainerTable
+from tierserve.streaming.discovery import ModulePath, TrainerTable
+from tierserve.streaming.target import ServedTable
 
 # What DistributedDataParallel, DistributedModelParallel, torch.compile and checkpointing add to a path.
 WRAPPERS = {"module", "_dmp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module"}
 
-Served = Mapping[str, Mapping[str, Any]]  # describe()["tables"]
+
+class _Alignment(NamedTuple):
+    """A way in which one model sits inside the other. At least one of the two prefixes is empty."""
+
+    trainer_prefix: ModulePath
+    served_prefix: ModulePath
+
+
+_SAME_ROOT = _Alignment((), ())
 
 
 def match_tables(
-    tables: list[TrainerTable], served: Served, ignore: Sequence[str]
+    tables: list[TrainerTable], served: Mapping[str, ServedTable], ignore: Sequence[str]
 ) -> dict[str, TrainerTable]:
-    """The trainer's table for each served table that can be written and has one."""
+    """Return the trainer's table for each served table that can be written and has one.
+
+    Tables are paired by their paths first, and those left over by their names.
+    """
     tables = [table for table in tables if not _is_ignored(table, ignore)]
-    found = _by_path(tables, served)
-    rest = [table for table in tables if table not in found.values()]
-    found |= _by_name(rest, [name for name in served if name not in found])
-    for table in tables:
-        if table not in found.values():
+    matches = _match_by_path(tables, served)
+    unmatched = [table for table in tables if table not in matches.values()]
+    matches |= _match_by_name(unmatched, served.keys() - matches.keys())
+    for table in unmatched:
+        if table not in matches.values():
             raise RequestError(
                 f"The served model has no table for the trainer's {table.label!r}. "
                 f"{choices(table.label, served)} Export this model, give Streamer the module that was "
                 f"exported, or pass ignore=[{table.label!r}]."
             )
-    pairs = {name: table for name, table in sorted(found.items()) if served[name]["writable"]}
-    if not pairs:
+
+    writable = {}
+    for name in sorted(matches):
+        if served[name].writable:
+            _check_pair(name, matches[name], served[name])
+            writable[name] = matches[name]
+    if not writable:
         raise RequestError("There is nothing to stream: the trainer has no table that the server can write.")
-    for name, table in pairs.items():
-        _check(name, table, served[name])
-    return pairs
+    return writable
 
 
 def _is_ignored(table: TrainerTable, globs: Sequence[str]) -> bool:
-    names = [table.label, *(".".join(path) for path in (*table.paths, *map(_bare, table.paths)))]
-    return any(fnmatchcase(name, glob) for name in names for glob in globs)
+    names = [table.label]
+    for path in table.paths:
+        names.append(".".join(path))
+        names.append(".".join(_without_wrappers(path)))
+    for name in names:
+        for glob in globs:
+            if fnmatchcase(name, glob):
+                return True
+    return False
 
 
-def _bare(path: Sequence[str]) -> Path:
+def _without_wrappers(path: Sequence[str]) -> ModulePath:
     return tuple(part for part in path if part not in WRAPPERS)
 
 
-def _by_path(tables: list[TrainerTable], served: Served) -> dict[str, TrainerTable]:
-    """One model may sit inside the other. Find the place where most of their paths line up."""
-    places: dict[tuple[Path, Path], dict[str, TrainerTable]] = defaultdict(dict)
-    ours = [(_bare(path), table) for table in tables for path in table.paths]
-    for name, entry in served.items():
-        theirs = _bare(entry["weight"].split(".")[:-1])
-        for path, table in ours:
-            shared = min(len(path), len(theirs))
-            if path[len(path) - shared :] == theirs[len(theirs) - shared :]:
-                places[path[: len(path) - shared], theirs[: len(theirs) - shared]][name] = table
-    fits = {place: (len(found), place == ((), ())) for place, found in places.items()}
-    best = [place for place, fit in fits.items() if fit == max(fits.values())]
+def _match_by_path(tables: list[TrainerTable], served: Mapping[str, ServedTable]) -> dict[str, TrainerTable]:
+    """Either model may sit inside the other, so pair them in the way that lines up most of their paths."""
+    candidates = _matches_by_alignment(tables, served)
+    if not candidates:
+        return {}
+    most_matches = max(len(matches) for matches in candidates.values())
+    best = [alignment for alignment, matches in candidates.items() if len(matches) == most_matches]
+    if _SAME_ROOT in best:
+        return candidates[_SAME_ROOT]
     if len(best) > 1:
-        options = " or ".join(repr(".".join(outer + inner)) for outer, inner in best[:5])
+        prefixes = [".".join(each.trainer_prefix + each.served_prefix) for each in best[:5]]
+        options = " or ".join(map(repr, prefixes))
         raise RequestError(
             f"The trainer's tables and the served ones line up in several ways: under {options}. "
             "Give Streamer the module that was exported, or name the other tables in `ignore`."
         )
-    return places[best[0]] if best else {}
+    return candidates[best[0]]
 
 
-def _by_name(tables: list[TrainerTable], names: list[str]) -> dict[str, TrainerTable]:
-    """TorchRec's and FBGEMM's tables keep their names wherever they sit."""
-    counts = Counter(table.name for table in tables)
-    return {table.name: table for table in tables if table.name in names and counts[table.name] == 1}
+def _matches_by_alignment(
+    tables: list[TrainerTable], served: Mapping[str, ServedTable]
+) -> dict[_Alignment, dict[str, TrainerTable]]:
+    trainer_paths = []
+    for table in tables:
+        for path in table.paths:
+            trainer_paths.append((_without_wrappers(path), table))
+
+    candidates: dict[_Alignment, dict[str, TrainerTable]] = defaultdict(dict)
+    for name, served_table in served.items():
+        *module_path, _parameter = served_table.weight.split(".")
+        served_path = _without_wrappers(module_path)
+        for trainer_path, table in trainer_paths:
+            alignment = _align(trainer_path, served_path)
+            if alignment is not None:
+                candidates[alignment][name] = table
+    return candidates
 
 
-def _check(name: str, table: TrainerTable, entry: Mapping[str, Any]) -> None:
+def _align(trainer_path: ModulePath, served_path: ModulePath) -> _Alignment | None:
+    """If one path ends with the other, return what comes before that common end."""
+    common = min(len(trainer_path), len(served_path))
+    trainer_start = len(trainer_path) - common
+    served_start = len(served_path) - common
+    if trainer_path[trainer_start:] != served_path[served_start:]:
+        return None
+    return _Alignment(trainer_path[:trainer_start], served_path[:served_start])
+
+
+def _match_by_name(tables: list[TrainerTable], served_names: set[str]) -> dict[str, TrainerTable]:
+    """TorchRec's and FBGEMM's tables keep their names wherever they sit. A name used twice matches none."""
+    uses = Counter(table.name for table in tables)
+    matches = {}
+    for table in tables:
+        if table.name in served_names and uses[table.name] == 1:
+            matches[table.name] = table
+    return matches
+
+
+def _check_pair(name: str, table: TrainerTable, served: ServedTable) -> None:
     if table.unreadable:
         raise RequestError(
             f"Table {name!r} can't be streamed: {table.unreadable}. To go on without it, "
             f"pass ignore=[{table.label!r}]."
         )
-    keys = entry["keys"] or {"rule": "exact", "capacity": entry["rows"]}
-    ours = table.slots.rule if table.slots else "exact"
-    most_rows = keys["capacity"] if ours == "exact" else entry["rows"]
-    if ours != keys["rule"]:
-        problem = f"maps ids by the {ours!r} rule in the trainer and the {keys['rule']!r} rule on the server"
-    elif table.dim != entry["dim"]:
-        problem = f"has dim {table.dim} in the trainer and {entry['dim']} on the server"
-    elif not entry["rows"] <= table.rows <= most_rows:
-        room = f", with room for {most_rows}" if most_rows != entry["rows"] else ""
-        problem = f"has {table.rows} rows in the trainer and {entry['rows']} on the server{room}"
-    else:
-        return
-    raise RequestError(f"Table {name!r} {problem}. Export the model that is being trained, and serve that.")
+    difference = _difference(table, served)
+    if difference is not None:
+        raise RequestError(
+            f"Table {name!r} {difference}. Export the model that is being trained, and serve that."
+        )
+
+
+def _difference(table: TrainerTable, served: ServedTable) -> str | None:
+    """Say why the trainer's rows don't fit the served table, if they don't."""
+    if table.id_rule != served.id_rule:
+        return (
+            f"maps ids by the {table.id_rule!r} rule in the trainer and the {served.id_rule!r} rule "
+            "on the server"
+        )
+    if table.dim != served.dim:
+        return f"has dim {table.dim} in the trainer and {served.dim} on the server"
+
+    most_rows = served.rows
+    if table.id_rule == "exact":  # The trainer's further rows become new ids of a key-value table.
+        most_rows = served.capacity
+    if served.rows <= table.rows <= most_rows:
+        return None
+    difference = f"has {table.rows} rows in the trainer and {served.rows} on the server"
+    if most_rows != served.rows:
+        difference += f", with room for {most_rows}"
+    return difference

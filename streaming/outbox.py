@@ -1,99 +1,119 @@
-"""Send writes from a background thread: in order, each once, for as long as the server is away."""
+"""Send writes from a background thread: in order, each once, and retried while the server is away."""
 
 import logging
 import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
 
 from tierserve.common.errors import TierserveError, UnavailableError
 from tierserve.serving.messages import MAX_BODY_BYTES
-from tierserve.streaming.collector import Collection, Upsert, row_bytes
-from tierserve.streaming.quantizing import quantized
+from tierserve.streaming.collector import CollectedRows
+from tierserve.streaming.target import Target, TargetDescription
+from tierserve.streaming.upserts import RowUpsert, quantized, row_bytes, sliced
 
 REQUEST_BYTES = MAX_BODY_BYTES // 4
-FIRST_RETRY_S, LONGEST_RETRY_S = 0.05, 2.0
+FIRST_RETRY_S = 0.05
+LONGEST_RETRY_S = 2.0
 CLOSE_WAIT_S = 5.0
 
 logger = logging.getLogger("tierserve.streaming")
 
 
-class Target(Protocol):
-    """The part of a Client or a Predictor that a Streamer uses."""
+@dataclass
+class OutgoingWrite:
+    """The rows of one call to the target's `apply`."""
 
-    def describe(self) -> dict[str, Any]: ...
-
-    def apply(self, *, upsert: Any, id: str, export: str) -> int: ...
-
-
-class PendingWrite(NamedTuple):
-    id: str
-    upserts: list[Upsert]
-    rows: int
-    size_bytes: int
-    since: float  # when its oldest change landed
+    since: float  # when the oldest of its rows was updated
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    upserts: list[RowUpsert] = field(default_factory=list)
+    rows: int = 0
+    size_bytes: int = 0
 
 
 class Outbox:
-    def __init__(self, target: Target, export: str, dtypes: Mapping[str, str], capacity_bytes: int) -> None:
+    """A bounded queue of writes, and the thread that sends them.
+
+    After any error but an UnavailableError it sends nothing more, and `room_bytes` and `drain` raise that
+    error in the training loop.
+    """
+
+    def __init__(self, target: Target, served: TargetDescription, capacity_bytes: int) -> None:
         self.rows_sent = 0
-        self.version: int | None = None
+        self.version: int | None = None  # that the last acknowledged write got
         self._target = target
-        self._export, self._dtypes = export, dtypes
+        self._export = served.export
+        self._dtypes = {name: table.dtype for name, table in served.tables.items()}
         self._capacity_bytes = capacity_bytes
-        self._requests: deque[PendingWrite] = deque()  # the first stays here until it is acknowledged
+        self._queue: deque[OutgoingWrite] = deque()  # The first write stays here until it is acknowledged.
         self._changed = threading.Condition()
         self._closed = threading.Event()
-        self._outage: UnavailableError | None = None
-        self._failure: TierserveError | None = None
+        self._outage: UnavailableError | None = None  # why the first write is being retried
+        self._failure: TierserveError | None = None  # why sending has stopped for good
         self._thread = threading.Thread(target=self._run, name="tierserve-streamer", daemon=True)
 
-    def waiting(self) -> list[PendingWrite]:
+    def waiting(self) -> list[OutgoingWrite]:
+        """Return the writes that aren't acknowledged yet."""
         with self._changed:
-            return list(self._requests)
+            return list(self._queue)
 
     def room_bytes(self) -> int:
-        """Zero while a request waits behind another: until then, changes coalesce better as ids."""
+        """Return how many bytes of rows may be put in now."""
         with self._changed:
-            if self._failure:
+            if self._failure is not None:
                 raise self._failure
-            if len(self._requests) > 1:
-                return 0
-            return max(0, self._capacity_bytes - sum(request.size_bytes for request in self._requests))
+            if len(self._queue) > 1:
+                return 0  # With a backlog, changes are better left as ids, where repeats coalesce.
+            used_bytes = sum(write.size_bytes for write in self._queue)
+            return max(0, self._capacity_bytes - used_bytes)
 
-    def put(self, collection: Collection) -> None:
-        since = time.monotonic() - collection.age_s
+    def put(self, collected: CollectedRows) -> None:
+        """Queue the rows. The thread starts with the first write, so only rank 0 ever has one."""
+        since = time.monotonic() - collected.age_s
         with self._changed:
-            self._requests.extend(_requests(collection.upserts, since))
+            self._queue.extend(_pack(collected.upserts, since))
             self._changed.notify_all()
-            if self._requests and self._thread.ident is None:
+            thread_has_started = self._thread.ident is not None
+            if self._queue and not thread_has_started:
                 self._thread.start()
 
     def drain(self, timeout_s: float) -> int:
-        """Wait until all is acknowledged, and return the room. The timeout starts anew with each answer."""
+        """Wait until every write is acknowledged, and return the room in bytes.
+
+        The timeout starts anew with each acknowledgement.
+        """
         with self._changed:
-            while self._requests and not self._failure:
+            while self._queue and self._failure is None:
                 if not self._changed.wait(timeout_s):
-                    cause = f" ({self._outage})" if self._outage else ""
-                    raise UnavailableError(
-                        f"The server acknowledged nothing for {timeout_s:g} s{cause}. Once it is back, call "
-                        "flush() again, or resync() on a new Streamer if this one is closed."
-                    )
+                    raise self._timeout_error(timeout_s)
             return self.room_bytes()
 
     def close(self) -> None:
+        """Stop the thread, without sending what is queued."""
         with self._changed:
             self._closed.set()
             self._changed.notify_all()
         if self._thread.is_alive():
             self._thread.join(CLOSE_WAIT_S)
 
+    def _timeout_error(self, timeout_s: float) -> UnavailableError:
+        problem = f"The server acknowledged nothing for {timeout_s:g} s"
+        if self._outage is not None:
+            problem += f" ({self._outage})"
+        return UnavailableError(
+            f"{problem}. Once it is back, call flush() again, or resync() on a new Streamer if this one "
+            "is closed."
+        )
+
     def _run(self) -> None:
+        """The background thread's loop."""
         try:
-            while request := self._next():
-                self._deliver(request)
+            while True:
+                write = self._wait_for_write()
+                if write is None:
+                    return
+                self._deliver(write)
         except TierserveError as error:
             self._fail(error)
         except Exception as error:
@@ -101,32 +121,40 @@ class Outbox:
             failure.__cause__ = error
             self._fail(failure)
 
-    def _next(self) -> PendingWrite | None:
+    def _wait_for_write(self) -> OutgoingWrite | None:
+        """Return the first write in the queue, or None once the outbox is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._requests or self._closed.is_set())
-            return None if self._closed.is_set() else self._requests[0]
+            while not self._closed.is_set():
+                if self._queue:
+                    return self._queue[0]
+                self._changed.wait()
+            return None
 
-    def _deliver(self, request: PendingWrite) -> None:
-        pause_s, upserts = FIRST_RETRY_S, quantized(request.upserts, self._dtypes)
+    def _deliver(self, write: OutgoingWrite) -> None:
+        """Send one write, again and again until it is acknowledged or the outbox is closed."""
+        upserts = quantized(write.upserts, self._dtypes)
+        pause_s = FIRST_RETRY_S
         while not self._closed.is_set():
             try:
-                # A lost answer looks like a lost request, so a retry keeps its id.
-                version = self._target.apply(upsert=upserts, id=request.id, export=self._export)
+                # A lost answer looks like a lost request, so a retry keeps its id and is applied only once.
+                version = self._target.apply(upsert=upserts, id=write.id, export=self._export)
             except UnavailableError as error:
-                if self._outage is None:
-                    logger.warning(
-                        "Rows can't be sent for now; training goes on and they will follow: %s", error
-                    )
-                self._outage = error
+                self._note_outage(error)
                 self._closed.wait(pause_s)
                 pause_s = min(2 * pause_s, LONGEST_RETRY_S)
             else:
                 self._acknowledge(version)
                 return
 
+    def _note_outage(self, error: UnavailableError) -> None:
+        if self._outage is None:
+            logger.warning("Rows can't be sent for now; training goes on and they will follow: %s", error)
+        self._outage = error
+
     def _acknowledge(self, version: int) -> None:
         with self._changed:
-            self.rows_sent += self._requests.popleft().rows
+            write = self._queue.popleft()
+            self.rows_sent += write.rows
             self.version = version
             self._outage = None
             self._changed.notify_all()
@@ -137,21 +165,21 @@ class Outbox:
             self._changed.notify_all()
 
 
-def _requests(upserts: list[Upsert], since: float) -> Iterator[PendingWrite]:
-    """Pack upserts into requests of at most REQUEST_BYTES, cutting them where needed."""
-    parts: list[Upsert] = []
-    rows = used_bytes = 0
+def _pack(upserts: list[RowUpsert], since: float) -> list[OutgoingWrite]:
+    """Pack upserts into writes of at most REQUEST_BYTES, and cut an upsert where a write is full."""
+    writes: list[OutgoingWrite] = []
     for upsert in upserts:
         count, dim = upsert["values"].shape
+        bytes_per_row = row_bytes(dim)
         start = 0
         while start < count:
-            if parts and used_bytes + row_bytes(dim) > REQUEST_BYTES:
-                yield PendingWrite(uuid.uuid4().hex, parts, rows, used_bytes, since)
-                parts, rows, used_bytes = [], 0, 0
-            stop = min(count, start + max(1, (REQUEST_BYTES - used_bytes) // row_bytes(dim)))
-            parts.append({key: item if key == "table" else item[start:stop] for key, item in upsert.items()})
-            rows += stop - start
-            used_bytes += (stop - start) * row_bytes(dim)
-            start = stop
-    if parts:
-        yield PendingWrite(uuid.uuid4().hex, parts, rows, used_bytes, since)
+            if not writes or writes[-1].size_bytes + bytes_per_row > REQUEST_BYTES:
+                writes.append(OutgoingWrite(since))
+            write = writes[-1]
+            rows_that_fit = max(1, (REQUEST_BYTES - write.size_bytes) // bytes_per_row)
+            rows = min(count - start, rows_that_fit)
+            write.upserts.append(sliced(upsert, start, start + rows))
+            write.rows += rows
+            write.size_bytes += rows * bytes_per_row
+            start += rows
+    return writes

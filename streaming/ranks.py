@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
@@ -12,40 +12,54 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Every method but `close` is collective. An error of ours on one rank is raised on all."""
+    """Collectives over Python objects. Every rank must call each method but `close` at the same point.
+
+    Two of them run a function, so that a TierserveError on one rank is raised on all and none is left
+    waiting.
+    """
 
     def __init__(self, timeout_s: float) -> None:
-        distributed = dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if distributed else 0
-        self.size = dist.get_world_size() if distributed else 1
-        # A group of our own, since a pipeline has collectives in flight on the trainer's between steps.
-        patience = timedelta(minutes=30, seconds=timeout_s)
-        self._group: Any = dist.new_group(backend="gloo", timeout=patience) if self.size > 1 else None
+        self.rank = 0
+        self.world_size = 1
+        if dist.is_available() and dist.is_initialized():
+            self.rank = dist.get_rank()
+            self.world_size = dist.get_world_size()
+        self._group: dist.ProcessGroup | None = None
+        if self.world_size > 1:
+            # The trainer's own group won't do: a train pipeline has collectives in flight between steps.
+            timeout = timedelta(minutes=30, seconds=timeout_s)
+            self._group = dist.new_group(backend="gloo", timeout=timeout)
 
-    def from_first(self, function: Callable[[], T]) -> T:
-        """Run `function` on rank 0 alone, and give every rank its result."""
-        if self.size == 1:
+    def run_on_rank_zero(self, function: Callable[[], T]) -> T:
+        """Run `function` on rank 0 alone, and return its result on every rank."""
+        if self.world_size == 1:
             return function()
-        box = [_outcome(function) if self.rank == 0 else None]
-        dist.broadcast_object_list(box, src=0, group=self._group)
-        result: T = _unwrapped(box[0])
-        return result
+        outcomes: list[object] = [None]
+        if self.rank == 0:
+            outcomes = [_result_or_error(function)]
+        dist.broadcast_object_list(outcomes, src=0, group=self._group)
+        _raise_first_error(outcomes)
+        return cast(T, outcomes[0])
 
-    def from_all(self, function: Callable[[], T]) -> list[T]:
-        """Run `function` on every rank, and give every rank all the results."""
-        if self.size == 1:
+    def run_on_all(self, function: Callable[[], T]) -> list[T]:
+        """Run `function` on every rank, and return all the results on every rank."""
+        if self.world_size == 1:
             return [function()]
-        boxes: list[Any] = [None] * self.size
-        dist.all_gather_object(boxes, _outcome(function), group=self._group)
-        return [_unwrapped(box) for box in boxes]
+        outcomes: list[object] = [None] * self.world_size
+        dist.all_gather_object(outcomes, _result_or_error(function), group=self._group)
+        _raise_first_error(outcomes)
+        return cast(list[T], outcomes)
 
-    def to_first(self, value: T) -> list[T]:
-        """Give rank 0 every rank's value, and the others nothing."""
-        if self.size == 1:
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value on rank 0, and an empty list on the others."""
+        if self.world_size == 1:
             return [value]
-        boxes: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(value, boxes or None, dst=0, group=self._group)
-        return boxes
+        if self.rank != 0:
+            dist.gather_object(value, None, dst=0, group=self._group)
+            return []
+        values: list[object] = [None] * self.world_size
+        dist.gather_object(value, values, dst=0, group=self._group)
+        return cast(list[T], values)
 
     def close(self) -> None:
         if self._group is not None and dist.is_initialized():
@@ -53,14 +67,14 @@ class Ranks:
         self._group = None
 
 
-def _outcome(function: Callable[[], T]) -> T | TierserveError:
+def _result_or_error(function: Callable[[], T]) -> T | TierserveError:
     try:
         return function()
     except TierserveError as error:
         return error
 
 
-def _unwrapped(outcome: Any) -> Any:
-    if isinstance(outcome, TierserveError):
-        raise outcome
-    return outcome
+def _raise_first_error(outcomes: list[object]) -> None:
+    for outcome in outcomes:
+        if isinstance(outcome, TierserveError):
+            raise outcome

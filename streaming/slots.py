@@ -1,93 +1,108 @@
-"""Who owns each row of a managed-collision table, and which rows changed hands in a forward pass."""
+"""Which raw id owns each row of a managed-collision table, and which rows got a new owner.
+
+TorchRec puts an id map in front of such a table. The map gives each raw id a slot, which is a row.
+"""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import nn
 
 from tierserve.common.errors import RequestError
-from tierserve.streaming.lookups import LookedUp, is_a, to_ids
+from tierserve.streaming.lookups import DeferredIds, LibraryModule, is_a, to_ids
 from tierserve.streaming.row_set import Ids
 
-NONE: Ids = np.empty(0, dtype=np.int64)
+IdRule = Literal["exact", "mch", "hashzch"]  # how a table maps ids to rows, as the server names it
+
+_NO_SLOTS: Ids = np.empty(0, dtype=np.int64)
 
 
-class Slots(ABC):
+class SlotMap(ABC):
     """One rank's part of an id map. Slots are numbered from that part's first row."""
 
-    rule: str  # as the server names it
+    rule: IdRule
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: LibraryModule) -> None:
+        self._module = module
 
     @abstractmethod
-    def reassigned(self, looked_up: LookedUp, index: int) -> Ids:
-        """At least the slots whose owner changed on the way to this lookup of weight `index`."""
+    def reassigned(self, looked_up: DeferredIds, weight_index: int) -> Ids:
+        """Return at least the slots whose owner changed on the way to this lookup of one weight."""
 
     @abstractmethod
     def owners(self, slots: Ids) -> Ids:
-        """The raw id in each slot. A free one has TorchRec's marker, which evicts any owner on the server."""
+        """Return the raw id in each slot.
+
+        A free slot has TorchRec's marker, which evicts any owner that the slot has on the server.
+        """
 
 
-class SortedSlots(Slots):
-    """MCHManagedCollisionModule: raw ids in order, beside their slots."""
+class MchSlotMap(SlotMap):
+    """MCHManagedCollisionModule, which keeps the raw ids in order, beside their slots."""
 
     rule = "mch"
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: LibraryModule) -> None:
         super().__init__(module)
-        self._last_eviction = module._evicted_emb_indices
+        self._last_evicted = module._evicted_emb_indices
 
-    def reassigned(self, looked_up: LookedUp, index: int) -> Ids:
-        # Each round of admissions leaves a new tensor here. `evict()` would take it from the trainer.
-        eviction = self.module._evicted_emb_indices
-        if eviction is self._last_eviction:
-            return NONE
-        self._last_eviction = eviction
-        return to_ids(eviction - self.module._output_global_offset)
+    def reassigned(self, looked_up: DeferredIds, weight_index: int) -> Ids:
+        # Each round of admissions leaves a new tensor here. Calling `evict()` would take it from the trainer.
+        evicted = self._module._evicted_emb_indices
+        if evicted is self._last_evicted:
+            return _NO_SLOTS
+        self._last_evicted = evicted
+        return to_ids(evicted - self._module._output_global_offset)
 
     def owners(self, slots: Ids) -> Ids:
-        in_order = self.module._mch_sorted_raw_ids
-        by_slot = torch.empty_like(in_order)
-        by_slot[self.module._mch_remapped_ids_mapping - self.module._output_global_offset] = in_order
-        return to_ids(by_slot[torch.from_numpy(slots)])
+        sorted_ids = self._module._mch_sorted_raw_ids
+        their_slots = self._module._mch_remapped_ids_mapping - self._module._output_global_offset
+        id_by_slot = torch.empty_like(sorted_ids)
+        id_by_slot[their_slots] = sorted_ids
+        return to_ids(id_by_slot[torch.from_numpy(slots)])
 
 
-class HashedSlots(Slots):
-    """HashZchManagedCollisionModule: a raw id per slot."""
+class HashZchSlotMap(SlotMap):
+    """HashZchManagedCollisionModule, which keeps a raw id for each slot."""
 
     rule = "hashzch"
-    FREE = -1
+    FREE = -1  # the raw id in a slot that has no owner
 
-    def reassigned(self, looked_up: LookedUp, index: int) -> Ids:
-        # An id takes its slot as it is looked up.
-        if not self.module.training:
-            return NONE
-        return np.concatenate([NONE, *(ids for other, ids in looked_up() if other == index)])
+    def reassigned(self, looked_up: DeferredIds, weight_index: int) -> Ids:
+        # In training an id takes its slot as it is looked up, so any slot in the lookup may have a new owner.
+        if not self._module.training:
+            return _NO_SLOTS
+        slots = [rows for index, rows in looked_up() if index == weight_index]
+        return np.concatenate([_NO_SLOTS, *slots])
 
     def owners(self, slots: Ids) -> Ids:
-        ids = to_ids(self.module._hash_zch_identities[torch.from_numpy(slots)])
-        return np.where(ids == self.FREE, ids, self._undivided(ids, slots))
+        stored = to_ids(self._module._hash_zch_identities[torch.from_numpy(slots)])
+        return np.where(stored == self.FREE, stored, self._raw_ids(stored, slots))
 
-    def _undivided(self, ids: Ids, slots: Ids) -> Ids:
-        """One option stores only the part of an id that its bucket doesn't imply."""
-        module = self.module
+    def _raw_ids(self, stored: Ids, slots: Ids) -> Ids:
+        """Undo the option by which a slot stores only the part of an id that its bucket doesn't imply."""
+        module = self._module
         if not module.input_mapper._inference_dispatch_div_train_world_size:
-            return ids
-        starts = np.array(module._output_segments)
-        buckets = np.searchsorted(starts, slots + starts[module._start_bucket], side="right") - 1
-        count, hash_size = int(module.buckets()), int(module.input_size())
-        whole: Ids = ids + buckets * -(-hash_size // count) if hash_size else ids * count + buckets
-        return whole
+            return stored
+        bucket_starts = np.array(module._output_segments)
+        global_slots = slots + bucket_starts[module._start_bucket]
+        buckets: Ids = np.searchsorted(bucket_starts, global_slots, side="right") - 1
+        bucket_count = int(module.buckets())
+        hash_size = int(module.input_size())
+        if hash_size == 0:  # The ids are dealt to the buckets in turn.
+            return stored * bucket_count + buckets
+        ids_per_bucket = (hash_size + bucket_count - 1) // bucket_count
+        return stored + buckets * ids_per_bucket
 
 
-def slots_of(module: nn.Module, table: str) -> Slots:
+def slot_map_of(module: nn.Module, table: str) -> SlotMap:
+    """Wrap the managed-collision module of the table with this name."""
     if is_a(module, "MCHManagedCollisionModule"):
-        return SortedSlots(module)
+        return MchSlotMap(module)
     if is_a(module, "HashZchManagedCollisionModule"):
-        return HashedSlots(module)
+        return HashZchSlotMap(module)
     raise RequestError(
         f"Table {table!r} maps its ids with {type(module).__name__}, which can't be streamed. "
         "Use MCHManagedCollisionModule or HashZchManagedCollisionModule."

@@ -1,188 +1,186 @@
-"""Follow a row from its lookup until its update has landed.
+"""Follow a row from its lookup until its update is in the weight. This runs inside every training step.
 
 A lookup alone changes nothing: it may be an evaluation, or a prefetch for a later step. Its rows count once
 its backward pass runs. A fused table is updated right then; any other when an optimizer that holds it steps.
 No steps are counted, so the order of a training loop doesn't matter.
 """
 
-import time
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
+from tierserve.streaming.changes import ChangedRows, Updater
 from tierserve.streaming.discovery import TrainerShard, TrainerTable
-from tierserve.streaming.lookups import LookedUp, LookupModule
-from tierserve.streaming.row_set import Ids, RowSet
+from tierserve.streaming.lookups import DeferredIds, LookupModule
+
+ParamGroup = dict[str, Any]  # one of an optimizer's `param_groups`: its "params", and their options
 
 
-class Changes:
-    """The rows of one table, by global number, that the server doesn't have yet."""
-
-    def __init__(self, table: TrainerTable) -> None:
-        self.table = table
-        self.landed = RowSet(table.rows)
-        self.landed_since: float | None = None  # when `landed` was last empty
-        self.awaiting = RowSet(table.rows)  # these have a gradient that no optimizer has applied
-        self.awaiting_version: int | None = None  # the weight's count of in-place changes at that time
-        self.looked_up = False
-        self.updater: Literal["optimizer", "manual"] | None = None
-
-    def add(self, ids: Ids) -> None:
-        if len(ids):
-            self.landed.add(ids)
-            self._start_clock()
-
-    def add_all(self) -> None:
-        for shard in self.table.shards:
-            if rows := len(shard.weight):
-                self.landed.add_range(shard.first_row, shard.first_row + rows)
-                self._start_clock()
-
-    def add_awaiting(self) -> None:
-        if self.awaiting:
-            self.landed.update(self.awaiting)
-            self._start_clock()
-
-    def land(self) -> None:
-        self.add_awaiting()
-        self.awaiting.clear()
-        self.awaiting_version = None
-
-    def take(self, limit: int) -> Ids:
-        ids = self.landed.take(limit)
-        if not self.landed:
-            self.landed_since = None
-        return ids
-
-    def _start_clock(self) -> None:
-        self.landed_since = self.landed_since or time.monotonic()
+class _TrackedShard(NamedTuple):
+    shard: TrainerShard
+    changes: ChangedRows  # of the shard's table
 
 
 class Tracker:
-    """The hooks that fill each table's Changes."""
+    """Hooks each table's lookup modules and every optimizer, and fills each table's ChangedRows."""
 
     def __init__(self, tables: Iterable[TrainerTable]) -> None:
-        self.changes = [Changes(table) for table in tables]
+        self.changes = [ChangedRows(table) for table in tables]
         self._warned: set[tuple[str, TrainerTable]] = set()
-        watched: dict[LookupModule, dict[int, tuple[Changes, TrainerShard]]] = {}
+
+        by_lookup: dict[LookupModule, dict[int, _TrackedShard]] = defaultdict(dict)
         for changes in self.changes:
             for shard in changes.table.shards:
-                watched.setdefault(shard.lookup, {})[shard.index] = (changes, shard)
-        self._unfused = [pair for lookup in watched if not lookup.fused for pair in watched[lookup].values()]
-        self._handles = [_Watch(lookup, shards).attach() for lookup, shards in watched.items()]
-        self._handles.append(register_optimizer_step_post_hook(self._after_optimizer))
+                by_lookup[shard.lookup][shard.weight_index] = _TrackedShard(shard, changes)
+
+        self._unfused: list[_TrackedShard] = []
+        self._hook_handles: list[RemovableHandle] = []
+        for lookup, shards in by_lookup.items():
+            if not lookup.fused:
+                self._unfused.extend(shards.values())
+            hook = _LookupHook(lookup, shards)
+            self._hook_handles.append(lookup.module.register_forward_hook(hook, with_kwargs=True))
+        self._hook_handles.append(register_optimizer_step_post_hook(self._after_optimizer_step))
 
     def close(self) -> None:
-        for handle in self._handles:
+        for handle in self._hook_handles:
             handle.remove()
 
-    def land_manual_updates(self) -> None:
-        """A loop may update a weight itself, without an optimizer."""
-        for changes, shard in self._unfused:
-            if changes.updater != "optimizer" and changes.awaiting_version not in (
-                None,
-                shard.weight._version,
-            ):
-                changes.updater = "manual"
-                changes.land()
-
-    def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for changes, shard, weight, options in self._held_by(optimizer):
-            if changes.updater == "manual":
-                changes.add_all()  # what looked like an update was some other write, so rows went too early
-            changes.updater = "optimizer"
-            if changes.awaiting_version is not None:
-                changes.land()
-            if weight.grad is None:
+    def notice_manual_updates(self) -> None:
+        """Mark the awaiting rows of each weight that the loop has updated itself, without an optimizer."""
+        for shard, changes in self._unfused:
+            if changes.updater is Updater.OPTIMIZER or changes.version_at_backward is None:
                 continue
-            if not changes.looked_up:
-                self._warn(changes.table, "has a gradient from no lookup that the Streamer saw")
-            elif cause := _moves_other_rows(options, shard.lookup):
-                self._warn(changes.table, f"is trained with {cause}, which moves rows that no step looked up")
+            if shard.weight._version != changes.version_at_backward:
+                changes.updater = Updater.MANUAL
+                changes.move_awaiting_to_updated()
 
-    def _held_by(
-        self, optimizer: torch.optim.Optimizer
-    ) -> Iterator[tuple[Changes, TrainerShard, nn.Parameter, dict[str, Any]]]:
-        # By address, since TorchRec gives optimizers views of a module's weights.
-        pairs = sorted(self._unfused, key=lambda pair: pair[1].weight.data_ptr())
-        addresses = [shard.weight.data_ptr() for _, shard in pairs]
-        for options in optimizer.param_groups if pairs else ():
-            for weight in options["params"]:
-                if isinstance(weight, nn.Parameter) and weight.layout == torch.strided:
-                    start = weight.data_ptr()
-                    inside = slice(
-                        bisect_left(addresses, start), bisect_left(addresses, start + weight.nbytes)
-                    )
-                    yield from ((changes, shard, weight, options) for changes, shard in pairs[inside])
+    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Find the shards that this optimizer holds, and record that it has updated them."""
+        if not self._unfused:
+            return
+        # Shards are found by address, since TorchRec gives optimizers views of a module's weights.
+        by_address = sorted(self._unfused, key=_address)
+        addresses = [_address(tracked) for tracked in by_address]
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if not isinstance(parameter, nn.Parameter) or parameter.layout != torch.strided:
+                    continue
+                start = parameter.data_ptr()
+                first = bisect_left(addresses, start)
+                end = bisect_left(addresses, start + parameter.nbytes)
+                for tracked in by_address[first:end]:
+                    self._record_optimizer_step(tracked, parameter, group)
 
-    def _warn(self, table: TrainerTable, problem: str) -> None:
-        if (problem, table) not in self._warned:
-            self._warned.add((problem, table))
-            warnings.warn(
-                f"Table {table.label!r} {problem}. Such changes reach the server only after "
-                "Streamer.resync(). Plain SGD, Adagrad, SparseAdam and fused optimizers need none, "
-                "if the Streamer is made before the first forward pass.",
-                stacklevel=2,
-            )
+    def _record_optimizer_step(
+        self, tracked: _TrackedShard, parameter: nn.Parameter, group: ParamGroup
+    ) -> None:
+        changes = tracked.changes
+        if changes.updater is Updater.MANUAL:
+            # What looked like a manual update was some other write, so some rows were sent too early.
+            changes.mark_all_updated()
+        changes.updater = Updater.OPTIMIZER
+        if changes.version_at_backward is not None:
+            changes.move_awaiting_to_updated()
+
+        if parameter.grad is None:
+            return
+        if not changes.was_looked_up:
+            self._warn_once(changes.table, "has a gradient from no lookup that the Streamer saw")
+            return
+        cause = _why_other_rows_move(group, tracked.shard.lookup)
+        if cause is not None:
+            problem = f"is trained with {cause}, which moves rows that no step looked up"
+            self._warn_once(changes.table, problem)
+
+    def _warn_once(self, table: TrainerTable, problem: str) -> None:
+        if (problem, table) in self._warned:
+            return
+        self._warned.add((problem, table))
+        warnings.warn(
+            f"Table {table.label!r} {problem}. Such changes reach the server only after "
+            "Streamer.resync(). Plain SGD, Adagrad, SparseAdam and fused optimizers need none, "
+            "if the Streamer is made before the first forward pass.",
+            stacklevel=2,
+        )
 
 
-def _moves_other_rows(options: dict[str, Any], lookup: LookupModule) -> str | None:
-    """Goes by an optimizer's options, not its class, to see through wrappers and subclasses."""
-    if options.get("weight_decay") or options.get("lambd"):
+def _address(tracked: _TrackedShard) -> int:
+    return tracked.shard.weight.data_ptr()
+
+
+def _why_other_rows_move(group: ParamGroup, lookup: LookupModule) -> str | None:
+    """Name the option by which an optimizer also moves rows that weren't looked up, if it has one.
+
+    This goes by the optimizer's options, not by its class, to see through wrappers and subclasses.
+    """
+    if group.get("weight_decay") or group.get("lambd"):
         return "weight decay"
-    if options.get("momentum"):
+    if group.get("momentum"):
         return "momentum"
-    if options.get("betas", (0,))[0] and not lookup.sparse:
-        return "dense Adam or one of its kin"
+    if "betas" in group and not lookup.sparse:
+        first_moment_decay, *_ = group["betas"]
+        if first_moment_decay:
+            return "dense Adam or one of its kin"
     return None
 
 
-class _Watch:
-    """The forward hook of one lookup module."""
+class _LookupHook:
+    """The forward hook of one lookup module. It adds a backward hook to each call's output."""
 
-    def __init__(self, lookup: LookupModule, shards: dict[int, tuple[Changes, TrainerShard]]) -> None:
+    def __init__(self, lookup: LookupModule, shards: dict[int, _TrackedShard]) -> None:
         self._lookup = lookup
-        self._shards = shards
+        self._shards = shards  # by the index of their weight
 
-    def attach(self) -> Any:
-        return self._lookup.module.register_forward_hook(self, with_kwargs=True)
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """A copy or a pickle of the model isn't the one being streamed."""
+    def __reduce__(self) -> tuple[type["_Unwatched"], tuple[()]]:
+        """A copy or a pickle of the model isn't the one being streamed, so its hook does nothing."""
         return _Unwatched, ()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def __call__(
+        self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], output: object
+    ) -> None:
         if not isinstance(output, torch.Tensor) or is_fake(output):
-            return  # a tracer's stand-in
-        looked_up = self._lookup.keep_ids(*args, **kwargs)
-        for changes, shard in self._shards.values():
-            changes.looked_up = True
-            # Owners change in the forward pass, whether or not a backward pass follows.
-            if slots := changes.table.slots:
-                changes.add(slots.reassigned(looked_up, shard.index) + shard.first_row)
-        # An in-place change to a view takes the view's own node out of the graph.
-        if node := (output if output._base is None else output._base).grad_fn:
-            node.register_prehook(lambda _: self._on_backward(looked_up))
+            return  # The model is being traced, and looks nothing up.
+        looked_up = self._lookup.copy_ids(*args, **kwargs)
+        for shard, changes in self._shards.values():
+            changes.was_looked_up = True
+            slot_map = changes.table.slot_map
+            if slot_map is not None:
+                # Slots change owners in the forward pass, whether or not a backward pass follows.
+                slots = slot_map.reassigned(looked_up, shard.weight_index)
+                changes.mark_updated(slots + shard.first_row)
 
-    def _on_backward(self, looked_up: LookedUp) -> None:
-        for index, ids in looked_up():
-            if index not in self._shards:
-                continue
-            changes, shard = self._shards[index]
+        # An in-place change to a view takes the view's own node out of the graph, so hook its base.
+        if output._base is not None:
+            output = output._base
+        node = output.grad_fn
+        if node is not None:
+            node.register_prehook(lambda _gradients: self._before_backward(looked_up))
+
+    def _before_backward(self, looked_up: DeferredIds) -> None:
+        for weight_index, local_rows in looked_up():
+            if weight_index not in self._shards:
+                continue  # This table of the module isn't streamed.
+            shard, changes = self._shards[weight_index]
+            rows = local_rows + shard.first_row
             if self._lookup.fused:
-                changes.add(ids + shard.first_row)
+                changes.mark_updated(rows)
             else:
-                changes.awaiting.add(ids + shard.first_row)
-                changes.awaiting_version = shard.weight._version
+                changes.awaiting.add(rows)
+                changes.version_at_backward = shard.weight._version
 
 
 class _Unwatched:
-    def __call__(self, *_: Any) -> None:
+    """A hook that does nothing. Users' pickled models name this class, so it keeps its name and module."""
+
+    def __call__(self, *_: object) -> None:
         pass

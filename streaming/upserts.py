@@ -1,0 +1,71 @@
+"""Changed rows in the form that `apply` takes: their size, and how they are cut and quantized."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+import numpy.typing as npt
+
+from tierserve.streaming.row_set import Ids
+from tierserve.tables.formats import FORMATS, UnfitRowError
+
+_FLOAT_BYTES = 4
+_ID_AND_SLOT_BYTES = 16
+
+
+class RowUpsert(TypedDict):
+    """One item of `apply(upsert=[...])`."""
+
+    table: str
+    ids: Ids
+    values: npt.NDArray[Any]  # float32 rows, or the stored bytes of `dtype`
+    slots: NotRequired[Ids]  # of a managed-collision table: the row that each id owns
+    dtype: NotRequired[str]
+
+
+def row_bytes(dim: int) -> int:
+    """Return what one row counts against the buffer's and a request's limits, before it is quantized."""
+    return _FLOAT_BYTES * dim + _ID_AND_SLOT_BYTES
+
+
+def sliced(upsert: RowUpsert, start: int, stop: int) -> RowUpsert:
+    """Return an upsert of only the rows from `start` up to `stop`."""
+    part = upsert.copy()
+    part["ids"] = upsert["ids"][start:stop]
+    part["values"] = upsert["values"][start:stop]
+    if "slots" in upsert:
+        part["slots"] = upsert["slots"][start:stop]
+    return part
+
+
+def quantized(upserts: list[RowUpsert], dtypes: Mapping[str, str]) -> list[RowUpsert]:
+    """Return the upserts with their rows in each table's stored format.
+
+    As int8, rows take a quarter of the bytes, and the server's one writer is spared the work.
+    """
+    copies = [upsert.copy() for upsert in upserts]
+    # Tables of one format and dim are quantized together, since each NumPy call waits for the trainer's GIL.
+    groups: dict[tuple[str, int], list[RowUpsert]] = defaultdict(list)
+    for upsert in copies:
+        dtype = dtypes[upsert["table"]]
+        _, dim = upsert["values"].shape
+        if dtype != "fp32":
+            groups[dtype, dim].append(upsert)
+    for (dtype, _), group in groups.items():
+        _quantize_in_place(group, dtype)
+    return copies
+
+
+def _quantize_in_place(group: list[RowUpsert], dtype: str) -> None:
+    floats = np.concatenate([upsert["values"] for upsert in group])
+    try:
+        rows = FORMATS[dtype].quantize(floats)
+    except UnfitRowError:
+        return  # The rows go as floats, and the server's refusal names the table and the id at fault.
+    start = 0
+    for upsert in group:
+        stop = start + len(upsert["ids"])
+        upsert["values"] = rows[start:stop]
+        upsert["dtype"] = dtype
+        start = stop
