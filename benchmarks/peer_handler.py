@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torchrec import KeyedJaggedTensor
 
-from tierserve.handlers.sockets import take_over_reads
+from tierserve.serving.servers.torchserve.patches import take_over_reads
 
 NAMES = [f"t{number}" for number in range(26)]
 torch.set_num_threads(1)

@@ -1,1 +1,4 @@
-"""Thin TorchServe adapters. No public API."""
+"""Thin TorchServe adapters around the endpoints of `serving/http`. There is no public API here.
+
+Users' model folders name `predict`, `write` and `by_name`, each with its `handle`, so those names stay.
+"""

@@ -1,11 +1,12 @@
 """The handler that a model folder names, so that one folder or .mar serves as both NAME and NAME-write."""
 
 from tierserve.handlers import predict, write
-from tierserve.handlers.worker import Endpoint, Handler, Options
+from tierserve.handlers.worker import Endpoint, Handler, HandlerOptions
 from tierserve.serving.servers.torchserve.archive import WRITE_SUFFIX
 
 
-def open_endpoint(options: Options) -> Endpoint:
+def open_endpoint(options: HandlerOptions) -> Endpoint:
+    """Returns the write endpoint if the model is registered as NAME-write, or else the predict endpoint."""
     if options.name.endswith(WRITE_SUFFIX):
         return write.open_endpoint(options)
     return predict.open_endpoint(options)

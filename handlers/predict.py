@@ -1,10 +1,11 @@
-"""The TorchServe handler of the model NAME."""
+"""The TorchServe handler of the model NAME, which predicts."""
 
-from tierserve.handlers.worker import Endpoint, Handler, Options
+from tierserve.handlers.worker import Endpoint, Handler, HandlerOptions
 from tierserve.serving.http.endpoints import PredictEndpoint
 
 
-def open_endpoint(options: Options) -> Endpoint:
+def open_endpoint(options: HandlerOptions) -> Endpoint:
+    """Loads the model, and returns the endpoint that answers its predictions."""
     return PredictEndpoint(
         options.settings, options.require_read_key, options.name, options.max_response_bytes
     )

@@ -1,27 +1,36 @@
-"""Passes an endpoint's counters to TorchServe from a thread: free for requests, and current when idle."""
+"""Passes an endpoint's counters to TorchServe, which exports them to Prometheus."""
 
 import logging
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ts.metrics.dimension import Dimension
 from ts.metrics.metric import Metric
 
-from tierserve.serving.servers.torchserve.metrics import METRICS
+from tierserve.serving.servers.torchserve.metrics import METRICS, MetricKind, MetricSpec
+from tierserve.serving.servers.torchserve.patches import METRIC_LINE_PREFIX
 
 PERIOD_S = 1.0
+_MAX_LABEL_CHARACTERS = 120
 
 logger = logging.getLogger(__name__)
 
 
-class Reporter:
-    def __init__(self, model: str, counters: Callable[[], dict[str, Any]]) -> None:
+class MetricsReporter:
+    """Reports from a thread of its own, so metrics cost a request nothing and stay current while none comes.
+
+    Args:
+        model: The model's name, which labels each metric.
+        read_counters: Returns the endpoint's totals: for each key of `METRICS`, a number or a mapping.
+    """
+
+    def __init__(self, model: str, read_counters: Callable[[], Mapping[str, Any]]) -> None:
         self._model = model
-        self._counters = counters
-        self._sent: dict[tuple[str, str], float] = {}
+        self._read_counters = read_counters
+        self._reported_totals: dict[tuple[str, str], float] = {}  # by the metric's name and its label's value
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -33,26 +42,44 @@ class Reporter:
     def _run(self) -> None:
         while not self._closed.wait(PERIOD_S):
             try:
-                sys.stdout.write("".join(self._lines(self._counters())))
+                lines = self._lines(self._read_counters())
+                sys.stdout.write("".join(lines))
                 sys.stdout.flush()
             except Exception:
                 logger.exception("Can't report metrics")
 
-    def _lines(self, counters: dict[str, Any]) -> Iterator[str]:
+    def _lines(self, counters: Mapping[str, Any]) -> list[str]:
+        """Returns the lines of output from which TorchServe takes these counters."""
+        lines = []
         for key, metric in METRICS.items():
-            found = counters.get(key)
-            if found is None:
+            counter = counters.get(key)
+            if counter is None:
                 continue
-            for label, total in found.items() if metric.label else [("", found)]:
-                value = total
-                if metric.kind == "counter":  # TorchServe adds up what all workers send
-                    value = max(total - self._sent.get((key, label), 0), 0)
-                    self._sent[key, label] = total
-                labels = {"model": self._model} | ({metric.label: str(label)} if metric.label else {})
-                dimensions = [Dimension(name, _plain(text)) for name, text in labels.items()]
-                yield f"[METRICS]{Metric(metric.name, f'{value:.9f}', metric.unit, dimensions)}\n"
+            if metric.label:
+                for label_value, value in counter.items():
+                    lines.append(self._line(metric, value, str(label_value)))
+            else:
+                lines.append(self._line(metric, counter))
+        return lines
+
+    def _line(self, metric: MetricSpec, value: float, label_value: str = "") -> str:
+        if metric.kind is MetricKind.COUNTER:  # TorchServe adds up all that its workers send for a counter.
+            value = self._increase(metric, label_value, total=value)
+        dimensions = [Dimension("model", _safe_label(self._model))]
+        if metric.label:
+            dimensions.append(Dimension(metric.label, _safe_label(label_value)))
+        sample = Metric(metric.name, f"{value:.9f}", metric.unit, dimensions)
+        return f"{METRIC_LINE_PREFIX}{sample}\n"
+
+    def _increase(self, metric: MetricSpec, label_value: str, total: float) -> float:
+        """Returns how much a counter has risen since it was last reported."""
+        series = (metric.name, label_value)
+        reported = self._reported_totals.get(series, 0)
+        self._reported_totals[series] = total
+        return max(total - reported, 0)
 
 
-def _plain(label: str) -> str:
-    """Without the characters that TorchServe parts its lines by."""
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", label)[:120] or "_"
+def _safe_label(value: str) -> str:
+    """Replaces the characters that TorchServe could take for the separators of a metric's line."""
+    safe = re.sub(r"[^A-Za-z0-9_.-]", "_", value)
+    return safe[:_MAX_LABEL_CHARACTERS] or "_"

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tierserve.handlers.worker import Endpoint, Handler, Options
+from tierserve.common.errors import ConflictError
+from tierserve.handlers.worker import Endpoint, Handler, HandlerOptions
 from tierserve.serving.http.endpoints import HttpRequest, HttpResponse, WriteEndpoint
 from tierserve.serving.servers.torchserve.archive import PACKED
 from tierserve.serving.wire.calls import json_response
@@ -13,9 +14,11 @@ _NO_STATE = (
 )
 
 
-class _Refuser:
+class _RefusingEndpoint:
+    """Takes the place of the write endpoint where writes would not last."""
+
     def handle(self, requests: list[HttpRequest]) -> list[HttpResponse]:
-        return [json_response({"error": _NO_STATE}, 409) for _ in requests]
+        return [json_response({"error": _NO_STATE}, ConflictError.status) for _ in requests]
 
     def counters(self) -> dict[str, Any]:
         return {}
@@ -24,10 +27,13 @@ class _Refuser:
         pass
 
 
-def open_endpoint(options: Options) -> Endpoint:
-    if options.settings.state is None and (options.settings.folder_path / PACKED).exists():
-        return _Refuser()
-    return WriteEndpoint(options.settings, options.require_read_key, options.name, options.max_response_bytes)
+def open_endpoint(options: HandlerOptions) -> Endpoint:
+    """Becomes the state folder's one writer, and returns the endpoint that answers writes."""
+    settings = options.settings
+    is_unpacked_archive = (settings.folder_path / PACKED).exists()
+    if is_unpacked_archive and settings.state is None:
+        return _RefusingEndpoint()
+    return WriteEndpoint(settings, options.require_read_key, options.name, options.max_response_bytes)
 
 
 handle = Handler(open_endpoint)

@@ -14,50 +14,79 @@ logger = logging.getLogger(__name__)
 
 
 def write_key(state: Path) -> str:
+    """Returns a key that admits writes to the server of this state folder. One is made if there is none."""
     return AccessKeys(state, "write").current()[0]
 
 
 def read_key(state: Path) -> str:
+    """Returns a key that admits predictions, where they need one. One is made if there is none."""
     return AccessKeys(state, "read").current()[0]
 
 
 def keys_in(path: Path) -> list[str]:
-    lines = (line.strip() for line in path.read_bytes().decode("utf-8-sig", "replace").splitlines())
-    return [line for line in lines if line and not line.startswith("#")]
+    """Returns the keys in a key file: one a line, apart from blank lines and comments that begin with #."""
+    # A key file is UTF-8, but its comments may hold any bytes. A guess at the encoding could refuse the
+    # file for such a comment, or take a byte-order mark and the comment after it for a key.
+    text = path.read_bytes().decode("utf-8-sig", errors="replace")
+    keys = []
+    for line in text.splitlines():
+        key = line.strip()
+        if key and not key.startswith("#"):
+            keys.append(key)
+    return keys
 
 
 def matches(given: str, keys: list[str]) -> bool:
-    """Compares with every key, in a time that doesn't tell how much of one was right."""
-    sent = given.strip().encode(errors="replace")
-    return sum(hmac.compare_digest(sent, key.encode(errors="replace")) for key in keys) > 0
+    """Returns whether `given` is one of the keys, in a time that doesn't tell how much of one was right."""
+    given_bytes = given.strip().encode(errors="replace")
+    matched = False
+    for key in keys:
+        if hmac.compare_digest(given_bytes, key.encode(errors="replace")):
+            matched = True  # The other keys are still compared, so that the time doesn't tell which it was.
+    return matched
 
 
 class AccessKeys:
-    """The valid keys of one kind. The file holds one a line, so old and new overlap during a rotation."""
+    """The valid keys of one kind. The file holds one a line, so old and new can overlap during a rotation.
+
+    Attributes:
+        variable: The environment variable that, if it is set, holds the only valid key.
+        path: The file that holds the keys otherwise. If it is missing at first, it is made with a random key.
+
+    Raises:
+        FolderError: The file can't be made or read, or holds no key.
+    """
 
     def __init__(self, state: Path, kind: Literal["read", "write"]) -> None:
         self.variable = f"TIERSERVE_{kind.upper()}_KEY"
         self.path = state / f"{kind}.key"
-        self._from_environment = os.environ.get(self.variable, "").strip()
-        self._keys = [self._from_environment] if self._from_environment else self._first_use()
+        self._key_from_environment = os.environ.get(self.variable, "").strip()
+        if self._key_from_environment:
+            self._keys = [self._key_from_environment]
+        else:
+            self._keys = self._read_or_create_file()
         self._warned = False
 
     def current(self) -> list[str]:
-        if self._from_environment:
+        """Returns the valid keys, at least one. It reads the file again, so a rotation needs no restart."""
+        if self._key_from_environment:
             return self._keys
         try:
             keys = keys_in(self.path)
         except OSError:
             keys = []
-        if not keys and not self._warned:  # as for a moment while an editor saves it
+        if keys:
+            self._keys = keys
+            self._warned = False
+        elif not self._warned:  # A text editor may leave the file so for a moment while it saves.
             logger.warning("%s is missing or empty. The keys that it last held stay valid.", self.path)
-        self._keys, self._warned = keys or self._keys, not keys
+            self._warned = True
         return self._keys
 
-    def _first_use(self) -> list[str]:
+    def _read_or_create_file(self) -> list[str]:
         try:
             if not self.path.exists():
-                self._create()
+                self._create_file()
             keys = keys_in(self.path)
         except OSError as error:
             raise FolderError(
@@ -68,19 +97,20 @@ class AccessKeys:
             raise FolderError(f"{self.path} holds no key. Put one in it, or delete it to have one made.")
         return keys
 
-    def _create(self) -> None:
-        """Linking a finished file lets exactly one of several starting workers win."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=self.path.parent, prefix=".key-") as file:  # mode 0600
+    def _create_file(self) -> None:
+        """Links a finished file into place, so that exactly one of several starting workers sets the key."""
+        folder = self.path.parent
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, prefix=".key-") as file:  # Its mode is 0600.
             file.write(secrets.token_hex(24) + "\n")
             file.flush()
             os.fsync(file.fileno())
             try:
                 os.link(file.name, self.path)
-            except FileExistsError:
+            except FileExistsError:  # Another worker came first.
                 return
-        folder = os.open(self.path.parent, os.O_RDONLY)
+        folder_fd = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(folder_fd)
         finally:
-            os.close(folder)
+            os.close(folder_fd)

@@ -2,23 +2,18 @@
 
 import json
 import logging
-import socket
 import struct
 import zipfile
-from itertools import chain
 
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from ts.model_loader import TsModelLoader
-from ts.protocol import otf_message_handler
 
 from tests.support.server import DIM, export_rows, inputs, row_folder
 from tierserve.common.errors import FolderError
-from tierserve.handlers import by_name, sockets, worker
-from tierserve.handlers.reporter import Reporter
+from tierserve.handlers import by_name, worker
+from tierserve.handlers.reporter import MetricsReporter
 from tierserve.serving.servers.torchserve import events
 from tierserve.serving.servers.torchserve.archive import pack_mar
 
@@ -173,7 +168,7 @@ def test_the_users_options_outlive_a_new_export(folder):
 
 
 def test_counters_go_out_as_increments_and_labels_stay_text():
-    reporter = Reporter("m", dict)
+    reporter = MetricsReporter("m", dict)
     reporter.close()
 
     def lines(**counters):
@@ -193,49 +188,3 @@ def test_a_warning_is_one_line_whatever_it_quotes(capsys):
     assert [events.parse(line) for line in capsys.readouterr().err.splitlines() if line] == [
         ("warning", text)
     ]
-
-
-def test_after_a_stop_what_has_arrived_is_still_read(monkeypatch):
-    monkeypatch.setattr(sockets, "_readers", {})
-    jvm, ours = socket.socketpair()
-    with jvm, ours:
-        jvm.sendall(b"abcdef")
-        assert (sockets._read(ours, 2), sockets._read(ours, -1)) == (b"ab", b"")
-        sockets._stop_reading()
-        assert sockets._read(ours, 4) == b"cdef"
-        ours.sendall(b"answer")
-        assert jvm.recv(6) == b"answer"
-        with pytest.raises(SystemExit):
-            sockets._read(ours, 1)
-
-
-def _field(data):
-    return struct.pack("!i", len(data)) + data
-
-
-_END = struct.pack("!i", -1)
-_WORDS = st.text(max_size=8).map(str.encode)
-_HEADERS = st.lists(st.tuples(_WORDS, _WORDS), max_size=3)
-_PARAMETERS = st.lists(st.tuples(_WORDS, _WORDS, st.binary(max_size=20)), max_size=3)
-
-
-@given(st.lists(st.tuples(_WORDS, _HEADERS, _PARAMETERS), max_size=3), st.data())
-def test_a_batch_is_read_as_torchserve_reads_it_and_a_part_of_one_ends_the_worker(requests, data):
-    sent = b""
-    for request_id, *lists in requests:
-        sent += _field(request_id)
-        sent += b"".join(b"".join(map(_field, chain(*items))) + _END for items in lists)
-    sent += _END
-
-    def read(reader, sent):
-        jvm, ours = socket.socketpair()
-        with ours, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sockets, "_readers", {})
-            patch.setenv("TS_DECODE_INPUT_REQUEST", "false")
-            with jvm:
-                jvm.sendall(sent)
-            return reader(ours)
-
-    assert read(sockets._read_batch, sent) == read(otf_message_handler._retrieve_inference_msg, sent)
-    with pytest.raises(SystemExit):
-        read(sockets._read_batch, sent[: data.draw(st.integers(0, len(sent) - 1))])

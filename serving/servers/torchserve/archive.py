@@ -3,8 +3,8 @@
 import json
 import os
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import yaml
@@ -14,14 +14,20 @@ from tierserve.serving.folder.generations import CURRENT, files_of, read_manifes
 from tierserve.serving.servers.torchserve.metrics import metrics_yaml
 
 CONFIG = "torchserve.yaml"
-PACKED = "MAR-INF/packed"  # marks a folder as the temporary copy of a .mar
-WRITE_SUFFIX = "-write"
-BATCH_REQUESTS = 64
-QUEUE_REQUESTS = 256  # waiting for one model; more are refused at once with 503
+PACKED = "MAR-INF/packed"  # This file marks a folder as TorchServe's temporary copy of a .mar.
+WRITE_SUFFIX = "-write"  # The model NAME predicts, and the model NAME-write takes its writes.
+BATCH_REQUESTS = 64  # The most that a worker is handed at once.
+QUEUE_REQUESTS = 256  # The most that wait for one model. More are refused at once with 503.
 
 
-def model_files(handler: str, workers: int, options: dict[str, Any]) -> dict[str, bytes]:
-    """A TorchServe model that runs `tierserve.handlers.<handler>` with these options."""
+def model_files(handler: str, workers: int, options: Mapping[str, object]) -> dict[str, bytes]:
+    """Returns the files of a TorchServe model, by relative path.
+
+    Args:
+        handler: The module of `tierserve.handlers` that the model runs.
+        workers: How many processes run it.
+        options: The `handler:` section of its YAML, which `handlers/worker.py` reads.
+    """
     manifest = {
         "runtime": "python",
         "model": {
@@ -35,12 +41,12 @@ def model_files(handler: str, workers: int, options: dict[str, Any]) -> dict[str
         "minWorkers": workers,
         "maxWorkers": workers,
         "batchSize": BATCH_REQUESTS,
-        "maxBatchDelay": 1,  # ms; TorchServe takes 0 to mean 100
+        "maxBatchDelay": 1,  # In milliseconds. TorchServe takes 0 to mean 100.
         "jobQueueSize": QUEUE_REQUESTS,
-        "startupTimeout": 24 * 3600,  # a load that is cut short only starts again
+        "startupTimeout": 24 * 3600,  # A load that is cut short would only start again.
         "responseTimeout": 120,
-        "maxRetryTimeoutInSec": 7 * 24 * 3600,  # how long a dead worker is restarted for
-        "deviceType": "cpu",  # the plan assigns GPUs, not TorchServe
+        "maxRetryTimeoutInSec": 7 * 24 * 3600,  # A worker that dies is restarted for this long.
+        "deviceType": "cpu",  # Our plan assigns the GPUs, so TorchServe must not.
         "handler": options,
     }
     return {
@@ -50,29 +56,42 @@ def model_files(handler: str, workers: int, options: dict[str, Any]) -> dict[str
 
 
 def torchserve_files(folder: Path | None = None) -> dict[str, bytes]:
-    """What a model folder needs, by relative path, to be used in place by a user's own TorchServe.
+    """Returns the files, by relative path, that let a user's own TorchServe use a model folder in place.
 
     The YAML that `folder` already has is kept: the user may have named a state folder in it.
     """
-    files = model_files("by_name", 1, {}) | {"MAR-INF/metrics.yaml": metrics_yaml()}
+    files = model_files("by_name", workers=1, options={})
+    files["MAR-INF/metrics.yaml"] = metrics_yaml()
     if folder and (folder / CONFIG).is_file():
         files[CONFIG] = (folder / CONFIG).read_bytes()
     return files
 
 
 def pack_mar(folder: Path, target: Path) -> None:
-    """Pack a folder's current generation. Registered as NAME it predicts; as NAME-write it writes."""
-    folder, target = Path(folder), Path(target)
+    """Packs a folder's current generation. Registered as NAME it predicts, and as NAME-write it writes.
+
+    Args:
+        folder: The model folder.
+        target: The .mar file to write. It appears whole or not at all.
+
+    Raises:
+        FolderError: The folder is not a model folder, or the archive can't be written.
+    """
+    folder = Path(folder)
+    target = Path(target)
     manifest = read_manifest(folder)
-    small = torchserve_files(folder) | {CURRENT: msgspec.json.encode(manifest), PACKED: b""}
+    small_files = torchserve_files(folder)
+    small_files[CURRENT] = msgspec.json.encode(manifest)
+    small_files[PACKED] = b""
+    blob_paths = {files_of(folder).path(blob) for blob in manifest.blobs}
     partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        # Stored as it is: quantized rows hardly compress, and TorchServe unpacks at every start.
+        # Nothing is compressed: quantized rows hardly shrink, and TorchServe unpacks at every start.
         with zipfile.ZipFile(partial, "w", strict_timestamps=False) as archive:
-            for name, content in small.items():
+            for name, content in small_files.items():
                 archive.writestr(name, content)
-            for path in sorted({files_of(folder).path(blob) for blob in manifest.blobs}):
+            for path in sorted(blob_paths):
                 archive.write(path, path.relative_to(folder))
         partial.replace(target)
     except OSError as error:

@@ -14,28 +14,37 @@ INSTALL = "sudo apt-get install default-jre-headless    (or: conda install -c co
 
 class Java(NamedTuple):
     command: str
-    version: int
+    version: int  # the major version, such as 17
 
 
 def find_java() -> Java:
-    """The first that is new enough of JAVA_HOME's, PATH's, and the one that `make setup` may install."""
+    """Returns the first Java that is new enough: JAVA_HOME's, PATH's, or the one that `make setup` installs.
+
+    Raises:
+        UnavailableError: There is none. The message says how to install one.
+    """
     commands = ["java", f"{sys.prefix}/java/bin/java"]
-    if home := os.environ.get("JAVA_HOME"):
-        commands.insert(0, f"{home}/bin/java")
-    found = "none was found"
+    java_home = os.environ.get("JAVA_HOME")
+    if java_home:
+        commands.insert(0, f"{java_home}/bin/java")
+    problem = "none was found"
     for command in commands:
-        version = _version(command)
+        version = _major_version(command)
+        if version is None:
+            continue
         if version >= MIN_VERSION:
             return Java(command, version)
-        if version:
-            found = f"{command} is Java {version}"
-    raise UnavailableError(f"TorchServe needs Java {MIN_VERSION} or later, and {found}. Run: {INSTALL}")
+        problem = f"{command} is Java {version}"
+    raise UnavailableError(f"TorchServe needs Java {MIN_VERSION} or later, and {problem}. Run: {INSTALL}")
 
 
-def _version(command: str) -> int:
+def _major_version(command: str) -> int | None:
+    """Returns None if the command doesn't run, or doesn't answer as Java does."""
     try:
-        said = subprocess.run([command, "-version"], capture_output=True, timeout=60).stderr
+        process = subprocess.run([command, "-version"], capture_output=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):
-        return 0
-    match = re.search(rb' version "(?:1\.)?(\d+)', said)  # Java 8 calls itself 1.8
-    return int(match[1]) if match else 0
+        return None
+    match = re.search(rb' version "(?:1\.)?(?P<major>\d+)', process.stderr)  # Java 8 calls itself 1.8.
+    if match is None:
+        return None
+    return int(match["major"])

@@ -14,35 +14,48 @@ from pathlib import Path
 import psutil
 
 from tierserve.serving.servers.torchserve import events
-from tierserve.serving.servers.torchserve.config import (
-    WORKER_EXIT,
-    Config,
-    command,
-    environment,
-    working_files,
-)
+from tierserve.serving.servers.torchserve.config import ServerConfig, command, environment, working_files
+from tierserve.serving.servers.torchserve.events import EventKind, WorkerEvent
+from tierserve.serving.servers.torchserve.patches import WORKER_EXIT_PREFIX
 
-LOG_BYTES = 8 << 20  # of the log, and of the one older file that is kept
+LOG_BYTES = 8 << 20  # The size of the log, and of the one older file that is kept.
 REPEAT_WARNING_S = 600
-_MAX_TEMP_PATH_BYTES = 60  # the workers' sockets lie below it, and a socket's path holds 107
+_REMEMBERED_WARNINGS = 100
+_SHOWN_LOG_LINES = 12
+_STACK_FRAME_PREFIX = "\tat "
+_MAX_TEMP_PATH_BYTES = 60  # The workers' sockets lie below this folder, and a socket's path holds 107 bytes.
 
-# Its input ends when this process does, even by kill -9, which no handler of our own would see.
-_GUARD = 'read _; kill -s KILL -- "-$1"; rm -rf "$2"'
+# The guard is a shell that waits on its input, then kills the process group $1 and removes the folder $2.
+# Its input ends when this process does, even by kill -9, which no signal handler of our own would see.
+_GUARD_SCRIPT = 'read _; kill -s KILL -- "-$1"; rm -rf "$2"'
 
 logger = logging.getLogger(__name__)
 
 
 class Jvm:
-    def __init__(self, java: str, config: Config, log_path: Path) -> None:
-        self.ready_workers: list[int] = []  # process ids
-        self.failure: str | None = None  # why the first worker that failed did
-        self.serving = False  # while true, a worker's end is worth a warning
+    """TorchServe's JVM and its workers, which start as this is constructed.
+
+    A thread copies their output to the server's log, and keeps the attributes up to date.
+
+    Attributes:
+        ready_workers: The process ids of the workers that have loaded the model.
+        worker_failed: Whether any worker has failed to load the model, or has ended.
+        load_error: Why the first worker that failed to load the model did, if it said so.
+        serving: The owner sets this once the server is up. While it holds, a worker's end is worth a warning.
+        exited: Set once the JVM's output has ended.
+    """
+
+    def __init__(self, java: str, config: ServerConfig, log_path: Path) -> None:
+        self.ready_workers: list[int] = []
+        self.worker_failed = False
+        self.load_error: str | None = None
+        self.serving = False
         self.exited = threading.Event()
-        self._last_lines: deque[str] = deque(maxlen=12)
-        self._warned: dict[str, float] = {}
+        self._last_lines: deque[str] = deque(maxlen=_SHOWN_LOG_LINES)
+        self._warned_at: dict[str, float] = {}  # by the warning's text, oldest first
         self._log = RotatingFileHandler(log_path, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8")
         self._log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        self._folder = _working_folder(working_files(config))
+        self._folder = _make_working_folder(working_files(config))
         self._process = subprocess.Popen(
             command(java, self._folder),
             cwd=self._folder,
@@ -50,98 +63,113 @@ class Jvm:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,  # one group to end, and out of reach of the terminal's Ctrl-C
+            start_new_session=True,  # One process group to end, out of reach of the terminal's Ctrl-C.
         )
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "tierserve-guard", str(self._process.pid), self._folder],
+            ["/bin/sh", "-c", _GUARD_SCRIPT, "tierserve-guard", str(self._process.pid), self._folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._read_output, daemon=True).start()
 
     @property
     def last_lines(self) -> str:
-        return "\n".join(f"    {line}" for line in list(self._last_lines))
+        """The end of the log, indented for an error message."""
+        lines = list(self._last_lines)  # A copy, since the reading thread may add to them.
+        return "\n".join(f"    {line}" for line in lines)
 
     def finish_workers(self, timeout_s: float) -> None:
-        """Let each worker answer the batch that it holds, and end."""
+        """Lets each worker answer the batch that it holds, and waits for it to end."""
         workers = self._workers()
         for worker in workers:
             with suppress(psutil.NoSuchProcess):
                 worker.terminate()
-        _wait(workers, timeout_s)
+        _wait_until_gone(workers, timeout_s)
 
     def kill(self) -> None:
+        """Ends the JVM and its workers at once, and removes the working folder."""
         workers = self._workers()
         self._guard.communicate(b"\n")
-        self._process.kill()  # in case someone ended the guard
+        self._process.kill()  # Someone may have ended the guard.
         self._process.wait()
-        _wait(workers, timeout_s=30)  # the writer's lock is free only once it is gone
+        _wait_until_gone(workers, timeout_s=30)  # The state's lock is free only once the writer is gone.
         self.exited.wait(timeout=5)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _workers(self) -> list[psutil.Process]:
-        with suppress(psutil.NoSuchProcess):
+        try:
             return psutil.Process(self._process.pid).children()
-        return []
+        except psutil.NoSuchProcess:
+            return []
 
-    def _read(self) -> None:
+    def _read_output(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as output:
-            for raw in output:
-                if line := raw.decode(errors="replace").rstrip():
+            for raw_line in output:
+                line = raw_line.decode(errors="replace").rstrip()
+                if line:
                     self._log.handle(logging.makeLogRecord({"msg": line}))
-                    self._take(line)
+                    self._take_line(line)
         self._log.close()
         self.exited.set()
 
-    def _take(self, line: str) -> None:
-        match events.parse(line):
-            case ("ready", pid):
-                self.ready_workers.append(int(pid))
-            case ("warning", text):
-                self._warn(text)
-            case ("failed", text):
-                self._fail(text, "A worker could not start again")
-            case _ if line.startswith(WORKER_EXIT):
-                self._fail("", f"A worker ended, and is being restarted. See {self._log.baseFilename}")
-            case _ if not line.startswith("\tat "):  # Java's stack frames would crowd out the cause
-                self._last_lines.append(line)
+    def _take_line(self, line: str) -> None:
+        event = events.parse(line)
+        if event is not None:
+            self._take_event(event)
+        elif line.startswith(WORKER_EXIT_PREFIX):
+            self.worker_failed = True
+            if self.serving:
+                self._warn(f"A worker ended, and is being restarted. See {self._log.baseFilename}")
+        elif not line.startswith(_STACK_FRAME_PREFIX):  # Java's stack frames would crowd out the cause.
+            self._last_lines.append(line)
 
-    def _fail(self, cause: str, warning: str) -> None:
-        self.failure = self.failure or cause
-        if self.serving:
-            self._warn(f"{warning}: {cause}" if cause else warning)
+    def _take_event(self, event: WorkerEvent) -> None:
+        match event.kind:
+            case EventKind.READY:
+                self.ready_workers.append(int(event.text))
+            case EventKind.WARNING:
+                self._warn(event.text)
+            case EventKind.FAILED:
+                if not self.load_error:
+                    self.load_error = event.text
+                self.worker_failed = True
+                if self.serving:
+                    self._warn(f"A worker could not start again: {event.text}")
 
     def _warn(self, text: str) -> None:
-        """Every worker meets the same troubles: one warning does for all."""
+        """Logs a warning unless it was logged lately, since every worker meets the same troubles."""
         now = time.monotonic()
-        recent = list(self._warned.items())[-100:]
-        self._warned = {said: at for said, at in recent if now - at < REPEAT_WARNING_S}
-        if text not in self._warned:
-            self._warned[text] = now
+        latest = list(self._warned_at.items())[-_REMEMBERED_WARNINGS:]
+        self._warned_at = {warning: at for warning, at in latest if now - at < REPEAT_WARNING_S}
+        if text not in self._warned_at:
+            self._warned_at[text] = now
             logger.warning("%s", text)
 
 
-def _working_folder(files: dict[str, bytes]) -> Path:
-    too_long = len(tempfile.gettempdir().encode()) > _MAX_TEMP_PATH_BYTES
-    folder = Path(tempfile.mkdtemp(prefix="tierserve-", dir="/tmp" if too_long else None))
+def _make_working_folder(files: dict[str, bytes]) -> Path:
+    parent = tempfile.gettempdir()
+    if len(parent.encode()) > _MAX_TEMP_PATH_BYTES:
+        parent = "/tmp"
+    folder = Path(tempfile.mkdtemp(prefix="tierserve-", dir=parent))
     for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
     return folder
 
 
-def _wait(processes: list[psutil.Process], timeout_s: float) -> None:
+def _wait_until_gone(processes: list[psutil.Process], timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
-    while any(map(_alive, processes)) and time.monotonic() < deadline:
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
-def _alive(process: psutil.Process) -> bool:
-    # In a container, an orphan may stay a zombie for good. Its files close with its last thread.
-    with suppress(psutil.NoSuchProcess):
+def _is_alive(process: psutil.Process) -> bool:
+    # In a container, an orphan may stay a zombie for good. Its files close when its last thread ends.
+    try:
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    return False
+    except psutil.NoSuchProcess:
+        return False

@@ -1,37 +1,49 @@
 """The Prometheus metrics, which TorchServe exports only if they are declared to it."""
 
+from enum import Enum
 from typing import NamedTuple
 
 import yaml
 
 
-class Metric(NamedTuple):
+class MetricKind(Enum):
+    """The values are the names of the sections of TorchServe's metrics file."""
+
+    COUNTER = "counter"
+    GAUGE = "gauge"
+
+
+class MetricSpec(NamedTuple):
     name: str
-    kind: str  # "counter" or "gauge"
+    kind: MetricKind
     unit: str
-    label: str | None = None  # where the value is a mapping: what its keys are
+    label: str | None = None  # If the endpoint reports a mapping, this label holds each of its keys.
 
 
-# By their keys in an endpoint's counters().
+# The keys are those of an endpoint's `counters()`.
 METRICS = {
-    "batches": Metric("tierserve_batches_total", "counter", "count"),
-    "examples": Metric("tierserve_examples_total", "counter", "count"),
-    "submodule_seconds": Metric("tierserve_submodule_seconds_total", "counter", "seconds", "submodule"),
-    "ssd_hits": Metric("tierserve_ssd_hits_total", "counter", "count"),
-    "ssd_reads": Metric("tierserve_ssd_reads_total", "counter", "count"),
-    "rows_written": Metric("tierserve_rows_written_total", "counter", "count"),
-    "refusals": Metric("tierserve_refusals_total", "counter", "count", "status"),
-    "version": Metric("tierserve_version", "gauge", "count"),
-    "version_age_s": Metric("tierserve_version_age_seconds", "gauge", "seconds"),
-    "log_bytes": Metric("tierserve_log_bytes", "gauge", "bytes"),
-    "lag": Metric("tierserve_replica_lag_messages", "gauge", "count"),
-    "following": Metric("tierserve_replica_following", "gauge", "count"),
+    "batches": MetricSpec("tierserve_batches_total", MetricKind.COUNTER, "count"),
+    "examples": MetricSpec("tierserve_examples_total", MetricKind.COUNTER, "count"),
+    "submodule_seconds": MetricSpec(
+        "tierserve_submodule_seconds_total", MetricKind.COUNTER, "seconds", label="submodule"
+    ),
+    "ssd_hits": MetricSpec("tierserve_ssd_hits_total", MetricKind.COUNTER, "count"),
+    "ssd_reads": MetricSpec("tierserve_ssd_reads_total", MetricKind.COUNTER, "count"),
+    "rows_written": MetricSpec("tierserve_rows_written_total", MetricKind.COUNTER, "count"),
+    "refusals": MetricSpec("tierserve_refusals_total", MetricKind.COUNTER, "count", label="status"),
+    "version": MetricSpec("tierserve_version", MetricKind.GAUGE, "count"),
+    "version_age_s": MetricSpec("tierserve_version_age_seconds", MetricKind.GAUGE, "seconds"),
+    "log_bytes": MetricSpec("tierserve_log_bytes", MetricKind.GAUGE, "bytes"),
+    "lag": MetricSpec("tierserve_replica_lag_messages", MetricKind.GAUGE, "count"),
+    "following": MetricSpec("tierserve_replica_following", MetricKind.GAUGE, "count"),
 }
 
 # TorchServe's own counters. They alone see the requests that a full queue refuses.
 _BY_MODEL = ["model_name", "model_version", "hostname"]
-_FRONT_END = [
-    *({"name": f"Requests{n}XX", "unit": "count", "dimensions": ["Level", "Hostname"]} for n in (2, 4, 5)),
+_TORCHSERVE_COUNTERS = [
+    {"name": "Requests2XX", "unit": "count", "dimensions": ["Level", "Hostname"]},
+    {"name": "Requests4XX", "unit": "count", "dimensions": ["Level", "Hostname"]},
+    {"name": "Requests5XX", "unit": "count", "dimensions": ["Level", "Hostname"]},
     {"name": "ts_inference_requests_total", "unit": "count", "dimensions": _BY_MODEL},
     {"name": "ts_inference_latency_microseconds", "unit": "microseconds", "dimensions": _BY_MODEL},
     {"name": "ts_queue_latency_microseconds", "unit": "microseconds", "dimensions": _BY_MODEL},
@@ -39,9 +51,13 @@ _FRONT_END = [
 
 
 def metrics_yaml() -> bytes:
-    """The file that TorchServe's `metrics_config` names."""
-    ours: dict[str, list[object]] = {"counter": [], "gauge": []}
+    """Returns the file that TorchServe's `metrics_config` names."""
+    model_metrics: dict[str, list[object]] = {kind.value: [] for kind in MetricKind}
     for metric in METRICS.values():
-        labels = ["model", metric.label] if metric.label else ["model"]
-        ours[metric.kind].append({"name": metric.name, "unit": metric.unit, "dimensions": labels})
-    return yaml.safe_dump({"ts_metrics": {"counter": _FRONT_END}, "model_metrics": ours}).encode()
+        labels = ["model"]
+        if metric.label:
+            labels.append(metric.label)
+        declaration = {"name": metric.name, "unit": metric.unit, "dimensions": labels}
+        model_metrics[metric.kind.value].append(declaration)
+    sections = {"ts_metrics": {"counter": _TORCHSERVE_COUNTERS}, "model_metrics": model_metrics}
+    return yaml.safe_dump(sections).encode()

@@ -1,10 +1,11 @@
+import codecs
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tierserve.common.errors import FolderError
-from tierserve.serving.http.keys import AccessKeys, matches, read_key, write_key
+from tierserve.serving.http.keys import AccessKeys, keys_in, matches, read_key, write_key
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +56,13 @@ def test_rotation_admits_someone_at_every_step(tmp_path, caplog):
     keys.path.write_text("new")
     assert keys.current() == ["new"]
     assert old not in caplog.text
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+@pytest.mark.parametrize("comment", ["# café".encode("cp1252"), "# 鍵、新しい".encode("shift_jis")])
+def test_a_comment_in_another_encoding_is_neither_a_key_nor_an_error(tmp_path, mark, comment):
+    (tmp_path / "keys").write_bytes(mark + comment + "\nclé\n".encode())
+    assert keys_in(tmp_path / "keys") == ["clé"]
 
 
 @pytest.mark.parametrize("given", ["", " ", "secre", "secrets", "SECRET", "sécret", "\ud800"])

@@ -25,7 +25,7 @@ from tests.support.server import (
     until,
 )
 from tierserve.serving import Client, TierserveError
-from tierserve.serving.servers.torchserve.address import Address
+from tierserve.serving.servers.torchserve.address import Address, read_tls
 from tierserve.serving.servers.torchserve.config import working_files
 from tierserve.serving.servers.torchserve.server import Server, worker_count
 from tierserve.serving.settings import Settings
@@ -107,6 +107,14 @@ def test_tls_from_a_folder_that_is_never_written(folder, tmp_path, monkeypatch):
         assert call(server.url.replace("https", "http") + "/ping")[1]["status"].endswith("HTTPS requests")
     assert len(family) == 4 and not running(family)
     assert contents(folder) == before
+
+
+def test_only_the_pem_blocks_are_taken_whatever_else_their_file_holds(tmp_path):
+    cert, key = certificate(tmp_path, "rsa:2048")
+    both = b"friendlyName: caf\xe9 \x81\n" + cert.read_bytes() + b"\xff\xfe\n" + key.read_bytes()
+    (tmp_path / "both.pem").write_bytes(both.replace(b"\n", b"\r\n"))
+    tls = read_tls(tmp_path / "both.pem", tmp_path / "both.pem")
+    assert tls == (cert.read_bytes().strip(), key.read_bytes().strip())
 
 
 def test_a_load_error_is_shown_at_once(folder):
