@@ -23,13 +23,14 @@ class Ours:
     def __init__(self, folder: Path, state: Path | None = None) -> None:
         manifest = read_manifest(folder)
         self.tiers = Tiers(manifest, Settings(str(folder), state and str(state), threads=1), {})
-        self.tiers.view.files.loader.join()
+        self.tiers.view.files.preload().join()
         (group,) = manifest.entries["main"].submodules[0].steps[0].groups
         self._lookups = Lookups(self.tiers.view, [group.lookups], range(26))
 
     def __call__(self, given: tuple[Any, Any, Any]) -> Any:
         ids, lengths, spans = given
-        return self.tiers.host.run(self._lookups, checked_bags("ids", ids, lengths, None, spans))[0]
+        bags = checked_bags("ids", ids, lengths, None, spans)
+        return self.tiers.host.run(self.tiers.follower.view, self._lookups, bags)[0]
 
     @staticmethod
     def inputs(batches: list[workload.Batch]) -> list[tuple[Any, Any, Any]]:

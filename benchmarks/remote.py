@@ -88,15 +88,15 @@ def file_costs(folder: Path, count: int = 2000) -> None:
     """What each worker pays for each bucket's file: at its start, and after each compaction."""
     from tierserve.tables.spec import Part, Shard, Table
     from tierserve.tables.store.blobs import Blobs
-    from tierserve.tables.store.files import RowFiles
+    from tierserve.tables.store.files import open_files
 
     blobs = Blobs(folder)
     part = Part(count, 68, (blobs.put([bytes(68)], "rows"),) * count)
     table = Table("t", "t", (), 64, "int8", count, part, (Shard("remote:a", 0, count, 0, count),))
-    files = RowFiles((table,), blobs, blobs)
+    files = None
     for when in ("at the start", "after a compaction"):
         started = time.process_time()
-        files.use({})
+        files = open_files((table,), blobs, former=files)
         print(f"CPU a file {when}: {(time.process_time() - started) / count * 1e6:.1f} µs")
 
 

@@ -13,12 +13,12 @@ import msgspec
 
 from tierserve.common.errors import FolderError, TierserveError
 from tierserve.handlers.reporter import MetricsReporter
-from tierserve.serving.http.endpoints import HttpRequest, HttpResponse
 from tierserve.serving.servers.torchserve import events
 from tierserve.serving.servers.torchserve.archive import CONFIG, WRITE_SUFFIX
 from tierserve.serving.servers.torchserve.events import EventKind
 from tierserve.serving.servers.torchserve.patches import take_over_reads
 from tierserve.serving.settings import Settings
+from tierserve.serving.wire.calls import HttpRequest, HttpResponse
 
 if TYPE_CHECKING:
     from ts.context import Context

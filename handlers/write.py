@@ -4,9 +4,9 @@ from typing import Any
 
 from tierserve.common.errors import ConflictError
 from tierserve.handlers.worker import Endpoint, Handler, HandlerOptions
-from tierserve.serving.http.endpoints import HttpRequest, HttpResponse, WriteEndpoint
+from tierserve.serving.http.endpoints import WriteEndpoint
 from tierserve.serving.servers.torchserve.archive import PACKED
-from tierserve.serving.wire.calls import json_response
+from tierserve.serving.wire.calls import HttpRequest, HttpResponse, json_response
 
 _NO_STATE = (
     "This .mar takes no writes: TorchServe unpacks it anew at each start, which would lose them. "

@@ -12,11 +12,13 @@ from tierserve.common.errors import FolderError, TierserveError
 from tierserve.serving.folder.generations import PREVIOUS, Draft, files_of, read_manifest
 from tierserve.serving.folder.manifest import MAIN, Manifest, Tensor
 from tierserve.serving.folder.replica_status import check_deployable
+from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.runtime.model import Model
-from tierserve.serving.runtime.tiers import Tiers, new_view
+from tierserve.serving.runtime.tiers import Tiers, cpu_stand_ins
 from tierserve.serving.settings import Settings
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
+from tierserve.tables.store.follower import LogFollower
 
 
 class Deployment(NamedTuple):
@@ -67,9 +69,9 @@ def _try_out(manifest: Manifest, served: Settings) -> int:
     """Do what the workers are about to. Returns the version that the export's live updates reach."""
     try:
         load_as_exported(manifest, served.folder_path).try_example()
-        view = new_view(manifest, served).open()
-        check_deployable(view)
-        return view.log.version
+        follower = LogFollower(row_store(manifest, served))
+        check_deployable(follower)
+        return follower.log.version
     except TierserveError:
         raise
     except Exception as error:  # each engine has errors of its own
@@ -87,7 +89,7 @@ def load_as_exported(manifest: Manifest, folder: Path) -> Model:
         settings = Settings(
             str(folder), state=no_updates, cache_bytes=8 << 20, threads=torch.get_num_threads()
         )
-        tiers = Tiers(manifest, settings, dict.fromkeys(manifest.gpus, torch.device("cpu")))
+        tiers = Tiers(manifest, settings, cpu_stand_ins(manifest))
     return Model(manifest, tiers, settings.thread_count)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from tierserve.common.errors import RequestError, TierserveError
+from tierserve.common.errors import RequestError
 from tierserve.common.sizes import parse_size
 from tierserve.serving.inputs.upserts import upserts
 from tierserve.serving.messages import Prediction, Query
@@ -101,7 +101,7 @@ class Predictor:
         self.close()
 
 
-def _only(results: Sequence[T | TierserveError]) -> T:
-    if isinstance(results[0], TierserveError):
+def _only(results: Sequence[T | Exception]) -> T:
+    if isinstance(results[0], Exception):
         raise results[0]
     return results[0]

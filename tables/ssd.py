@@ -17,7 +17,7 @@ from tierserve.tables.kernels import reads as io
 from tierserve.tables.kernels.cache import OVERHEAD_BYTES, REGION, SKETCH, WAYS, Cache, admit, find_cached
 from tierserve.tables.kernels.records import Records
 from tierserve.tables.spec import Table
-from tierserve.tables.store.files import PAGE_BYTES, open_direct
+from tierserve.tables.store.mapping import PAGE_BYTES, open_direct
 from tierserve.tables.store.view import View
 
 log = logging.getLogger("tierserve")
@@ -41,7 +41,6 @@ def probe(folder: Path | str) -> str | None:
 class SsdTier:
     def __init__(self, view: View, cache_bytes: int) -> None:
         self.hits = self.reads = 0
-        self._view = view
         self._cache = new_cache(view.tables, cache_bytes)
         widest = max(table.data.row_bytes for table in view.tables)
         self._lanes = _pages(io.DEPTH * (widest // PAGE_BYTES + 2) * PAGE_BYTES).reshape(io.DEPTH, -1)
@@ -53,18 +52,18 @@ class SsdTier:
         if reason := view.files.not_direct:
             log.warning("SSD rows are read through the page cache: %s.", reason)
 
-    def fetch(self, jobs: Records, rows: Ints, addresses: Ints) -> tuple[Records, Bytes]:
+    def fetch(self, view: View, jobs: Records, rows: Ints, addresses: Ints) -> tuple[Records, Bytes]:
         """Give every SSD row an address. Hand the result to `keep` once the rows are pooled."""
-        reads, buffer, hits = find_cached(self._view.layout, self._cache, jobs, rows, addresses)
+        reads, buffer, hits = find_cached(view.layout, self._cache, jobs, rows, addresses)
         self.hits, self.reads = self.hits + hits, self.reads + len(reads)
         if len(reads):
-            block = self._view.files.block_bytes
+            block = view.files.block_bytes
             if self._queue < 0:
                 failed, error = io.read_in_turn(reads, buffer, self._lanes, block)
             else:
                 failed, error = io.read_at_once(reads, buffer, self._lanes, block, self._queue)
             if error:
-                path = self._view.files.path_of(int(reads[failed]["fd"]))
+                path = view.files.path_of(int(reads[failed]["fd"]))
                 raise FolderError(
                     f"Can't read a row of {path}: {os.strerror(error)}. The file may have been cut short: "
                     "run `tierserve doctor` on the model folder, and restore or export it again."

@@ -20,10 +20,12 @@ from tierserve.serving.messages import Query
 from tierserve.serving.runtime.model import Model
 from tierserve.serving.runtime.tiers import Tiers
 from tierserve.serving.settings import Settings
+from tierserve.tables.devices import CPU
 from tierserve.tables.formats import Floats, Ints
+from tierserve.tables.host import HostShards
 from tierserve.tables.kernels.bags import Bags
 from tierserve.tables.kernels.records import ZEROS
-from tierserve.tables.lookup import HostShards, Lookups
+from tierserve.tables.lookup import Lookups
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.view import View
 
@@ -59,7 +61,9 @@ def count_lookups(
         description = describe(replace(manifest, entries=entries), 0)
         model, tally = _counting_model(manifest, entries, settings)
         for place, query in requests(description):
-            if isinstance(result := model.predict_many([query])[0], TierserveError):
+            if isinstance(result := model.predict_many([query])[0], Exception):
+                if not isinstance(result, TierserveError):
+                    raise result
                 raise type(result)(f"{place}: {result}")
             if tally.lookups >= MAX_SAMPLE_LOOKUPS:
                 log.warning("The sample is counted up to %s, at %s lookups.", place, f"{tally.lookups:,}")
@@ -78,18 +82,16 @@ class _Tally(HostShards):
         self.rows: dict[str, list[Ints]] = {table.name: [np.zeros(0, np.int64)] for table in view.tables}
         self.lookups = self.unknown = 0
 
-    def run(self, lookups: Lookups, bags: Bags) -> list[Floats]:
-        jobs, rows, outputs = lookups.resolve(bags)
+    def run(self, view: View, lookups: Lookups, bags: Bags) -> list[Floats]:
+        jobs, _, rows, output_floats = lookups.resolve(view, bags)
         for table, start, count in jobs[["table", "start", "ids"]].tolist():
             mine = rows[start : start + count]
-            self.rows[self._view.tables[table].name].append(mine[mine >= 0])
+            self.rows[view.tables[table].name].append(mine[mine >= 0])
         self.lookups += int((rows >= ZEROS).sum())
         self.unknown += int((rows == ZEROS).sum())
         if self._reads_rows:
-            return super().run(lookups, bags)
-        return [
-            np.zeros((n, width), np.float32) for (_, n), width in zip(outputs, lookups.widths, strict=False)
-        ]
+            return super().run(view, lookups, bags)
+        return lookups.split(np.zeros(output_floats, np.float32))
 
 
 def _entries_on_host(
@@ -104,17 +106,22 @@ def _entries_on_host(
 def _counting_model(
     manifest: Manifest, entries: dict[str, Entry], settings: Settings
 ) -> tuple[Model, _Tally]:
-    # Without shards nothing is preloaded. A real sample has some ids that no table knows.
+    # A real sample has some ids that no table knows.
     tables = tuple(
-        replace(t, shards=(), hot_rows=None, missing="zeros" if t.missing == "error" else t.missing)
+        replace(
+            t,
+            shards=shards_of(["cpu"], t.data.rows),
+            hot_rows=None,
+            missing="zeros" if t.missing == "error" else t.missing,
+        )
         for t in manifest.tables
     )
     entries = {name: _up_to_lookups(entry) for name, entry in entries.items()}
     manifest = replace(manifest, tables=tables, entries=entries)
-    tiers = Tiers(manifest, settings, {})
+    tiers = Tiers(manifest, settings, {}, preload=False)
     steps = [[step for sub in entry.submodules for step in sub.steps] for entry in entries.values()]
     ids_come_from_rows = any(sum(isinstance(step, LookupStep) for step in each) > 1 for each in steps)
-    tiers.shards["cpu"] = tally = _Tally(tiers.view, ids_come_from_rows)
+    tiers.shards[CPU] = tally = _Tally(tiers.view, ids_come_from_rows)
     return Model(manifest, tiers, settings.thread_count), tally
 
 

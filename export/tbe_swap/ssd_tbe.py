@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from tierserve.common.errors import ExportError, RequestError
 from tierserve.tables.formats import Floats
+from tierserve.tables.host import HostShards
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
-from tierserve.tables.lookup import HostShards, Lookups
+from tierserve.tables.lookup import Lookups
 from tierserve.tables.spec import Lookup, Pooling
 from tierserve.tables.store.view import View
 
@@ -32,13 +33,14 @@ class SharedRows:
 
     def _open(self) -> None:
         self._shards = HostShards(self.view, self._cache_bytes, torch.get_num_threads())
+        self.view.files.preload()
         self._pid = os.getpid()
 
     def run(self, lookups: Lookups, bags: Bags) -> list[Floats]:
         with self._lock:
             if self._pid != os.getpid():  # a fork inherits neither the queue of reads nor the threads
                 self._open()
-            return self._shards.run(lookups, bags)
+            return self._shards.run(self.view, lookups, bags)
 
 
 class SsdTbe(nn.Module):
@@ -56,7 +58,10 @@ class SsdTbe(nn.Module):
         self._plain, self._weighted = self._lookups(read, False), self._lookups(read, True)
 
     def _lookups(self, tables: list[str], weighted: bool) -> Lookups:
-        lookups = [Lookup(table, table, self._pooling, weighted, kernel="ssd") for table in tables]
+        lookups = []
+        for name in tables:
+            shards = self._rows.view.table(name).shards
+            lookups.append(Lookup(name, name, self._pooling, weighted, shards=shards, kernel="ssd"))
         groups = [[lookup] for lookup in lookups] if self._pooling == "none" else [lookups]
         return Lookups(self._rows.view, groups, range(len(lookups)))
 

@@ -10,7 +10,6 @@ import gc
 import logging
 import os
 import sys
-import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,8 +29,8 @@ from tierserve.export.tbe_swap.ssd_tbe import OUTPUT_DTYPES, SharedRows, SsdTbe
 from tierserve.tables.formats import FORMATS, HEADER_BYTES
 from tierserve.tables.spec import Shard, Table
 from tierserve.tables.store.blobs import Blobs
-from tierserve.tables.store.state import Updates
-from tierserve.tables.store.view import View
+from tierserve.tables.store.files import open_files
+from tierserve.tables.store.view import view_of
 
 log = logging.getLogger("tierserve")
 _FBGEMM = "fbgemm_gpu.split_table_batched_embeddings_ops_inference"
@@ -64,12 +63,9 @@ def swap_tbes(
                 f"The TBE of table '{each[0]}' can't be swapped: {option}. Nothing was changed."
             )
 
-    with (
-        _files_in(Path(folder).expanduser().absolute()) as files,
-        tempfile.TemporaryDirectory() as no_updates,
-    ):
+    with _files_in(Path(folder).expanduser().absolute()) as files:
         written = tuple(table for tbe, each in names.items() for table in _write(tbe, each, chosen, files))
-        rows = SharedRows(View(written, files, Updates(Path(no_updates), "swap")).open(), cache_bytes)
+        rows = SharedRows(view_of(written, open_files(written, files)), cache_bytes)
         swapped = {tbe: _checked(tbe, each, rows) for tbe, each in names.items()}
 
     storages = {names[tbe][0]: weakref.ref(tbe.weights_host.untyped_storage()) for tbe in swapped}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from tierserve.serving.runtime.program import Outputs
+from tierserve.serving.runtime.merging import Outputs
 
 
 def tolerance_for(weights: Iterable[torch.Tensor]) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from tierserve.common.errors import ExportError
+from tierserve.common.errors import ExportError, FolderError
 from tierserve.export.capture.captured import Captured
 from tierserve.export.engines.int8 import in_float
 from tierserve.export.verify.compare import difference, tolerance_for
@@ -36,7 +36,10 @@ class Replay:
 
     def difference(self, manifest: Manifest, entry: Entry) -> str | None:
         """How the entry, with this manifest's tables, answers otherwise."""
-        results = self._run(manifest, entry, [query for query, _ in self._answered])
+        try:
+            results = self._run(manifest, entry, [query for query, _ in self._answered])
+        except FolderError as error:  # the runtime refuses an entry that leaves out a shard
+            return str(error)
         for result, (_, expected) in zip(results, self._answered, strict=True):
             if not isinstance(result, Prediction):
                 return str(result)

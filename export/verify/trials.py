@@ -17,10 +17,10 @@ from tierserve.export.capture.signature import Sample
 from tierserve.export.capture.table_source import TableSource
 from tierserve.export.capture.table_weight import RowsOf, made_up_rows
 from tierserve.export.verify.compare import difference, tolerance_for
-from tierserve.serving.folder.manifest import BATCH, GraphStep, LookupStep
+from tierserve.serving.folder.manifest import BATCH, FeaturePart, GraphStep, LookupStep
 from tierserve.serving.messages import Query
-from tierserve.serving.runtime.program import Outputs, Program
-from tierserve.serving.runtime.steps import PARTS
+from tierserve.serving.runtime.merging import Outputs
+from tierserve.serving.runtime.program import Program
 from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.records import DROPPED
 from tierserve.tables.lookup import read, rows_of
@@ -142,7 +142,7 @@ class Trials:
             for output, inputs in reversed(list(_made_from(steps))):
                 needed.update(inputs if output in needed else ())
             for feature in entry.features:
-                parts = {f"{feature.name}.{part}" for part in PARTS}
+                parts = {feature.part_name(part) for part in FeaturePart}
                 needed |= parts if needed & parts else set()
             whole = samples.random(5, 0, self._limits)
             one, repeated = samples.pick(whole, [0]), samples.pick(whole, [0] * 5)

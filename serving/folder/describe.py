@@ -6,8 +6,10 @@ from typing import Any
 from tierserve.serving.folder.manifest import MAIN, Entry, Manifest, Tensor
 from tierserve.tables.spec import Table
 
+Description = dict[str, Any]  # as JSON has it; docs/serving.md lists the fields
 
-def describe(manifest: Manifest, version: int) -> dict[str, Any]:
+
+def describe(manifest: Manifest, version: int) -> Description:
     entries = {name: _entry(entry) for name, entry in manifest.entries.items()}
     return {
         "export": manifest.export,

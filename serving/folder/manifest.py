@@ -5,13 +5,18 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tierserve.tables.devices import Device
+from tierserve.tables.devices import Device, DeviceKind
 from tierserve.tables.spec import Blob, Lookup, Table, blobs_of
 
 FORMAT = 1
 MAIN = "main"  # the entry that is the model's own forward
 BATCH = "batch"  # the axis with one place for each example
+REQUEST = "request"  # the source of the tensors that the caller sends
+RESPONSE = "response"  # the target of those that it gets back
 
+# What a tensor's first axis is: a row for each example; a row for each id of a feature; something that
+# belongs to the whole request; or something that no input changes.
+BatchInfo = Literal["example", "jagged", "request", "constant"]
 Engine = Literal["torch", "torchscript", "onnx", "onnx-int8"]
 Axis = int | str  # a fixed size, or a name; axes of the same name are equal
 
@@ -22,7 +27,7 @@ class Tensor(Struct, frozen=True):
     name: str
     dtype: str
     shape: tuple[Axis, ...]
-    batch: Literal["example", "jagged", "request", "constant"]
+    batch: BatchInfo
     feature: str | None = None  # if jagged: it has a row for each id of this feature
     finite: bool = True  # an input may hold NaN or infinity only if the example did
 
@@ -66,7 +71,11 @@ class Group(Struct, frozen=True):
 
     output: str
     lookups: tuple[Lookup, ...]
-    sources: tuple[Source, ...]
+    sources: tuple[Source, ...]  # one for each lookup
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for source in self.sources for name in source.names]
 
 
 class LookupStep(Struct, frozen=True, tag="lookup"):
@@ -74,9 +83,12 @@ class LookupStep(Struct, frozen=True, tag="lookup"):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return tuple(
-            dict.fromkeys(n for group in self.groups for source in group.sources for n in source.names)
-        )
+        names = [name for group in self.groups for name in group.inputs]
+        return tuple(dict.fromkeys(names))
+
+    @property
+    def lookups(self) -> list[Lookup]:
+        return [lookup for group in self.groups for lookup in group.lookups]
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -105,8 +117,8 @@ class Crossing(Struct, frozen=True):
     """A tensor that passes from one step to another: within a device, or between two."""
 
     tensor: Tensor
-    source: str  # a submodule's name, or 'request'
-    target: str  # a submodule's name, or 'response'
+    source: str  # a submodule's name, or REQUEST
+    target: str  # a submodule's name, or RESPONSE
 
 
 class Entry(Struct, frozen=True):
@@ -150,8 +162,13 @@ class Manifest(Struct, frozen=True):
 
     @property
     def gpus(self) -> list[str]:
-        devices = {submodule.device for entry in self.entries.values() for submodule in entry.submodules}
-        return sorted(devices - {"cpu", "remote"})
+        """The GPUs that any submodule runs on, as 'cuda:N'."""
+        gpus = set()
+        for entry in self.entries.values():
+            for submodule in entry.submodules:
+                if submodule.location.kind is DeviceKind.CUDA:
+                    gpus.add(submodule.device)
+        return sorted(gpus)
 
     @property
     def uses_gpu(self) -> bool:
@@ -159,6 +176,10 @@ class Manifest(Struct, frozen=True):
 
     @property
     def blobs(self) -> list[Blob]:
-        steps = [step for entry in self.entries.values() for sub in entry.submodules for step in sub.steps]
-        graphs = [blob for step in steps if isinstance(step, GraphStep) for blob in step.files.values()]
-        return [*blobs_of(self.tables), *graphs, *(entry.captured for entry in self.entries.values())]
+        """Every file that this generation needs."""
+        blobs = blobs_of(self.tables)
+        for entry in self.entries.values():
+            for step in entry.graph_steps:
+                blobs += step.files.values()
+            blobs.append(entry.captured)
+        return blobs

@@ -7,7 +7,7 @@ import msgspec
 from tierserve.common.errors import ConflictError, UnavailableError
 from tierserve.tables.store.blobs import decode_versioned
 from tierserve.tables.store.disk import Disk
-from tierserve.tables.store.view import View
+from tierserve.tables.store.follower import LogFollower
 
 FORMAT = 1
 NAME = "replica.json"
@@ -53,12 +53,12 @@ def check_not_replica(state: Path) -> None:
         )
 
 
-def check_deployable(view: View) -> None:
+def check_deployable(follower: LogFollower) -> None:
     """A stream's versions are fixed, so a replica can't return to one that it has passed."""
-    state, export = view.updates.state, view.updates.export
-    if export in read_status(state).streams and view.version > view.log.version:
+    state, export = follower.store.updates.state, follower.store.updates.export
+    if export in read_status(state).streams and follower.version > follower.log.version:
         raise ConflictError(
-            f"A replica can't go back to export {export}: its stream is at version {view.log.version}, and "
-            f"{state} has reached {view.version}. Export that model again and deploy it, "
-            "or see docs/scaling.md."
+            f"A replica can't go back to export {export}: its stream is at version "
+            f"{follower.log.version}, and {state} has reached {follower.version}. "
+            "Export that model again and deploy it, or see docs/scaling.md."
         )

@@ -1,6 +1,5 @@
-"""A query, checked against what an entry takes; and several of them merged into one batch."""
+"""A query, checked against what an entry takes."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from tierserve.serving.inputs.names import Flat, flatten, from_records
 from tierserve.serving.inputs.values import Array, to_array
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_IDS, Query
 from tierserve.tables.formats import Ints
-from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, join, merge
+from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, join
 
 NO_BAGS = Bags(np.zeros(0, np.int64), NO_WEIGHTS, np.zeros(1, np.int64), np.zeros((0, 2), np.int64))
 
@@ -23,24 +22,6 @@ class Batch(NamedTuple):
     tensors: dict[str, Array]
     bags: Bags  # the entry's features, in its order
     shared: frozenset[str]  # the inputs that hold one example, which stands for all
-
-    def part(self, start: int, end: int) -> "Batch":
-        """These examples, without a copy. Every input must have a row or a bag for each example."""
-        tensors = {
-            name: each if name in self.shared else each[start:end] for name, each in self.tensors.items()
-        }
-        spans = self.bags.spans.copy()
-        whole = spans[:, 1] == self.size
-        spans[whole] = spans[whole] * (1, 0) + (start, end - start)
-        return Batch(end - start, tensors, self.bags._replace(spans=spans), self.shared)
-
-
-def merge_batches(batches: Sequence[Batch]) -> Batch:
-    tensors = {
-        name: np.concatenate([batch.tensors[name] for batch in batches]) for name in batches[0].tensors
-    }
-    bags = merge([batch.bags for batch in batches]) if len(batches[0].bags.spans) else NO_BAGS
-    return Batch(sum(batch.size for batch in batches), tensors, bags, frozenset())
 
 
 class Parser:

@@ -7,12 +7,14 @@ import xxhash
 
 from tierserve.common.errors import RequestError
 from tierserve.serving.folder.generations import read_manifest
-from tierserve.serving.runtime.tiers import new_view
+from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.settings import Settings
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels.idmap import OWNERS
+from tierserve.tables.kernels.idmap import OWNERS, cell_count
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.spec import Table
+from tierserve.tables.store.follower import LogFollower
+from tierserve.tables.store.replay import past_view
 from tierserve.tables.store.view import View
 
 _CHUNK_ROWS = 1 << 16
@@ -21,10 +23,10 @@ _CHUNK_ROWS = 1 << 16
 def digest(settings: Settings, at: int | None = None) -> tuple[str, int]:
     """The digest and its version. It reads every row, takes no lock, and may run beside a server."""
     manifest = read_manifest(settings.folder_path)
-    view = new_view(manifest, settings).open()
-    version = view.version if at is None else at
-    if version != view.version:
-        view = _past(view, version)
+    follower = LogFollower(row_store(manifest, settings))
+    version = follower.version if at is None else at
+    view = _view_at(follower, version)
+
     checksum = xxhash.xxh3_128()
     for table in sorted(view.tables, key=lambda table: table.name):
         checksum.update(table.name.encode())
@@ -33,37 +35,46 @@ def digest(settings: Settings, at: int | None = None) -> tuple[str, int]:
     return checksum.hexdigest(), version
 
 
-def _past(latest: View, version: int) -> View:
-    snapshots = latest.updates.snapshots()
-    if not snapshots[0].version <= version <= latest.version:
+def _view_at(follower: LogFollower, version: int) -> View:
+    if version == follower.version:
+        return follower.view
+    snapshots = follower.store.updates.snapshots()
+    oldest = snapshots[0].version
+    if not oldest <= version <= follower.version:
         raise RequestError(
-            f"Can't digest version {version}: "
-            f"the versions kept are {snapshots[0].version} to {latest.version}."
+            f"Can't digest version {version}: the versions kept are {oldest} to {follower.version}."
         )
-    return latest.past(snapshots, min(version, latest.log.version))
+    return past_view(follower.store, snapshots, min(version, follower.log.version))
 
 
 def _content(view: View, table: Table) -> Iterator[Bytes]:
+    """A table's rows in order. Those of a key-value table come in the order of their ids, after the ids."""
     part = view.numbers[table.name]
+    if not table.keys:
+        yield from _rows_between(view, part, 0, table.data.rows)
+        return
     # A managed table's trained rows count even without an owner: ids without a row fall back on them.
-    yield from _range(view, part, 0, table.reserved_rows if table.keys else table.data.rows)
-    if table.keys:
-        ids, slots = _owners(view, table)
-        yield ids.view(np.uint8)
-        for start in range(0, len(slots), _CHUNK_ROWS):
-            yield read_rows(view.layout, part, slots[start : start + _CHUNK_ROWS])
+    yield from _rows_between(view, part, 0, table.reserved_rows)
+    ids, slots = _sorted_ids_and_slots(view, table)
+    yield ids.view(np.uint8)
+    for start in range(0, len(slots), _CHUNK_ROWS):
+        yield read_rows(view.layout, part, slots[start : start + _CHUNK_ROWS])
 
 
-def _owners(view: View, table: Table) -> tuple[Ints, Ints]:
-    """A key-value table's ids in order, and their slots."""
-    part, count = int(view.layout.tables[view.numbers[table.name]]["cells"]), table.data.rows
-    hashed = (cells.view(np.int64) for cells in _range(view, part, OWNERS + count, OWNERS + 3 * count))
-    slots = np.concatenate([cells[cells != 0] - 1 for cells in hashed])
-    ids = read_rows(view.layout, part, OWNERS + slots).view(np.int64).reshape(-1)
+def _sorted_ids_and_slots(view: View, table: Table) -> tuple[Ints, Ints]:
+    id_map = int(view.layout.tables[view.numbers[table.name]]["cells"])
+    slot_count = table.data.rows
+    # The id map ends in its hash table, whose cells hold slot + 1, or 0 where they are empty.
+    used_slots = []
+    for chunk in _rows_between(view, id_map, OWNERS + slot_count, cell_count(slot_count)):
+        cells = chunk.view(np.int64)
+        used_slots.append(cells[cells != 0] - 1)
+    slots = np.concatenate(used_slots)
+    ids = read_rows(view.layout, id_map, OWNERS + slots).view(np.int64).reshape(-1)
     order = np.argsort(ids)
     return ids[order], slots[order]
 
 
-def _range(view: View, part: int, start: int, end: int) -> Iterator[Bytes]:
+def _rows_between(view: View, part: int, start: int, end: int) -> Iterator[Bytes]:
     for first in range(start, end, _CHUNK_ROWS):
         yield read_rows(view.layout, part, np.arange(first, min(first + _CHUNK_ROWS, end)))

@@ -4,67 +4,96 @@ import io
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from tierserve.common.errors import RequestError, TierserveError, UnavailableError
 from tierserve.serving.folder.manifest import Engine
+from tierserve.serving.inputs.values import Array
 
-Run = Callable[[Sequence[Any]], Sequence[Any]]
+if TYPE_CHECKING:
+    import torch
+
+Run = Callable[[Sequence[Any]], Sequence[Any]]  # from a step's inputs to its outputs: arrays, or tensors
+TorchFunction = Callable[..., Sequence["torch.Tensor"]]
+
 _LOADING = threading.Lock()  # torch's deserializer is a global
+_ONLY_FATAL_ERRORS = 4  # one of ONNX Runtime's log levels
+# ONNX Runtime, TorchScript and torch's CPU allocator raise the same types for a lack of memory or a lost GPU
+# as for a bad input. Only their words tell the two apart.
+_WORDS_OF_HOST_FAULTS = ("CUDA", "allocate")
 
 
-def load_engine(engine: Engine, data: bytes, device: Any, threads: int) -> Run:
-    """With no `device` it maps NumPy arrays to NumPy arrays; with one, torch tensors that lie there.
+def load_engine(engine: Engine, saved: bytes, gpu: "torch.device | None", threads: int) -> Run:
+    """Load a saved step. With no `gpu` it takes and gives NumPy arrays, and with one, tensors on it.
 
     ONNX is for steps on the CPU alone.
     """
     if engine in ("onnx", "onnx-int8"):
-        return _onnx(data, threads)
+        return _load_onnx(saved, threads)
     import torch
 
     torch.set_num_threads(threads)
+    device = gpu or torch.device("cpu")
     with warnings.catch_warnings(action="ignore"):
-        module = _MODULES[engine](io.BytesIO(data), device or torch.device("cpu"))
+        if engine == "torchscript":
+            function = _load_torchscript(saved, device)
+        else:
+            function = _load_exported_program(saved, device)
 
-    def on_tensors(inputs: Sequence[Any]) -> Sequence[Any]:
+    def on_tensors(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with torch.inference_mode():
-            outputs: Sequence[Any] = module(*inputs)
-        return outputs
+            return function(*inputs)
 
-    def on_arrays(inputs: Sequence[Any]) -> Sequence[Any]:
-        return [output.detach().numpy() for output in on_tensors([torch.from_numpy(a) for a in inputs])]
+    def on_arrays(inputs: Sequence[Array]) -> list[Array]:
+        outputs = on_tensors([torch.from_numpy(array) for array in inputs])
+        return [output.detach().numpy() for output in outputs]
 
-    return on_arrays if device is None else on_tensors
+    if gpu is None:
+        return on_arrays
+    return on_tensors
 
 
-def load_program(file: io.BytesIO, extra_files: dict[str, Any] | None = None) -> Any:
+def engine_failure(error: Exception) -> TierserveError:
+    """The error to answer with when an engine has raised: the host's fault, or else the request's."""
+    first_line = str(error).strip().partition("\n")[0]
+    cause = first_line[-300:]
+    if isinstance(error, MemoryError) or any(word in cause for word in _WORDS_OF_HOST_FAULTS):
+        return UnavailableError(f"The model ran out of memory or lost its device: {cause}")
+    return RequestError(f"The model can't score these inputs, as the original couldn't: {cause}")
+
+
+def load_program(
+    file: io.BytesIO, extra_files: dict[str, str] | None = None
+) -> "torch.export.ExportedProgram":
+    """`torch.export.load`, safe to call from any thread."""
     import torch
 
     with _LOADING:
         return torch.export.load(file, extra_files=extra_files)
 
 
-def _program(file: io.BytesIO, device: Any) -> Callable[..., Any]:
+def _load_exported_program(saved: bytes, device: "torch.device") -> TorchFunction:
     from torch.export.passes import move_to_device_pass
 
-    program = load_program(file)
+    program = load_program(io.BytesIO(saved))
     if device.type != "cpu":
         program = move_to_device_pass(program, device)
         for module in program.graph_module.modules():  # the pass edits the graphs, but not their code
             module.recompile()
-    # The bare graph, with its weights first. Requests are checked before they get here, and the
-    # guards of `program.module()` cost more than a small model does.
+    # The bare graph runs, with its weights as its first arguments. Requests are checked before they get
+    # here, and the guards of `program.module()` cost more than a small model does.
     stored = {**program.state_dict, **program.constants}
     weights = [stored[spec.target] for spec in program.graph_signature.input_specs if spec.target]
-    forward = program.graph_module.forward
-    return lambda *inputs: forward(*weights, *inputs)
+    return partial(program.graph_module.forward, *weights)
 
 
-def _script(file: io.BytesIO, device: Any) -> Callable[..., Any]:
+def _load_torchscript(saved: bytes, device: "torch.device") -> TorchFunction:
     import torch
 
-    module = torch.jit.load(file, map_location=device)
+    module: TorchFunction = torch.jit.load(io.BytesIO(saved), map_location=device)
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         # On a GPU the optimizer would compile fused kernels for new sizes while requests wait.
         with torch.jit.optimized_execution(device.type == "cpu"):  # type: ignore[attr-defined]
             return module(device, *inputs)
@@ -72,18 +101,21 @@ def _script(file: io.BytesIO, device: Any) -> Callable[..., Any]:
     return run
 
 
-_MODULES = {"torch": _program, "torchscript": _script}
-
-
-def _onnx(data: bytes, threads: int) -> Run:
+def _load_onnx(saved: bytes, threads: int) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 4  # a failed run raises, and its request is told
+    options.log_severity_level = _ONLY_FATAL_ERRORS  # a failed run raises, and its request is told
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the cores are shared
-    session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
-    names = [given.name for given in session.get_inputs()]
-    outputs = [output.name for output in session.get_outputs()]
-    run = getattr(session, "_sess", session).run  # the wrapper's own checks cost as much as a small layer
-    return lambda inputs: run(outputs, dict(zip(names, inputs, strict=True)), None)
+    session = onnxruntime.InferenceSession(saved, options, providers=["CPUExecutionProvider"])
+    input_names = [given.name for given in session.get_inputs()]
+    output_names = [output.name for output in session.get_outputs()]
+    native_session = getattr(session, "_sess", session)  # the wrapper's checks cost as much as a small layer
+
+    def run(inputs: Sequence[Array]) -> list[Array]:
+        feed = dict(zip(input_names, inputs, strict=True))
+        outputs: list[Array] = native_session.run(output_names, feed, None)
+        return outputs
+
+    return run

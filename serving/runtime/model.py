@@ -1,29 +1,86 @@
-"""One generation, loaded: its rows, and a program for each entry."""
+"""One generation, loaded. It scores many requests together, and is where a failing one is isolated."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tierserve.common.errors import RequestError, ShardError, TierserveError, UnknownIdError, choices, shown
+from tierserve.common.errors import RequestError, ShardError, UnknownIdError, choices, shown
 from tierserve.serving.folder.manifest import MAIN, Manifest
 from tierserve.serving.inputs.batch import Batch
 from tierserve.serving.messages import Prediction, Query
+from tierserve.serving.runtime.freshness import check_min_version
 from tierserve.serving.runtime.program import Program
 from tierserve.serving.runtime.tiers import Tiers
 
-Result = Prediction | TierserveError
+Result = Prediction | Exception  # a TierserveError, unless the request has met a bug
+
+
+class _Checked(NamedTuple):
+    number: int  # its place among the queries
+    program: Program
+    batch: Batch
+
+
+@dataclass(slots=True)
+class _MergeGroup:
+    """Requests that run as one batch."""
+
+    requests: list[_Checked] = field(default_factory=list)
+    examples: int = 0
 
 
 class Model:
-    """One call at a time."""
+    """It takes one call at a time."""
 
     def __init__(self, manifest: Manifest, tiers: Tiers, threads: int) -> None:
-        self.manifest, self.tiers = manifest, tiers
-        self.seconds: Counter[str] = Counter()
-        self.batches = self.examples = 0
+        self.manifest = manifest
+        self.tiers = tiers
+        self.batches = 0
+        self.examples = 0
+        self.seconds: dict[str, float] = {}  # spent in each submodule
         self.programs = {
-            name: Program(e, tiers, threads, self.seconds) for name, e in manifest.entries.items()
+            name: Program(entry, tiers, threads, self.seconds) for name, entry in manifest.entries.items()
         }
+
+    @property
+    def version(self) -> int:
+        return self.tiers.follower.version
+
+    def predict_many(self, queries: Sequence[Query]) -> list[Result]:
+        """Score the queries at one version. Whatever goes wrong with one of them, it fails alone."""
+        results: dict[int, Result] = {}
+        requests = []
+        for number, query in enumerate(queries):
+            try:
+                if query.min_version is not None:
+                    check_min_version(query.min_version, self.version)
+                program = self._program(query.entry)
+                requests.append(_Checked(number, program, program.parse(query)))
+            except Exception as error:
+                results[number] = error
+        for group in _merge_groups(requests):
+            self._run(group, results)
+        return [results[number] for number in range(len(queries))]
+
+    def _run(self, requests: list[_Checked], results: dict[int, Result]) -> None:
+        """Run these requests as one batch. If that fails, halve it until the request at fault is alone."""
+        first = requests[0]
+        try:
+            outputs = first.program.run_merged([request.batch for request in requests])
+        except Exception as error:
+            if len(requests) == 1:
+                results[first.number] = error
+            else:
+                half = len(requests) // 2
+                self._run(requests[:half], results)
+                self._run(requests[half:], results)
+            return
+        self.batches += 1
+        version = self.version
+        for request, own in zip(requests, outputs, strict=True):
+            self.examples += request.batch.size
+            results[request.number] = Prediction(own, version)
 
     def try_example(self) -> None:
         """Run every entry. This raises if predictions don't work, and compiles what they need."""
@@ -35,43 +92,30 @@ class Model:
                 if not program.entry.unmergeable and 2 * batch.size <= program.max_merged:
                     program.run_merged([batch, batch])
 
-    def predict_many(self, queries: Sequence[Query]) -> list[Result]:
-        """All at one version. A query that fails does so alone."""
-        results: dict[int, Result] = {}
-        groups: list[tuple[Program, dict[int, Batch]]] = []
-        filling: dict[Hashable, tuple[dict[int, Batch], int]] = {}
-        for number, query in enumerate(queries):
-            try:
-                program = self._program(query.entry)
-                batch = program.parse(query)
-            except RequestError as error:
-                results[number] = error
-                continue
-            key = program.merge_key(batch) if len(queries) > 1 else None
-            group, size = filling.get((program, key), ({}, 0))
-            if key is None or not group or size + batch.size > program.max_merged:
-                group, size = {}, 0
-                groups.append((program, group))
-            group[number] = batch
-            filling[program, key] = group, size + batch.size
-        for program, group in groups:
-            results.update(zip(group, self._run(program, list(group.values())), strict=True))
-        return [results[number] for number in range(len(queries))]
-
-    def _run(self, program: Program, batches: list[Batch]) -> list[Result]:
-        try:
-            outputs = program.run_merged(batches)
-        except TierserveError as error:
-            if len(batches) == 1:
-                return [error]
-            half = len(batches) // 2  # find the request at fault
-            return self._run(program, batches[:half]) + self._run(program, batches[half:])
-        self.batches += 1
-        self.examples += sum(batch.size for batch in batches)
-        return [Prediction(each, self.tiers.view.version) for each in outputs]
-
     def _program(self, entry: object) -> Program:
-        name = MAIN if entry is None else entry
-        if not isinstance(name, str) or name not in self.programs:
-            raise RequestError(f"There is no entry {shown(name)}. {choices(str(name), self.programs)}")
-        return self.programs[name]
+        if entry is None:
+            entry = MAIN
+        if not isinstance(entry, str) or entry not in self.programs:
+            raise RequestError(f"There is no entry {shown(entry)}. {choices(str(entry), self.programs)}")
+        return self.programs[entry]
+
+
+def _merge_groups(requests: list[_Checked]) -> list[list[_Checked]]:
+    """Group the requests that can run as one batch: of one entry and one shape, and not too many."""
+    if len(requests) == 1:
+        return [requests]
+    groups = []
+    filling: dict[tuple[Program, Hashable], _MergeGroup] = {}
+    for request in requests:
+        program = request.program
+        key = program.merge_key(request.batch)
+        if key is None:
+            groups.append([request])
+            continue
+        group = filling.get((program, key))
+        if group is None or group.examples + request.batch.size > program.max_merged:
+            group = filling[program, key] = _MergeGroup()
+            groups.append(group.requests)
+        group.requests.append(request)
+        group.examples += request.batch.size
+    return groups

@@ -1,80 +1,123 @@
-"""One worker's hold on an export's rows: its view of the log, and its shards on each device."""
+"""One worker's hold on an export's rows: it follows the log, and keeps each device's shards current."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from tierserve.common.errors import UnavailableError
-from tierserve.serving.folder.generations import files_of
 from tierserve.serving.folder.manifest import Manifest
+from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.settings import Settings
-from tierserve.tables.lookup import HostShards
+from tierserve.tables.devices import CPU, REMOTE, Device, DeviceKind
+from tierserve.tables.host import HostShards
+from tierserve.tables.lookup import DeviceShards
 from tierserve.tables.remote.shards import RemoteShards
-from tierserve.tables.store.state import Updates
+from tierserve.tables.store.follower import LogFollower
 from tierserve.tables.store.view import View
+
+if TYPE_CHECKING:
+    import torch
+
+    from tierserve.tables.gpu.shards import GpuShards
 
 log = logging.getLogger("tierserve")
 
-
-def new_view(manifest: Manifest, settings: Settings) -> View:
-    return View(
-        manifest.tables, files_of(settings.folder_path), Updates(settings.state_path, manifest.export)
-    )
+TorchDevices = dict[Device, "torch.device"]  # what stands for each GPU of the plan on this host
 
 
-def find_gpus(planned: list[str], required: bool) -> dict[str, Any]:
-    """The torch device for each planned GPU. Where the host lacks one, the CPU stands in."""
+class Tiers:
+    def __init__(
+        self, manifest: Manifest, settings: Settings, torch_devices: TorchDevices, preload: bool = True
+    ) -> None:
+        """Without `preload`, RAM shards are read from their files only as their rows are used."""
+        self.torch_devices = torch_devices
+        self.follower = LogFollower(row_store(manifest, settings), preload)
+        self._manifest = manifest
+        self._gpus_are_stale = False
+
+        cache_bytes = settings.cache_bytes
+        if cache_bytes is None:
+            cache_bytes = manifest.cache_bytes
+        self.host = HostShards(self.view, cache_bytes, settings.thread_count)
+        self._warm_cache()
+        self.gpus = _load_gpus(self.view, torch_devices)
+        self.remote = RemoteShards(self.view, settings.ray, cache_bytes)
+        self.shards: dict[Device, DeviceShards] = {CPU: self.host, REMOTE: self.remote, **self.gpus}
+
+    @property
+    def view(self) -> View:
+        return self.follower.view
+
+    def suits(self, manifest: Manifest) -> bool:
+        """Whether a new generation can go on with these rows, and this warm cache."""
+        own = self._manifest
+        return (
+            manifest.export == own.export
+            and manifest.tables == own.tables
+            and manifest.cache_bytes == own.cache_bytes
+            and manifest.gpus == own.gpus
+        )
+
+    def refresh(self) -> None:
+        """Catch up with the writer. It is called between batches only, so that each sees one version."""
+        # If a refresh fails midway, the GPUs can't know which rows they lack, so the next one copies all.
+        copy_all = self._gpus_are_stale
+        self._gpus_are_stale = True
+        changed = self.follower.refresh(wait=False)
+        if copy_all:
+            changed = None
+        view = self.follower.view
+        self.remote.follow(view)
+        if changed != []:
+            for gpu in self.gpus.values():
+                gpu.update(view, changed)
+        self._gpus_are_stale = False
+
+    def _warm_cache(self) -> None:
+        for table in self.view.tables:
+            if self.host.ssd and table.hot_rows:
+                stored = self.follower.store.exported.read(table.hot_rows)
+                self.host.warm_cache(self.view, table, np.frombuffer(stored, np.int64).copy())
+
+
+def _load_gpus(view: View, torch_devices: TorchDevices) -> dict[Device, "GpuShards"]:
+    if not torch_devices:
+        return {}  # and torch is not imported
+    from tierserve.tables.gpu.shards import GpuShards
+
+    return {planned: GpuShards(view, planned, device) for planned, device in torch_devices.items()}
+
+
+def find_gpus(manifest: Manifest, required: bool) -> TorchDevices:
+    """The torch device for each planned GPU. If the host lacks any of them, the CPU stands in for all."""
+    planned = [Device.parse(name) for name in manifest.gpus]
     if not planned:
         return {}
     import torch
 
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    lacking = [name for name in planned if int(name.partition(":")[2]) >= present]
-    if lacking:
-        problem = (
-            f"This model is planned for {', '.join(lacking)}, and this host has {present or 'no'} usable GPU"
+    lacking = [str(device) for device in planned if device.gpu >= present]
+    if not lacking:
+        return {device: torch.device("cuda", device.gpu) for device in planned}
+    problem = (
+        f"This model is planned for {', '.join(lacking)}, and this host has {present or 'no'} usable GPU"
+    )
+    if required:
+        raise UnavailableError(
+            f"{problem}. Run `tierserve doctor`, reshard the model, or drop --require-gpu."
         )
-        if required:
-            raise UnavailableError(
-                f"{problem}. Run `tierserve doctor`, reshard the model, or drop --require-gpu."
-            )
-        log.warning("%s, so its GPU submodules run on the CPU.", problem)
-    return {name: torch.device("cpu" if lacking else name) for name in planned}
+    log.warning("%s, so its GPU submodules run on the CPU.", problem)
+    return cpu_stand_ins(manifest)
+
+
+def cpu_stand_ins(manifest: Manifest) -> TorchDevices:
+    import torch
+
+    return {Device.parse(name): torch.device("cpu") for name in manifest.gpus}
 
 
 def warn_of_no_cluster(manifest: Manifest, settings: Settings) -> None:
-    if settings.ray is None and any(table.bytes_on("remote") for table in manifest.tables):
+    has_remote_shards = any(table.bytes_on(DeviceKind.REMOTE) for table in manifest.tables)
+    if has_remote_shards and settings.ray is None:
         log.warning("No Ray cluster was given (--ray), so remote shards are read from this host's files.")
-
-
-class Tiers:
-    def __init__(self, manifest: Manifest, settings: Settings, devices: dict[str, Any]) -> None:
-        self.view, self.devices = new_view(manifest, settings).open(), devices
-        self._made_for = _what_matters(manifest)
-        cache_bytes = manifest.cache_bytes if settings.cache_bytes is None else settings.cache_bytes
-        self.host = HostShards(self.view, cache_bytes, settings.thread_count)
-        self.gpus = {}
-        if devices:
-            from tierserve.tables.gpu.shards import GpuShards
-
-            self.gpus = {name: GpuShards(self.view, name, device) for name, device in devices.items()}
-        self.remote = RemoteShards(self.view, settings.ray, cache_bytes)
-        self.shards: dict[str, Any] = {"cpu": self.host, "remote": self.remote, **self.gpus}
-        self._stale = False
-
-    def suits(self, manifest: Manifest) -> bool:
-        """Whether a new generation can go on with these rows, and this warm cache."""
-        return self._made_for == _what_matters(manifest)
-
-    def refresh(self) -> None:
-        """Catch up with the writer. Called between batches only, so that each sees one version."""
-        missed, self._stale = self._stale, True  # if this fails midway, the GPUs can't know what they lack
-        changed = self.view.refresh(wait=False)
-        self.remote.follow()
-        if missed or changed != []:
-            for gpu in self.gpus.values():
-                gpu.update(None if missed else changed)
-        self._stale = False
-
-
-def _what_matters(manifest: Manifest) -> object:
-    return manifest.export, manifest.tables, manifest.cache_bytes, manifest.gpus

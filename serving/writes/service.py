@@ -10,6 +10,7 @@ from tierserve.serving.folder.describe import describe
 from tierserve.serving.folder.generations import manifest_stamp, read_manifest
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.folder.replica_status import check_not_replica
+from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.inputs.writes import (
     MAX_WRITE_BYTES,
     check_export,
@@ -18,7 +19,6 @@ from tierserve.serving.inputs.writes import (
     parse_rollback,
     parse_write,
 )
-from tierserve.serving.runtime.tiers import new_view
 from tierserve.serving.settings import Settings
 from tierserve.tables.formats import Floats
 from tierserve.tables.lookup import read
@@ -77,19 +77,19 @@ class WriteService:
     def read(self, table: Any, ids: Any) -> tuple[Floats, int]:
         with self._busy:
             manifest, writer = self._current()
-            return read(writer.view, *parse_read(manifest, table, ids)), writer.view.version
+            return read(writer.view, *parse_read(manifest, table, ids)), writer.follower.version
 
     def describe(self) -> dict[str, Any]:
         with self._busy:
             manifest, writer = self._current()
-            return describe(manifest, writer.view.version)
+            return describe(manifest, writer.follower.version)
 
     def counters(self) -> dict[str, Any]:
-        view = self._opened[1].view if self._opened else None
+        follower = self._opened[1].follower if self._opened else None
         return {
             "rows_written": self._rows_written,
-            "log_bytes": view.updates.log_bytes() if view else 0,
-            "version": view.version if view else 0,
+            "log_bytes": follower.store.updates.log_bytes() if follower else 0,
+            "version": follower.version if follower else 0,
         }
 
     def close(self) -> None:
@@ -116,7 +116,7 @@ class WriteService:
                 frame, size = [], 0
 
     def _commit_frame(self, writer: Writer, frame: list[tuple[_Waiting, Write]]) -> None:
-        before = writer.view.version
+        before = writer.follower.version
         for (waiting, write), result in zip(frame, writer.commit([write for _, write in frame]), strict=True):
             waiting.result = result
             if isinstance(result, int) and result > before:
@@ -127,7 +127,7 @@ class WriteService:
     def _current(self) -> tuple[Manifest, Writer]:
         stamp = manifest_stamp(self._settings.folder_path)
         if self._opened and stamp == self._stamp:
-            self._opened[1].view.refresh(wait=False)
+            self._opened[1].follower.refresh(wait=False)
             return self._opened
         manifest = read_manifest(self._settings.folder_path)
         if not self._settings.updates:
@@ -138,7 +138,7 @@ class WriteService:
         else:
             self._close_writer()
             try:
-                writer = Writer(new_view(manifest, self._settings), self._policy)
+                writer = Writer(row_store(manifest, self._settings), self._policy)
             except OSError as error:
                 raise UnavailableError(
                     f"Can't open the update log: {error}. Free some space or check the disk."

@@ -42,9 +42,16 @@ def pool(jobs: Records, offsets: Ints, weights: Floats, rows: Ints, addresses: I
 
 @kernel
 def locate_and_pool(
-    layout: Layout, jobs: Records, offsets: Ints, weights: Floats, rows: Ints, zeros: int, size: int
+    layout: Layout,
+    jobs: Records,
+    shards: Records,
+    offsets: Ints,
+    weights: Floats,
+    rows: Ints,
+    zeros: int,
+    size: int,
 ) -> Floats:
     """With no SSD to wait for, one call does both: for a small batch, calls are most of the cost."""
     out = np.empty(size, np.float32)
-    pool(jobs, offsets, weights, rows, resolve_addresses(layout, jobs, rows, zeros), out)
+    pool(jobs, offsets, weights, rows, resolve_addresses(layout, jobs, shards, rows, zeros), out)
     return out

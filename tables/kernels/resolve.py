@@ -13,6 +13,7 @@ from tierserve.tables.kernels.records import (
     GIVE_MODULO,
     GIVE_TRAINED,
     GIVE_ZEROS,
+    NOT_POOLED,
     REFUSED,
     SEQUENCE,
     SSD,
@@ -112,43 +113,45 @@ def shard_of(shards: Records, first_shard: int, row: int) -> int:
 
 
 @kernel
-def resolve_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int) -> Ints:
+def resolve_addresses(layout: Layout, jobs: Records, shards: Records, rows: Ints, zeros: int) -> Ints:
     """Each row's address, or ON_SSD. A row that another device pools gets the row of zeros."""
     addresses = np.empty(len(rows) + AHEAD, np.int64)
     addresses[len(rows) :] = zeros
-    _fill_addresses(layout, jobs, rows, zeros, addresses)
+    _fill_addresses(layout, jobs, shards, rows, zeros, addresses)
     return addresses
 
 
 @non_allocating_kernel
-def _fill_addresses(layout: Layout, jobs: Records, rows: Ints, zeros: int, addresses: Ints) -> None:
-    shards = layout.shards
+def _fill_addresses(
+    layout: Layout, jobs: Records, shards: Records, rows: Ints, zeros: int, addresses: Ints
+) -> None:
     for job in jobs:
-        table, part = layout.tables[job["table"]], layout.parts[job["table"]]
+        part = layout.parts[job["table"]]
         mine = rows[job["start"] : job["start"] + job["ids"]]
         found = addresses[job["start"] : job["start"] + job["ids"]]
-        first = table["first_shard"]
+        first = job["first_shard"]
         in_files(layout.files, part, mine, zeros, found)
         for i in range(len(mine) if job["direct"] else 0):
             if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == SSD:
                 found[i] = ON_SSD
         apply_updates(layout.tail, layout.delta, part, mine, found)
-        for i in range(len(mine) if table["elsewhere"] else 0):
+        for i in range(len(mine) if job["elsewhere"] else 0):
             if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == ELSEWHERE:
                 found[i] = zeros
 
 
 @kernel
-def resolve_offsets(layout: Layout, jobs: Records, rows: Ints, origins: Ints) -> Ints:
-    """Each row's first byte in one GPU's buffer, or ZEROS or DROPPED.
-
-    `origins` says for each shard whether that GPU holds it, and where its table's row 0 would be.
-    """
+def resolve_offsets(layout: Layout, jobs: Records, shards: Records, rows: Ints, origins: Records) -> Ints:
+    """Each row's first byte in one GPU's buffer, or ZEROS or DROPPED. `origins` has each shard's ORIGIN."""
     places = rows.copy()
     for job in jobs:
-        first, row_bytes = layout.tables[job["table"]]["first_shard"], layout.parts[job["table"]]["row_bytes"]
+        row_bytes = layout.parts[job["table"]]["row_bytes"]
         for i in range(job["start"], job["start"] + job["ids"]):
-            if rows[i] >= 0:
-                shard = shard_of(layout.shards, first, rows[i])
-                places[i] = origins[shard, 1] + rows[i] * row_bytes if origins[shard, 0] else ZEROS
+            if rows[i] < 0:
+                continue
+            number = shards[shard_of(shards, job["first_shard"], rows[i])]["number"]
+            if number != NOT_POOLED and origins[number]["held"]:
+                places[i] = origins[number]["origin"] + rows[i] * row_bytes
+            else:
+                places[i] = ZEROS
     return places

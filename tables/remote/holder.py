@@ -11,47 +11,54 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tierserve.common.errors import FolderError, UnavailableError
+from tierserve.tables.host import HostShards
 from tierserve.tables.kernels.bags import Bags
-from tierserve.tables.kernels.records import FILE, JOB
-from tierserve.tables.lookup import HostShards, Resolved
+from tierserve.tables.kernels.records import JOB
+from tierserve.tables.lookup import Resolved
 from tierserve.tables.remote.messages import Holding, Question, Share
+from tierserve.tables.shard_map import ShardMap
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
-from tierserve.tables.store.files import RowFile, RowFiles
-from tierserve.tables.store.state import Updates
-from tierserve.tables.store.view import View
+from tierserve.tables.store.files import RowFile, RowFiles, file_places
+from tierserve.tables.store.view import view_of
 
 LEASE_S = 60  # a holding that no caller has renewed for so long is dropped, with its files
 _NOTHING = Question(np.zeros(0, JOB), np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
 
 
-class _Tiers:
+class _ShareTiers:
     """What the holdings of one share have in common: unchanged files, and the SSD row cache."""
 
-    def __init__(self, share: Share, blobs: Blobs) -> None:
-        self.view = View(share.tables, blobs, Updates(blobs.folder, ""))  # never opened: there is no log
-        self.shards = HostShards(self.view, share.cache_bytes)
+    def __init__(self, share: Share) -> None:
         self.files = WeakValueDictionary[tuple[int, Blob], RowFile]()
+        self.shard_map = ShardMap(share.tables, [(table.name, table.shards) for table in share.tables])
+        no_files = RowFiles(share.tables, {})
+        self.shards = HostShards(view_of(share.tables, no_files), share.cache_bytes)
 
 
-class _Opened:
-    def __init__(self, holding: Holding, tiers: _Tiers, blobs: Blobs) -> None:
-        self._tiers, self._files = tiers, RowFiles(holding.share.tables, blobs, blobs)
-        records = np.zeros(len(self._files.places), FILE)
+class _OpenHolding:
+    """A holding's files, as a view that has no live updates."""
+
+    def __init__(self, holding: Holding, tiers: _ShareTiers, blobs: Blobs) -> None:
+        self._tiers = tiers
+        tables = holding.share.tables
+        places = file_places(tables)
+        files = {}
         for number, blob in holding.files.items():
-            file = tiers.files.get((number, blob)) or RowFile(blobs.path(blob), *self._files.places[number])
-            tiers.files[number, blob] = file
-            records[number] = file.origin, file.first_row, file.fd, file.serial
-            self._files.open.append(file)
-        self._files.block_bytes = max(file.block_bytes for file in self._files.open)
-        self._files.preload()
-        self._layout = tiers.view.layout._replace(files=records)
+            files[number] = tiers.files.get((number, blob)) or RowFile(blobs, blob, places[number])
+            tiers.files[number, blob] = files[number]
+        self._view = view_of(tables, RowFiles(tables, files))
+        self._view.files.preload()
 
     def pool(self, question: Question) -> bytes:
         jobs, offsets, rows, weights = question
-        self._tiers.view.files, self._tiers.view.layout = self._files, self._layout
-        resolved = Resolved(jobs, rows, [[int(jobs["bags"] @ jobs["dim"]), 0]])
-        return self._tiers.shards.pool(resolved, Bags(rows, weights, offsets, offsets[:0])).tobytes()
+        # To the caller these shards are elsewhere. Here each lies in RAM or on the SSD.
+        shard_map = self._tiers.shard_map
+        jobs["first_shard"] = shard_map.first_shards[jobs["table"]]
+        jobs["elsewhere"] = False
+        resolved = Resolved(jobs, shard_map.records, rows, output_floats=int(jobs["bags"] @ jobs["dim"]))
+        bags = Bags(rows, weights, offsets, spans=offsets[:0])
+        return self._tiers.shards.pool(self._view, resolved, bags).tobytes()
 
 
 class Holder:
@@ -61,8 +68,8 @@ class Holder:
         self._blobs, self._clock, self._started = Blobs(folder), clock, clock()
         self._holdings: dict[str, Holding] = {}
         self._renewed: dict[str, float] = {}
-        self._opened: dict[str, _Opened] = {}
-        self._tiers = WeakValueDictionary[Share, _Tiers]()
+        self._opened: dict[str, _OpenHolding] = {}
+        self._tiers = WeakValueDictionary[Share, _ShareTiers]()
         self._swept = False
         folder.mkdir(parents=True, exist_ok=True)
         for draft in folder.glob("[0-9a-f]" * 32 + ".tmp"):  # a former actor died while writing it
@@ -86,9 +93,9 @@ class Holder:
     def open(self, key: str) -> None:
         if key not in self._opened:
             holding = self._holdings[key]
-            tiers = self._tiers.get(holding.share) or _Tiers(holding.share, self._blobs)
+            tiers = self._tiers.get(holding.share) or _ShareTiers(holding.share)
             self._tiers[holding.share] = tiers
-            self._opened[key] = _Opened(holding, tiers, self._blobs)
+            self._opened[key] = _OpenHolding(holding, tiers, self._blobs)
 
     def renew(self, keys: Iterable[str]) -> list[str]:
         """Returns those of the keys that are open. Only this drops files: with no callers, all stay."""

@@ -5,7 +5,7 @@ import numpy as np
 from tierserve.tables.formats import Bytes, Floats, Ints
 from tierserve.tables.kernels.locate import apply_updates, file_of
 from tierserve.tables.kernels.native import kernel
-from tierserve.tables.kernels.records import DROPPED, MEAN, SEQUENCE, SUM, Layout, Records
+from tierserve.tables.kernels.records import DROPPED, MEAN, NOT_POOLED, SEQUENCE, SUM, Layout, Records
 from tierserve.tables.kernels.resolve import shard_of
 from tierserve.tables.kernels.simd import AHEAD
 
@@ -14,7 +14,7 @@ NO_HOST = -1
 
 @kernel
 def route(
-    layout: Layout, jobs: Records, rows: Ints, hosts: Ints, read_here: Bytes, zeros: int
+    layout: Layout, jobs: Records, shards: Records, rows: Ints, hosts: Ints, read_here: Bytes, zeros: int
 ) -> tuple[Ints, Ints]:
     """For each row of a remote shard, either its address here or the host to ask; else zeros and NO_HOST.
 
@@ -23,12 +23,16 @@ def route(
     addresses, asked = np.zeros(len(rows) + AHEAD, np.int64), np.full(len(rows), NO_HOST)
     addresses[len(rows) :] = zeros
     for job in jobs:
-        first, part = layout.tables[job["table"]]["first_shard"], layout.parts[job["table"]]
+        part = layout.parts[job["table"]]
         start, end = job["start"], job["start"] + job["ids"]
         mine, found = rows[start:end], addresses[start:end]
         apply_updates(layout.tail, layout.delta, part, mine, found)
         for i in range(start, end):
-            host = hosts[shard_of(layout.shards, first, rows[i])] if rows[i] >= 0 else NO_HOST
+            host = NO_HOST
+            if rows[i] >= 0:
+                number = shards[shard_of(shards, job["first_shard"], rows[i])]["number"]
+                if number != NOT_POOLED:
+                    host = hosts[number]
             if host == NO_HOST:
                 addresses[i] = zeros
             elif addresses[i] == 0:

@@ -21,7 +21,7 @@ def host_of(shard: Shard) -> str | None:
 
 
 class Share(msgspec.Struct, frozen=True):
-    """An export's tables as one host sees them: its own shards are on 'cpu' and 'ssd'."""
+    """An export's tables as one host sees them: with its own shards only, on 'cpu' and 'ssd'."""
 
     tables: tuple[Table, ...]
     cache_bytes: int
@@ -31,7 +31,7 @@ class Share(msgspec.Struct, frozen=True):
         tiers = {host: "cpu", f"{host}:ssd": "ssd"}
 
         def seen(table: Table) -> Table:
-            shards = tuple(replace(s, device=tiers.get(s.device, "elsewhere")) for s in table.shards)
+            shards = tuple(replace(s, device=tiers[s.device]) for s in table.shards if s.device in tiers)
             data = replace(table.data, files=(_NO_FILE,) * len(table.data.files))  # a Holding names them
             return replace(table, data=data, shards=shards, keys=None, hot_rows=None)
 
@@ -42,7 +42,7 @@ class Share(msgspec.Struct, frozen=True):
         numbers, first = set[int](), 0
         for table in self.tables:
             files, rows = len(table.data.files), table.data.rows
-            for shard in (shard for shard in table.shards if shard.device != "elsewhere"):
+            for shard in table.shards:
                 ends = shard.row_offset + 1, shard.row_offset + shard.rows
                 low, high = (first + (end * files - 1) // rows for end in ends)
                 numbers.update(range(low, high + 1))

@@ -19,7 +19,6 @@ from tierserve.tables.kernels.records import JOB, Records
 from tierserve.tables.lookup import Lookups
 from tierserve.tables.remote.kernels import NO_HOST, add_answer, question_for, route
 from tierserve.tables.remote.messages import Holding, Question, Share, host_of
-from tierserve.tables.spec import Blob
 from tierserve.tables.store.view import View
 
 if TYPE_CHECKING:
@@ -32,46 +31,44 @@ class RemoteShards:
     """One lookup at a time. Without a cluster's address, this host stands in and reads the files itself."""
 
     def __init__(self, view: View, address: str | None, cache_bytes: int) -> None:
-        self._view = view
         homes = [host_of(shard) for table in view.tables for shard in table.shards]
         names = sorted(set(filter(None, homes)))
         self._hosts = np.array([names.index(home) if home else NO_HOST for home in homes], np.int64)
         self._zeros = np.zeros(max(table.data.row_bytes for table in view.tables), np.uint8)
         self._shares = [Share.of(name, view.tables, cache_bytes) for name in names]
-        self._files = view.files.open
+        self._files = view.files
         self.links: list[Link] = []
         self._held: list[Held | None] = []
-        self._read_here = np.ones(len(self._files), np.uint8)
+        self._read_here = np.ones(len(view.files.open), np.uint8)
         if address is not None and names:
             self._connect(address, names)
 
-    def follow(self) -> None:
+    def follow(self, view: View) -> None:
         """Have the hosts handed the files that compaction or a rollback has changed."""
-        if self._files is not self._view.files.open:
-            self._files, self._held = self._view.files.open, []
+        if self._files is not view.files:
+            self._files = view.files
+            self._held = []
             for link, share in zip(self.links, self._shares, strict=False):
                 link.want(*self._holding(share))
 
-    def run(self, lookups: Lookups, bags: Bags) -> list[Floats]:
+    def run(self, view: View, lookups: Lookups, bags: Bags) -> list[Floats]:
         """The remote shards' part of each output. It raises, rather than leave out a host's rows."""
+        self.follow(view)
         self._take_stock()
-        jobs, rows, outputs = lookups.resolve(bags)
+        jobs, shards, rows, output_floats = lookups.resolve(view, bags)
         zeros = self._zeros.ctypes.data
-        addresses, asked = route(self._view.layout, jobs, rows, self._hosts, self._read_here, zeros)
+        addresses, asked = route(view.layout, jobs, shards, rows, self._hosts, self._read_here, zeros)
         needed = np.flatnonzero(np.bincount(asked - NO_HOST)[1:]).tolist()
         for host in needed:
             if not self._held[host]:
                 raise self.links[host].unavailable()
         calls = [self._ask(host, asked, jobs, bags, rows) for host in needed]
         deadline = time.monotonic() + TIMEOUT_S
-        out = np.empty(outputs[-1][0], np.float32)
+        out = np.empty(output_floats, np.float32)
         pool(jobs, bags.offsets, bags.weights, rows, addresses, out)
         for sums, places, answer in calls:
             add_answer(out, jobs, sums, places, np.frombuffer(answer(deadline), np.float32))
-        return [
-            out[start : start + count * width].reshape(count, width)
-            for (start, count), width in zip(outputs, lookups.widths, strict=False)
-        ]
+        return lookups.split(out)
 
     def _ask(
         self, host: int, asked: Ints, jobs: Records, bags: Bags, rows: Ints
@@ -85,7 +82,6 @@ class RemoteShards:
 
     def _take_stock(self) -> None:
         """Fix what each host holds, for one batch. A file that is still on its way there is read here."""
-        self.follow()
         now = [link.held for link in self.links]
         if now != self._held:
             self._held, self._read_here = now, np.zeros_like(self._read_here)
@@ -94,8 +90,8 @@ class RemoteShards:
                     self._read_here[number] |= blob != link.wanted.files[number]
 
     def _holding(self, share: Share) -> tuple[Holding, dict[str, Path]]:
-        files = {number: self._files[number] for number in share.file_numbers()}
-        holding = Holding.of(share, {n: Blob(file.path.name, file.size) for n, file in files.items()})
+        files = {number: self._files.open[number] for number in share.file_numbers()}
+        holding = Holding.of(share, {n: file.blob for n, file in files.items()})
         return holding, {file.path.name: file.path for file in files.values()}
 
     def _connect(self, address: str, names: list[str]) -> None:

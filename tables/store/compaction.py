@@ -9,7 +9,9 @@ from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.index import entries, entry_count, new_index, put_all
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.spec import Blob
+from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.disk import Buffer
+from tierserve.tables.store.follower import LogFollower
 from tierserve.tables.store.state import Snapshot, Updates
 from tierserve.tables.store.view import View
 
@@ -29,18 +31,20 @@ class Policy(NamedTuple):
     rewrite_bytes: int = 64 << 20  # at a time: buckets that fill up together take turns
     delta_bytes: int = 256 << 20  # over this, the most changed buckets are rewritten anyway
 
-    def pressure(self, view: View) -> float:
-        """1 or more when the view's tail is due."""
-        rows = entry_count(view.layout.tail)
+    def pressure(self, follower: LogFollower) -> float:
+        """1 or more when the follower's tail is due."""
+        rows = entry_count(follower.view.layout.tail)
         return max(
-            view.log.bytes_read / self.tail_bytes, rows / self.tail_rows, view.records / self.tail_requests
+            follower.log.bytes_read / self.tail_bytes,
+            rows / self.tail_rows,
+            follower.requests_since_snapshot / self.tail_requests,
         )
 
 
-def write_rows(view: View, policy: Policy) -> tuple[dict[int, Blob], Blob | None]:
+def write_rows(view: View, compacted: Blobs, policy: Policy) -> tuple[dict[int, Blob], Blob | None]:
     """Store the view's updated rows. Returns a snapshot's rewritten files and its delta."""
     if view.snapshot.delta:
-        view.files.compacted.verify(view.snapshot.delta)
+        compacted.verify(view.snapshot.delta)
     files, layout = view.files, view.layout
     part_of = np.arange(len(layout.parts)).repeat(layout.parts["files"])
     part_keys, row_bytes = layout.parts["first_key"][part_of], layout.parts["row_bytes"][part_of]
@@ -48,7 +52,9 @@ def write_rows(view: View, policy: Policy) -> tuple[dict[int, Blob], Blob | None
     keys = _updated_keys(view)
     bounds = np.append(np.searchsorted(keys, first_keys), len(keys))
     counts = np.diff(bounds)
-    rewrite = _worth_rewriting(counts, row_bytes, np.array([file.size for file in files.open]), policy)
+    rewrite = _worth_rewriting(
+        counts, row_bytes, np.array([file.size for file in files.open.values()]), policy
+    )
     left = np.flatnonzero(~rewrite & (counts > 0)).tolist()
 
     # A file at a time, so that little memory is needed beside the delta's index.
@@ -60,9 +66,9 @@ def write_rows(view: View, policy: Policy) -> tuple[dict[int, Blob], Blob | None
 
     def whole_file(number: int) -> Bytes:
         # Read with its checksum, so that damage is never copied into a file with a fresh one.
-        blobs, blob = files.source(number, view.snapshot.rewritten)
+        file = files.open[number]
         data = bytearray()
-        for chunk in blobs.chunks(blob):
+        for chunk in file.blobs.chunks(file.blob):
             data += chunk
         rows = np.frombuffer(data, np.uint8).reshape(-1, row_bytes[number])
         rows[keys_in(number) - first_keys[number]] = updated_rows(number)
@@ -78,10 +84,9 @@ def write_rows(view: View, policy: Policy) -> tuple[dict[int, Blob], Blob | None
         yield from map(updated_rows, left)
 
     rewritten = view.snapshot.rewritten | {
-        number: files.compacted.put([whole_file(number)], "rows")
-        for number in np.flatnonzero(rewrite).tolist()
+        number: compacted.put([whole_file(number)], "rows") for number in np.flatnonzero(rewrite).tolist()
     }
-    return rewritten, files.compacted.put(delta(), "delta") if left else None
+    return rewritten, compacted.put(delta(), "delta") if left else None
 
 
 def _updated_keys(view: View) -> Ints:

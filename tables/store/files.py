@@ -1,7 +1,5 @@
 """Row files, open for a worker: mapped for RAM shards, and read directly for SSD shards."""
 
-import ctypes
-import errno
 import itertools
 import mmap
 import os
@@ -9,138 +7,145 @@ import resource
 import threading
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tierserve.common.errors import FolderError
-from tierserve.tables.kernels.records import FILE, Records
-from tierserve.tables.spec import Blob, Part, Shard, Table, parts_of
+from tierserve.tables.devices import CPU, SSD
+from tierserve.tables.kernels.records import FILE
+from tierserve.tables.spec import Blob, Part, Shard, Table
 from tierserve.tables.store.blobs import Blobs
+from tierserve.tables.store.mapping import SECTOR_BYTES, DirectFile, Mapping, open_direct
 
-PAGE_BYTES = mmap.PAGESIZE
 _POPULATE_READ = 22  # from Linux 5.14; an older kernel refuses it, and pages come in when first used
-
-# Python's mmap keeps a file descriptor for each mapping, and can't map beyond a file's end.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_NOT_ON_SSD = DirectFile(fd=-1, block_bytes=SECTOR_BYTES, not_direct=None)
 _serials = itertools.count(1)
 
 
-class Mapping:
-    """A shared, read-only mapping: one copy in memory for all workers. It lasts while it's referred to."""
+class FilePlace(NamedTuple):
+    """Which rows one file holds."""
 
-    def __init__(self, path: Path, size: int) -> None:
-        with path.open("rb") as file:
-            self.address: int = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        if self.address == -1:
-            reason = os.strerror(ctypes.get_errno())
-            raise FolderError(f"Can't map {path}: {reason}. Raise the vm.max_map_count setting.")
-        weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
-        self.size = size
+    part: Part
+    number: int  # among that part's files
+    shards: tuple[Shard, ...]  # of the part's table; an id map has none
 
-    def advise(self, advice: int, start: int, end: int) -> None:
-        start -= start % PAGE_BYTES
-        _libc.madvise(self.address + start, end - start, advice)
-
-    def bytes(self) -> np.typing.NDArray[np.uint8]:
-        """Valid only while the mapping is."""
-        return np.frombuffer(memoryview((ctypes.c_uint8 * self.size).from_address(self.address)), np.uint8)
+    @property
+    def exported(self) -> Blob:
+        return self.part.files[self.number]
 
 
-def open_direct(path: Path) -> tuple[int, int, str | None]:
-    """A descriptor that bypasses the page cache, and its block size. Or a plain one, and why."""
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-    else:
-        for block_bytes in (1, 512, PAGE_BYTES):
-            try:
-                os.preadv(fd, [memoryview(mmap.mmap(-1, PAGE_BYTES))[:block_bytes]], 0)
-            except OSError:
-                continue
-            if block_bytes > 1:  # tmpfs and others take the flag and ignore it: they allow any size
-                return fd, block_bytes, None
-            break
-        os.close(fd)
-    fd = os.open(path, os.O_RDONLY)
-    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-    return fd, 512, f"the file system of {path.parent} has no direct I/O; use ext4 or XFS on a local disk"
+def file_places(tables: tuple[Table, ...]) -> list[FilePlace]:
+    """Every table's files, then every id map's. Snapshots and kernels number the files in this order."""
+    parts = [(table.data, table.shards) for table in tables]
+    parts += [(table.keys.cells, ()) for table in tables if table.keys]
+    places = []
+    for part, shards in parts:
+        places += [FilePlace(part, number, shards) for number in range(len(part.files))]
+    return places
 
 
 class RowFile(Mapping):
-    def __init__(self, path: Path, part: Part, number: int, shards: tuple[Shard, ...]) -> None:
-        self.first_row, end_row = part.file_start(number), part.file_start(number + 1)
-        super().__init__(path, (end_row - self.first_row) * part.row_bytes)
-        if path.stat().st_size != self.size:
-            raise FolderError(f"{path} doesn't have the size that its table needs. Export the model again.")
-        self.path, self.serial = path, next(_serials)
-        self.origin = self.address - self.first_row * part.row_bytes
-        self.fd, self.block_bytes, self.not_direct = -1, 512, None
-        self.in_ram: list[tuple[int, int]] = []  # byte ranges
-        for shard in shards:
+    """One file of rows. It is always mapped, and also open for direct reads if an SSD shard lies in it."""
+
+    def __init__(self, blobs: Blobs, blob: Blob, place: FilePlace) -> None:
+        self.blobs = blobs
+        self.blob = blob
+        self.path = blobs.path(blob)
+        self.serial = next(_serials)
+        row_bytes = place.part.row_bytes
+        self.first_row = place.part.file_start(place.number)
+        end_row = place.part.file_start(place.number + 1)
+
+        super().__init__(self.path, (end_row - self.first_row) * row_bytes)
+        if self.path.stat().st_size != self.size:
+            raise FolderError(
+                f"{self.path} doesn't have the size that its table needs. Export the model again."
+            )
+        self.origin = self.address - self.first_row * row_bytes  # where the part's row 0 would lie
+
+        self._to_preload: list[tuple[int, int]] = []  # the byte ranges of its RAM shards
+        on_ssd = False
+        for shard in place.shards:
             start = max(shard.row_offset, self.first_row) - self.first_row
             end = min(shard.row_offset + shard.rows, end_row) - self.first_row
-            if start < end and shard.device == "cpu":
-                self.in_ram.append((start * part.row_bytes, end * part.row_bytes))
-            elif start < end and shard.device == "ssd" and self.fd < 0:
-                self.fd, self.block_bytes, self.not_direct = open_direct(path)
-                weakref.finalize(self, os.close, self.fd).atexit = False
-        self.advise(mmap.MADV_RANDOM if self.fd >= 0 else mmap.MADV_HUGEPAGE, 0, self.size)
+            if start >= end:
+                continue
+            if shard.location == CPU:
+                self._to_preload.append((start * row_bytes, end * row_bytes))
+            elif shard.location == SSD:
+                on_ssd = True
+
+        if on_ssd:
+            _allow_many_descriptors()
+            self.direct = open_direct(self.path)
+            weakref.finalize(self, os.close, self.direct.fd).atexit = False
+            self.advise(mmap.MADV_RANDOM, 0, self.size)
+        else:
+            self.direct = _NOT_ON_SSD
+            self.advise(mmap.MADV_HUGEPAGE, 0, self.size)
+
+    def preload(self) -> None:
+        """Bring its RAM shards into memory, unless that has been done."""
+        while self._to_preload:
+            start, end = self._to_preload.pop()
+            self.advise(_POPULATE_READ, start, end)
 
 
 class RowFiles:
-    """Every file of every part, numbered in order. Compaction replaces some with its own."""
+    """The open files of one snapshot, by their numbers. A remote host has only those of its own shards."""
 
-    def __init__(self, tables: tuple[Table, ...], exported: Blobs, compacted: Blobs) -> None:
-        self.exported, self.compacted = exported, compacted
-        parts = parts_of(tables)
-        shards = [table.shards for table in tables] + [()] * (len(parts) - len(tables))
-        self.places = [(p, n, s) for p, s in zip(parts, shards, strict=True) for n in range(len(p.files))]
-        self.open: list[RowFile] = []
-        self.block_bytes = 512
-        self.not_direct: str | None = None
-        self._preloading = False
-        # SSD shards keep a descriptor for each file, and the usual soft limit is 1,024.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-
-    def source(self, number: int, rewritten: dict[int, Blob]) -> tuple[Blobs, Blob]:
-        part, within, _ = self.places[number]
-        return (
-            (self.compacted, rewritten[number])
-            if number in rewritten
-            else (self.exported, part.files[within])
-        )
-
-    def use(self, rewritten: dict[int, Blob]) -> Records:
-        """Open the files of a snapshot, keeping those that are open already."""
-        files = []
-        for number, place in enumerate(self.places):
-            blobs, blob = self.source(number, rewritten)
-            unchanged = self.open and self.open[number].path.name == blob.name
-            files.append(self.open[number] if unchanged else RowFile(blobs.path(blob), *place))
+    def __init__(self, tables: tuple[Table, ...], files: dict[int, RowFile]) -> None:
         self.open = files
-        self.block_bytes = max(file.block_bytes for file in files)
-        self.not_direct = next((file.not_direct for file in files if file.not_direct), None)
-        if self._preloading:
-            self.preload()
-        return np.array([(file.origin, file.first_row, file.fd, file.serial) for file in files], FILE)
+        self.records = np.zeros(len(file_places(tables)), FILE)
+        self.block_bytes = SECTOR_BYTES  # an alignment that suits direct reads of every file
+        self.not_direct: str | None = None
+        self._loader: threading.Thread | None = None
+        for number, file in files.items():
+            self.records[number] = (file.origin, file.first_row, file.direct.fd, file.serial)
+            self.block_bytes = max(self.block_bytes, file.direct.block_bytes)
+            self.not_direct = self.not_direct or file.direct.not_direct
 
-    def preload(self) -> None:
-        """Bring RAM shards in, now and after each compaction, without holding up the start."""
-        self._preloading = True
-
-        def load(files: list[RowFile]) -> None:
-            for file in files:
-                while file.in_ram:
-                    file.advise(_POPULATE_READ, *file.in_ram.pop())
-
-        self.loader = threading.Thread(target=load, args=(self.open,), name="tierserve-preload", daemon=True)
-        self.loader.start()
+    def preload(self) -> threading.Thread:
+        """Bring the RAM shards into memory without holding up the start. Returns the thread that does it."""
+        if self._loader is None:
+            files = list(self.open.values())
+            self._loader = threading.Thread(
+                target=_preload, args=(files,), name="tierserve-preload", daemon=True
+            )
+            self._loader.start()
+        return self._loader
 
     def path_of(self, fd: int) -> Path:
-        return next(file.path for file in self.open if file.fd == fd)
+        return next(file.path for file in self.open.values() if file.direct.fd == fd)
+
+
+def open_files(
+    tables: tuple[Table, ...],
+    exported: Blobs,
+    rewritten: dict[int, tuple[Blobs, Blob]] | None = None,
+    former: RowFiles | None = None,
+) -> RowFiles:
+    """Open the exported files, or those that compaction has rewritten. Any open in `former` is reused."""
+    files = {}
+    for number, place in enumerate(file_places(tables)):
+        blobs = exported
+        blob = place.exported
+        if rewritten and number in rewritten:
+            blobs, blob = rewritten[number]
+        if former and former.open[number].blob == blob:
+            files[number] = former.open[number]
+        else:
+            files[number] = RowFile(blobs, blob, place)
+    return RowFiles(tables, files)
+
+
+def _preload(files: list[RowFile]) -> None:
+    for file in files:
+        file.preload()
+
+
+def _allow_many_descriptors() -> None:
+    """SSD shards keep a descriptor for each file, and the usual soft limit is 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

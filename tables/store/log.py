@@ -18,7 +18,7 @@ import xxhash
 from tierserve.common.errors import FolderError, UnavailableError
 from tierserve.tables.formats import Ints
 from tierserve.tables.store.disk import Buffer, Disk
-from tierserve.tables.store.files import Mapping
+from tierserve.tables.store.mapping import Mapping
 
 FORMAT = 1
 MAX_SEGMENT_BYTES = 1 << 30

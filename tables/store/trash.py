@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from tierserve.common.errors import FolderError
 from tierserve.tables.store.disk import Disk
-from tierserve.tables.store.files import PAGE_BYTES, Mapping
+from tierserve.tables.store.mapping import PAGE_BYTES, Mapping
 
 MAX_BYTES = 1 << 30  # with more than this waiting, or less than this free, a file is freed at once
 STEP_BYTES = 4 << 20

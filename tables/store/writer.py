@@ -13,7 +13,9 @@ import xxhash
 from tierserve.common.errors import ConflictError, RequestError, TierserveError, UnavailableError, shown
 from tierserve.tables.store.changes import Router, Write
 from tierserve.tables.store.compaction import Policy, retained, write_rows
+from tierserve.tables.store.follower import LogFollower
 from tierserve.tables.store.log import NO_ID, LogReader, LogWriter, Stamp, encode_record
+from tierserve.tables.store.replay import RowStore, past_view
 from tierserve.tables.store.state import LATEST, Head, Snapshot
 from tierserve.tables.store.trash import Trash
 from tierserve.tables.store.view import View
@@ -27,26 +29,33 @@ _MAX_PRESSURE = 4  # writes wait for compaction once the tail is this many times
 class Writer:
     """The caller holds the state's lock, and makes one call at a time. Compaction has its own thread."""
 
-    def __init__(self, view: View, policy: Policy) -> None:
-        self._updates, self._disk, self._policy = view.updates, view.updates.disk, policy
+    def __init__(self, store: RowStore, policy: Policy) -> None:
+        self._updates, self._disk, self._policy = store.updates, store.updates.disk, policy
         self._disk.make_folder(self._updates.blobs.folder)
         self._disk.make_folder(self._updates.folder)  # its name may be unsynced, if a writer was killed here
         self._disk.make_folder(self._updates.folder.parent)
-        self.view = view.open()
+        self.follower = follower = LogFollower(store)
         self._snapshots = self._updates.snapshots()
         self._updates.publish(self._snapshots)  # likewise
         for path in self._updates.unneeded(self._snapshots):
             self._disk.remove(path)
         self._trash = Trash(self._disk)
-        self._log = LogWriter(self._updates.folder, view.log, self._disk)
+        self._log = LogWriter(self._updates.folder, follower.log, self._disk)
         self._requests = self._recall_requests()
-        Router(view).warm()
+        Router(self.view).warm()
         self._compactor: threading.Thread | None = None
         self._compaction_error: Exception | None = None
         self._publishing = threading.Lock()
-        self._head = Head(view.version, self._updates.export, view.log.version, 0, view.snapshot.version)
+        self._head = Head(
+            follower.version, self._updates.export, follower.log.version, 0, self.view.snapshot.version
+        )
         self._head_fd = self._disk.open(self._updates.state / "head")
-        self._publish(before=view.log.version)
+        self._publish(before=follower.log.version)
+
+    @property
+    def view(self) -> View:
+        """The rows after the latest commit."""
+        return self.follower.view
 
     def commit(self, writes: list[Write]) -> list[int | TierserveError]:
         """Apply each request whole or not at all, with one sync for them all. Returns their versions."""
@@ -81,7 +90,7 @@ class Writer:
             self._log.append(records, version)
             self._remember(requests)
             self._publish(version=version, logged=version, before=before)
-            self.view.refresh(wait=False)
+            self.follower.refresh(wait=False)
         return results
 
     def restorable(self, to: int) -> list[Snapshot]:
@@ -108,7 +117,7 @@ class Writer:
             raise UnavailableError(f"Can't roll back: {error}. Free some space or check the disk.") from None
         self._log.start_segment(now + 1)
         self._publish(version=now + 1, logged=now + 1, before=now + 1, snapshot=now + 1)
-        self.view.refresh()
+        self.follower.refresh()
         self._sweep()
         return now + 1
 
@@ -126,7 +135,7 @@ class Writer:
         """Until no compaction is running."""
         if self._compactor:
             self._compactor.join()
-        self.view.refresh()
+        self.follower.refresh()
 
     def close(self) -> None:
         if self._compactor:
@@ -140,14 +149,14 @@ class Writer:
         return self._compactor is not None and self._compactor.is_alive()
 
     def _make_room(self) -> None:
-        self.view.refresh(wait=False)
-        if self._policy.pressure(self.view) >= _MAX_PRESSURE:
+        self.follower.refresh(wait=False)
+        if self._policy.pressure(self.follower) >= _MAX_PRESSURE:
             self.wait()
         if self.view.snapshot.version < self._snapshots[-1].version:
             return  # the tail is shorter than the view knows
-        if self._policy.pressure(self.view) >= (_MAX_PRESSURE if self._compaction_error else 1):
+        if self._policy.pressure(self.follower) >= (_MAX_PRESSURE if self._compaction_error else 1):
             self.compact()
-        if self._policy.pressure(self.view) >= _MAX_PRESSURE:
+        if self._policy.pressure(self.follower) >= _MAX_PRESSURE:
             self.wait()
             if self._compaction_error:
                 raise UnavailableError(
@@ -168,8 +177,8 @@ class Writer:
 
     def _snapshot(self, rows_of: int, new: Snapshot, requests: bytes) -> None:
         """Publish the rows of version `rows_of` as the snapshot `new`."""
-        past = self.view.past(self._snapshots, min(rows_of, self._log.version))
-        rewritten, delta = write_rows(past, self._policy)
+        past = past_view(self.follower.store, self._snapshots, min(rows_of, self._log.version))
+        rewritten, delta = write_rows(past, self._updates.blobs, self._policy)
         ids = self._updates.blobs.put([requests], "ids") if requests else None
         new = Snapshot(new.version, new.time, rewritten, delta, ids, new.undoes)
         snapshots = retained([*self._snapshots, new], self._updates, self._policy)

@@ -13,7 +13,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 
 from tierserve.cli.main import main
 from tierserve.export import export
-from tierserve.serving.http.endpoints import HttpRequest
+from tierserve.serving.wire.calls import HttpRequest
 
 ROWS, DIM = 200, 4
 WEIGHTS = {

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from tierserve.export.capture.table_source import TableSource
 from tierserve.export.checkpoints import in_memory
@@ -15,8 +16,9 @@ from tierserve.tables.spec import Table
 from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.changes import Change
 from tierserve.tables.store.compaction import Policy
+from tierserve.tables.store.follower import LogFollower
+from tierserve.tables.store.replay import RowStore
 from tierserve.tables.store.state import Updates
-from tierserve.tables.store.view import View
 from tierserve.tables.store.writer import Writer
 
 EXPORT = "0123456789abcdef"
@@ -39,11 +41,14 @@ class Store:
         self.tables += (table,)
         return table
 
-    def view(self, state=None, disk=None, export=EXPORT):
-        return View(self.tables, self.files, Updates(state or self.state, export, disk))
+    def row_store(self, state=None, disk=None, export=EXPORT):
+        return RowStore(self.tables, self.files, Updates(state or self.state, export, disk))
+
+    def reader(self, state=None, export=EXPORT):
+        return LogFollower(self.row_store(state, export=export))
 
     def writer(self, disk=None, state=None, export=EXPORT, **policy):
-        return Writer(self.view(state, disk, export), Policy(**policy))
+        return Writer(self.row_store(state, disk, export), Policy(**policy))
 
     def upsert(self, name, ids, values):
         table = next(table for table in self.tables if table.name == name)
@@ -57,6 +62,11 @@ def delete(name, ids):
 
 def rows(view, name, ids):
     return read(view, view.table(name), np.array(ids, np.int64))
+
+
+def on_every_shard(view, groups):
+    """These groups of lookups, each with all of its table's shards. A device pools those that it holds."""
+    return [[replace(each, shards=view.table(each.table).shards) for each in group] for group in groups]
 
 
 def as_bags(features, weights=None):

@@ -10,11 +10,13 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 
-from tests.support.tables import Store, as_bags, normal, rows
+from tests.support.tables import Store, as_bags, normal, on_every_shard, rows
 from tierserve.common.errors import UnknownIdError
+from tierserve.tables.devices import Device
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.gpu.shards import GpuShards
-from tierserve.tables.lookup import HostShards, Lookups
+from tierserve.tables.host import HostShards
+from tierserve.tables.lookup import Lookups
 from tierserve.tables.spec import Blob, Lookup, Part, Shard, Table
 from tierserve.tables.store.changes import Write
 
@@ -23,8 +25,9 @@ FBGEMM_STEP = {"fp32": 4, "fp16": 4, "int8": 4, "int4": 8, "int2": 16}
 
 def pooled(view, groups, bags, threads=1):
     """What every device gives, added up as the shard pass has it."""
+    groups = on_every_shard(view, groups)
     lookups = Lookups(view, groups, range(sum(map(len, groups))))
-    outputs = HostShards(view, cache_bytes=4096, threads=threads).run(lookups, bags)
+    outputs = HostShards(view, cache_bytes=4096, threads=threads).run(view, lookups, bags)
     columns = [
         (lookup, each)
         for group, output in zip(groups, outputs, strict=True)
@@ -41,7 +44,9 @@ def pooled(view, groups, bags, threads=1):
         if there:
             lookups = Lookups(view, [[columns[n][0]] for n in there], there)
             for n, part in zip(
-                there, GpuShards(view, gpu, torch.device("cpu")).run(lookups, bags), strict=True
+                there,
+                GpuShards(view, Device.parse(gpu), torch.device("cpu")).run(view, lookups, bags),
+                strict=True,
             ):
                 columns[n][1][:] += part.numpy()
     return outputs
@@ -109,7 +114,7 @@ def test_any_table_on_any_tiers_matches_the_unsharded_references(tmp_path, seed)
     joined = [case[2] for case in cases if case[2].pooling != "none"]
     groups = [joined] * bool(joined) + [[case[2]] for case in cases[len(joined) :]]
     bags = as_bags([case[3] for case in cases], np.concatenate([case[4] for case in cases]))
-    outputs = pooled(store.view().open(), groups, bags)
+    outputs = pooled(store.reader().view, groups, bags)
     if joined:
         outputs[:1] = np.split(
             outputs[0], np.cumsum([case[0].shape[1] for case in cases[: len(joined) - 1]]), 1
@@ -129,7 +134,7 @@ def test_ram_and_ssd_give_the_same_bits_as_fbgemm(tmp_path, dtype):
         store.add(name, values, dtype, placement, 10)
     bags = [rng.integers(5000, size=rng.integers(60)).tolist() for _ in range(200)]
     lookups = [Lookup(table.name, "f", "sum", kernel="ssd") for table in store.tables]
-    ram, ssd, both = pooled(store.view().open(), [[each] for each in lookups], as_bags([bags] * 3), threads=2)
+    ram, ssd, both = pooled(store.reader().view, [[each] for each in lookups], as_bags([bags] * 3), threads=2)
     assert ram.tobytes() == ssd.tobytes() == both.tobytes()
     assert ram.tobytes() == fbgemm(values, dtype, lookups[0], bags, None).tobytes()
 
@@ -138,7 +143,7 @@ def test_a_feature_with_one_bag_fills_every_row(tmp_path):
     store, values = Store(tmp_path), normal(0, 10, 4)
     store.add("t", values, "fp32")
     (output,) = pooled(
-        store.view().open(), [[Lookup("t", "f", "sum")] * 2], as_bags([[[1, 2]], [[3], [4], []]])
+        store.reader().view, [[Lookup("t", "f", "sum")] * 2], as_bags([[[1, 2]], [[3], [4], []]])
     )
     np.testing.assert_array_equal(output[:, :4], [values[1] + values[2]] * 3)
     np.testing.assert_array_equal(output[:, 4:], [values[3], values[4], np.zeros(4)])
@@ -149,7 +154,7 @@ def test_an_id_out_of_range_follows_the_tables_policy(tmp_path, id):
     store, values = Store(tmp_path), normal(0, 10, 4)
     for policy in ("error", "zeros", "modulo"):
         store.add(policy, values, "fp32", missing=policy)
-    view = store.view().open()
+    view = store.reader().view
     with pytest.raises(UnknownIdError, match=f"'clicks': id {id} is out of range for table 'error'.* 0 to 9"):
         pooled(view, [[Lookup("error", "clicks", "sum")]], as_bags([[[1, id]]]))
     lookups = [[Lookup("zeros", "f", "mean")], [Lookup("modulo", "f", "sum")]]
@@ -159,16 +164,15 @@ def test_an_id_out_of_range_follows_the_tables_policy(tmp_path, id):
 
 
 @pytest.mark.parametrize("device", ["cpu", "ssd"])
-def test_the_last_row_of_a_table_past_2_to_the_32_bytes(tmp_path, device, monkeypatch):
+def test_the_last_row_of_a_table_past_2_to_the_32_bytes(tmp_path, device):
     """In a sparse file, and a single one, so that offsets within it pass 2^32 too."""
-    monkeypatch.setattr("tierserve.tables.store.files.RowFiles.preload", lambda files: None)
     store, count, last = Store(tmp_path), 2**31 + 5, normal(0, 1, 4)
     blob, stored = Blob("0" * 32 + ".rows", count * 8), FORMATS["int8"].quantize(last)
     with (store.files.folder / blob.name).open("wb") as file:
         os.pwrite(file.fileno(), stored.tobytes(), blob.size - 8)
     table = Table("t", "t", (), 4, "int8", count, Part(count, 8, (blob,)))
     store.tables = (msgspec.structs.replace(table, shards=(Shard(device, 0, count, 0, 1),)),)
-    view = store.view().open()
+    view = store.reader().view
     (output,) = pooled(view, [[Lookup("t", "f", "sum", kernel="ssd")]], as_bags([[[count - 1], [count - 2]]]))
     np.testing.assert_allclose(output, [last[0], np.zeros(4)], atol=0.01)
     np.testing.assert_allclose(rows(view, "t", [count - 1]), last, atol=0.01)

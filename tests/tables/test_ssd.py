@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.tables import Store, as_bags, normal
+from tests.support.tables import Store, as_bags, normal, on_every_shard
 from tierserve.common.errors import FolderError
+from tierserve.tables.host import HostShards
 from tierserve.tables.kernels.cache import OVERHEAD_BYTES
-from tierserve.tables.lookup import HostShards, Lookups
+from tierserve.tables.lookup import Lookups
 from tierserve.tables.spec import Lookup
 from tierserve.tables.ssd import probe
 from tierserve.tables.store.changes import Write
@@ -22,13 +23,14 @@ class Worker:
     def __init__(self, folder, cached_rows):
         self.store = Store(folder)
         self.store.add("t", VALUES, "fp32", "ssd", 4)
-        self.view = self.store.view().open()
-        self.host = HostShards(self.view, cached_rows * (4 * DIM + OVERHEAD_BYTES))
-        self._lookups = Lookups(self.view, [[Lookup("t", "f", "none", kernel="ssd")]], [0])
+        self.reader = self.store.reader()
+        self.host = HostShards(self.reader.view, cached_rows * (4 * DIM + OVERHEAD_BYTES))
+        groups = on_every_shard(self.reader.view, [[Lookup("t", "f", "none", kernel="ssd")]])
+        self._lookups = Lookups(self.reader.view, groups, [0])
 
     def get(self, ids):
-        self.view.refresh()
-        return self.host.run(self._lookups, as_bags([[list(ids)]]))[0]
+        self.reader.refresh()
+        return self.host.run(self.reader.view, self._lookups, as_bags([[list(ids)]]))[0]
 
     def reads_for(self, ids):
         before = self.host.ssd.reads
@@ -67,7 +69,7 @@ def test_a_cached_row_that_is_overwritten_stays_new_through_compaction_and_evict
     writer.compact()
     writer.close()
     assert (worker.get([5]) == 9).all()
-    assert worker.view.snapshot.rewritten and not worker.view.snapshot.delta
+    assert worker.reader.view.snapshot.rewritten and not worker.reader.view.snapshot.delta
     for _ in range(5):
         worker.reads_for(np.arange(100, 600))
     assert (worker.get([5]) == 9).all()
@@ -96,4 +98,4 @@ def test_a_truncated_file_is_named_and_never_served(tmp_path):
         worker.get(np.arange(ROWS - 500, ROWS))
     assert worker.reads_for([1, 2]) == 2
     with pytest.raises(FolderError, match=f"{path.name} is damaged"):
-        worker.store.view().open()
+        worker.store.reader()

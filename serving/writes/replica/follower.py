@@ -136,7 +136,7 @@ class StreamFollower:
             if manifest.export != export:
                 return
             results = dict(zip(writes, writer.commit(list(writes.values())), strict=True))
-            if writer.view.log.version < frame[-1].stamp[0]:  # an empty record keeps our place
+            if writer.follower.log.version < frame[-1].stamp[0]:  # an empty record keeps our place
                 writer.commit([Write([], stamp=frame[-1].stamp)])
         for stamp, write in writes.items():
             if results[stamp] == stamp[0]:
@@ -178,7 +178,7 @@ class InDoubtError(UnavailableError):
 
 
 def _position(writer: Writer) -> Position:
-    return Position(writer.view.log.version, writer.view.time, writer.view.version)
+    return Position(writer.follower.log.version, writer.view.time, writer.follower.version)
 
 
 def _unexpected(error: Exception) -> TierserveError:

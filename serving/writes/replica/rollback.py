@@ -9,6 +9,7 @@ from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.store.changes import Write
 from tierserve.tables.store.log import LogReader
+from tierserve.tables.store.replay import past_view
 from tierserve.tables.store.state import Snapshot
 from tierserve.tables.store.writer import Writer
 
@@ -16,7 +17,10 @@ from tierserve.tables.store.writer import Writer
 def undoing(writer: Writer, to: int) -> Write:
     """The rows and id-map cells of version `to` that differ now. It suits the present version only."""
     snapshots, view = writer.restorable(to), writer.view
-    past, written = view.past(snapshots, min(to, view.log.version)), _written_since(writer, snapshots, to)
+    past, written = (
+        past_view(writer.follower.store, snapshots, min(to, view.log_version)),
+        _written_since(writer, snapshots, to),
+    )
     keys, rows = [], []
     for number, part in enumerate(view.layout.parts):
         within = written[(written >= part["first_key"]) & (written < part["first_key"] + part["rows"])]
@@ -34,7 +38,7 @@ def undoing(writer: Writer, to: int) -> Write:
 
 def _written_since(writer: Writer, snapshots: list[Snapshot], to: int) -> Ints:
     start = max(snapshot.version for snapshot in snapshots if snapshot.version <= to)
-    log, end = LogReader(writer.view.updates.folder, start), writer.view.log.version
+    log, end = LogReader(writer.follower.store.updates.folder, start), writer.follower.log.version
     keys = [record.keys for record in log.read(end) if record.stamp.version > to]
     if log.version < end:
         raise log.damage()

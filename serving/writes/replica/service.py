@@ -62,7 +62,7 @@ class ReplicaWriteService(WriteService):
     def rollback(self, to: Any, export: Any = None) -> int:
         with self._held() as (manifest, writer):
             check_export(manifest, export)
-            envelope = encode(undoing(writer, parse_rollback(to)), only_after=writer.view.log.version)
+            envelope = encode(undoing(writer, parse_rollback(to)), only_after=writer.follower.log.version)
         stream, info = self._follower.stream_for(manifest.export)
         (result,) = self._send(stream, [_stage(stream, info, envelope)])
         if isinstance(result, InDoubtError):  # not a 503: a second try could undo writes made since

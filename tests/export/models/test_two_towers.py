@@ -41,13 +41,13 @@ def test_entries_take_only_their_own_inputs(towers):
 def test_a_shared_user_is_the_user_repeated_and_computed_once(towers, monkeypatch):
     model, served = towers
     profile, films, rows = torch.randn(3), [[n] for n in range(20)], []
-    run = steps.Graph.__call__
+    run = steps.Graph.run
 
     def recorded(graph, values):
         run(graph, values)
         rows.append(len(values[graph._step.outputs[0]]))
 
-    monkeypatch.setattr(steps.Graph, "__call__", recorded)
+    monkeypatch.setattr(steps.Graph, "run", recorded)
     outputs = served.predict({"film": films}, shared={"profile": profile, **USER}).outputs
     repeated = kjt({name: [bag] * 20 for name, bag in USER.items()} | {"film": films})
     assert_close(outputs, model(profile.expand(20, 3), repeated))

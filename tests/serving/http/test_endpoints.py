@@ -8,7 +8,7 @@ from tierserve.common.errors import ConflictError, TierserveError
 from tierserve.serving.http.endpoints import PredictEndpoint, WriteEndpoint
 from tierserve.serving.http.keys import read_key, write_key
 from tierserve.serving.messages import MAX_BODY_BYTES
-from tierserve.serving.runtime.runner import Runner
+from tierserve.serving.runtime.program import Program
 from tierserve.serving.settings import Settings
 
 
@@ -125,12 +125,12 @@ def test_bad_requests_name_their_cause_and_harm_no_other(reader):
 
 
 def test_a_bug_that_one_request_meets_fails_that_one_alone(reader, monkeypatch):
-    real = Runner.predict_many
+    real = Program.parse
 
-    def with_bug(runner, queries):
-        return 1 / 0 if any(query.shared for query in queries) else real(runner, queries)
+    def with_bug(program, query):
+        return 1 / 0 if query.shared else real(program, query)
 
-    monkeypatch.setattr(Runner, "predict_many", with_bug)
+    monkeypatch.setattr(Program, "parse", with_bug)
     responses = reader.handle([request({"inputs": INPUTS, "shared": {"x": 1}}), request({"inputs": INPUTS})])
     assert [response.status for response in responses] == [500, 200]
 

@@ -16,6 +16,7 @@ from tierserve.serving.messages import Query
 from tierserve.serving.runtime.model import Model
 from tierserve.serving.runtime.tiers import Tiers
 from tierserve.serving.settings import Settings
+from tierserve.tables.devices import Device
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 SECOND = "cuda:0" if torch.cuda.device_count() == 1 else "cuda:1"
@@ -92,6 +93,7 @@ class Transfers(TorchDispatchMode):
 
 def transfers(folder, state, devices, query):
     manifest = read_manifest(folder)
+    devices = {Device.parse(name): device for name, device in devices.items()}
     model = Model(manifest, Tiers(manifest, Settings(str(folder), str(state)), devices), 1)
     with Transfers() as seen:
         (prediction,) = model.predict_many([query])

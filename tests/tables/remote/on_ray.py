@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tests.support.models import DIM, ROWS, dlrm, dlrm_batch
 from tests.support.ray_cluster import HEAD_IP, Cluster
 from tests.support.server import Serve, call, until
-from tests.support.tables import Store, as_bags, normal, rows
+from tests.support.tables import Store, as_bags, normal, on_every_shard, rows
 from tierserve.common.errors import RequestError, UnavailableError
 from tierserve.export import export
 from tierserve.export.placement.buckets import cut
@@ -21,7 +21,8 @@ from tierserve.export.reshard import reshard
 from tierserve.serving import Predictor
 from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.settings import Settings
-from tierserve.tables.lookup import HostShards, Lookups
+from tierserve.tables.host import HostShards
+from tierserve.tables.lookup import Lookups
 from tierserve.tables.remote import shards
 from tierserve.tables.spec import Lookup
 from tierserve.tables.store.changes import Write
@@ -139,9 +140,11 @@ def test_a_hung_host_costs_one_wait(cluster, exported, single, tmp_path, monkeyp
 def test_compaction_hands_over_its_buckets(cluster, tmp_path):
     store = Store(tmp_path)
     store.add("t", normal(0, 400, 8), "fp32", "cpu=25%,remote:a=25%,remote:b:ssd", 4)
-    writer, view = store.writer(), store.view().open()
+    writer, reader = store.writer(), store.reader()
+    view = reader.view
     remote = shards.RemoteShards(view, cluster.address, 1 << 20)
-    lookups, everything = Lookups(view, [[Lookup("t", "f", "none")]], [0]), as_bags([[list(range(400))]])
+    lookups = Lookups(view, on_every_shard(view, [[Lookup("t", "f", "none")]]), [0])
+    everything = as_bags([[list(range(400))]])
     expected = normal(0, 400, 8)
     for seed in (1, 2):
         ids = np.r_[100:150, 200, 300:400]
@@ -149,18 +152,19 @@ def test_compaction_hands_over_its_buckets(cluster, tmp_path):
         writer.commit([Write([store.upsert("t", ids, expected[ids])])])
         writer.compact()
         writer.wait()
-        view.refresh()
+        reader.refresh()
+        view = reader.view
         assert sorted(view.snapshot.rewritten) == [1, 3] and view.snapshot.delta
-        np.testing.assert_array_equal(remote.run(lookups, everything)[0][100:], expected[100:])
+        np.testing.assert_array_equal(remote.run(view, lookups, everything)[0][100:], expected[100:])
         until(lambda: all(link.held.holding.key == link.wanted.key for link in remote.links))
         assert view.snapshot.rewritten[3].name in names(cluster.folder("b"))
-        for file in view.files.open:  # from here on, only the hosts can give these rows
+        for file in view.files.open.values():  # from here on, only the hosts can give these rows
             with file.path.open("r+b") as opened:
                 kept = opened.read()
                 opened.seek(0)
                 opened.write(bytes(len(kept)))
                 opened.flush()
-                np.testing.assert_array_equal(remote.run(lookups, everything)[0][100:], expected[100:])
+                np.testing.assert_array_equal(remote.run(view, lookups, everything)[0][100:], expected[100:])
                 opened.seek(0)
                 opened.write(kept)
     writer.close()
@@ -178,7 +182,7 @@ def test_any_lookup_adds_up_to_plain_numpy(cluster, tmp_path, seed):
     writer = store.writer()
     writer.commit([Write([store.upsert(t.name, [3, 25, 45], normal(9, 3, dim)) for t in store.tables])])
     writer.close()
-    view = store.view().open()
+    view = store.reader().view
     devices = HostShards(view, 1 << 20), shards.RemoteShards(view, cluster.address, 1 << 20)
     sharing = shards.RemoteShards(view, cluster.address, 1 << 20)
     assert [link.held.actor for link in sharing.links] == [link.held.actor for link in devices[1].links]
@@ -188,8 +192,12 @@ def test_any_lookup_adds_up_to_plain_numpy(cluster, tmp_path, seed):
     bags = as_bags(features, np.concatenate([bag for feature in weights for bag in feature]))
     for table, pooling, weighted in product(["plain", "keyed"], ["sum", "mean"], [False, True]):
         lookup = Lookup(table, "f", pooling, weighted, padding_id=7)
-        lookups = Lookups(view, [[lookup, lookup], [Lookup(table, "f", "none")]], [0, 1, 0])
-        pooled, sequence = map(sum, zip(*(device.run(lookups, bags) for device in devices), strict=True))
+        lookups = Lookups(
+            view, on_every_shard(view, [[lookup, lookup], [Lookup(table, "f", "none")]]), [0, 1, 0]
+        )
+        pooled, sequence = map(
+            sum, zip(*(device.run(view, lookups, bags) for device in devices), strict=True)
+        )
         np.testing.assert_array_equal(sequence, rows(view, table, bags.feature(0)[0]))
         for example, feature in product(range(30), range(2)):  # the second feature's one bag is shared
             ids, scale = (np.array(each[feature][0 if feature else example]) for each in (features, weights))
@@ -202,7 +210,7 @@ def test_a_host_that_no_node_offers(cluster, tmp_path):
     store = Store(tmp_path)
     store.add("t", normal(0, 10, 8), placement="remote:c")
     with pytest.raises(UnavailableError, match=r"remote:c is unavailable: no Ray node .*--resources"):
-        shards.RemoteShards(store.view().open(), cluster.address, 1 << 20)
+        shards.RemoteShards(store.reader().view, cluster.address, 1 << 20)
 
 
 def test_through_the_server(cluster, exported, single, tmp_path):

@@ -63,24 +63,24 @@ class Simulation:
         after = self.folder / "after"
         shutil.rmtree(after, ignore_errors=True)
         self.disk.tree.copy_after_cut(after, self.rng)
-        view = self.store.view(after / "state").open()
-        version = view.version
+        reader = self.store.reader(after / "state")
+        version = reader.version
         assert self.acknowledged <= version < len(self.history)
-        assert self.contents(view) == self.history[version]
+        assert self.contents(reader) == self.history[version]
 
         writer = self.store.writer(NoSync(), after / "state", **POLICY)
         if retry := self.requests.get(version):
             assert writer.commit([retry]) == [version]
         assert writer.commit([Write([self.store.upsert("plain", [3], -1)])]) == [version + 1]
         writer.close()
-        view.refresh()
-        assert self.contents(view) == self.history[version] | {("plain", 3): -1}
+        reader.refresh()
+        assert self.contents(reader) == self.history[version] | {("plain", 3): -1}
 
-    def contents(self, view):
+    def contents(self, reader):
         found = {
             (name, id): row
             for name, ids in IDS.items()
-            for id, row in zip(ids, rows(view, name, ids), strict=True)
+            for id, row in zip(ids, rows(reader.view, name, ids), strict=True)
         }
         assert all(row[0] == row[1] for row in found.values())
         return {key: row[0] for key, row in found.items() if row[0]}
@@ -113,7 +113,9 @@ class Simulation:
         self.interleave = False
 
     def roll_back(self):
-        to = self.rng.randint(self.writer.view.updates.snapshots()[0].version, len(self.history) - 1)
+        to = self.rng.randint(
+            self.writer.follower.store.updates.snapshots()[0].version, len(self.history) - 1
+        )
         self.history.append(self.history[to])
         self.acknowledge(self.writer.rollback(to))
 
@@ -128,7 +130,7 @@ class Simulation:
         if self.writer:
             self.writer.close()
         self.writer = self.store.writer(self.disk, self.state, **POLICY)
-        version = self.writer.view.version
+        version = self.writer.follower.version
         assert version >= self.acknowledged
         del self.history[version + 1 :]
         self.requests = {each: write for each, write in self.requests.items() if each <= version}
@@ -140,7 +142,7 @@ class Simulation:
 
     def run(self, rounds):
         self.start()
-        reader = self.store.view(self.state).open()
+        reader = self.store.reader(self.state)
         actions = [self.write] * 3 + [self.compact, self.compact, self.roll_back, self.die_and_restart]
         for _ in range(rounds):
             self.rng.shuffle(actions)

@@ -15,7 +15,7 @@ from tests.support.tables import Store, rows
 from tierserve.tables.store import trash as module
 from tierserve.tables.store.changes import Write
 from tierserve.tables.store.disk import Disk
-from tierserve.tables.store.files import Mapping
+from tierserve.tables.store.mapping import Mapping
 from tierserve.tables.store.trash import STEP_BYTES, Trash
 
 SIZE = 3 * STEP_BYTES + 100
@@ -123,7 +123,7 @@ ON_OVERLAY = """
 import sys
 from pathlib import Path
 from tierserve.tables.store.disk import Disk
-from tierserve.tables.store.files import Mapping
+from tierserve.tables.store.mapping import Mapping
 from tierserve.tables.store.trash import Trash
 
 path, size = Path("merged/old"), int(sys.argv[1])
@@ -174,8 +174,8 @@ def test_compaction_shrinks_its_former_files_but_not_under_a_slow_worker(
         writer.wait()
         former.append(Watched(writer.view.files.open[0].path))
         if value == 1:
-            slow = store.view().open()
+            slow = store.reader()
     until(lambda: former[1].size() <= STEP_BYTES, 30)
     assert former[0].size() == former[2].size() == 1024 * len(ids)
-    assert (rows(slow, "t", ids) == 1).all() and (rows(writer.view, "t", ids) == 3).all()
+    assert (rows(slow.view, "t", ids) == 1).all() and (rows(writer.view, "t", ids) == 3).all()
     writer.close()

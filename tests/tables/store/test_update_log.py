@@ -16,7 +16,7 @@ from tierserve.common.errors import ConflictError, FolderError, RequestError, Un
 from tierserve.tables.store.changes import Write
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.log import LogReader, segments
-from tierserve.tables.store.view import View
+from tierserve.tables.store.replay import LogReplay
 
 
 @pytest.fixture
@@ -30,9 +30,9 @@ def put(store, writer, ids, value, id=None):
     return writer.commit([Write([store.upsert("t", ids, value)], id)])[0]
 
 
-def first_values(view, ids, wait=True):
-    view.refresh(wait)
-    return rows(view, "t", ids)[:, 0].tolist()
+def first_values(reader, ids, wait=True):
+    reader.refresh(wait)
+    return rows(reader.view, "t", ids)[:, 0].tolist()
 
 
 def three_writes(store):
@@ -40,7 +40,7 @@ def three_writes(store):
     writer, ends = store.writer(), []
     for value in (1, 2, 3):
         put(store, writer, [0, value], value)
-        (path,) = segments(writer.view.updates.folder).values()
+        (path,) = segments(writer.follower.store.updates.folder).values()
         ends.append(path.stat().st_size)
     writer.close()
     return path, ends
@@ -49,10 +49,10 @@ def three_writes(store):
 def test_a_torn_tail_is_dropped_and_writing_goes_on(store, caplog):
     path, ends = three_writes(store)
     os.truncate(path, ends[2] - 5)
-    assert first_values(store.view().open(), [0, 2, 3]) == [2, 2, 0]
+    assert first_values(store.reader(), [0, 2, 3]) == [2, 2, 0]
     assert path.name in caplog.text  # version 3 had been acknowledged, so it doesn't go in silence
     assert put(store, store.writer(), [0], 4) == 4
-    assert first_values(store.view().open(), [0, 2, 3]) == [4, 2, 0]
+    assert first_values(store.reader(), [0, 2, 3]) == [4, 2, 0]
 
 
 def test_any_flipped_byte_before_the_last_frame_is_reported_with_the_file(store):
@@ -62,7 +62,7 @@ def test_any_flipped_byte_before_the_last_frame_is_reported_with_the_file(store)
     for at in range(ends[1]):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :])
         with pytest.raises(FolderError, match=path.name):
-            store.view().open()
+            store.reader()
     with pytest.raises(FolderError, match=path.name):
         store.writer()
     assert path.stat().st_size == len(whole)
@@ -72,7 +72,7 @@ def test_a_log_that_lost_more_than_its_tail_is_reported(store):
     path, ends = three_writes(store)
     os.truncate(path, ends[0])
     with pytest.raises(FolderError, match="after version 1"):
-        store.view().open()
+        store.reader()
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -87,13 +87,13 @@ def test_a_mangled_log_gives_a_past_version_or_an_error(tmp_path_factory, edits)
     path.write_bytes(data)
     (store.state / "head").unlink()
     try:
-        view = store.view().open()
+        reader = store.reader()
     except FolderError as error:
         assert path.name in str(error)
     else:
-        assert first_values(view, [0, 1, 2, 3]) == [
-            view.version,
-            *(n * (n <= view.version) for n in (1, 2, 3)),
+        assert first_values(reader, [0, 1, 2, 3]) == [
+            reader.version,
+            *(n * (n <= reader.version) for n in (1, 2, 3)),
         ]
 
 
@@ -104,10 +104,10 @@ def test_newer_formats_are_refused(store):
     data[40:48] = xxhash.xxh3_64_digest(bytes(data[:40]), seed=0)
     path.write_bytes(data)
     with pytest.raises(FolderError, match=r"format version 2.*Upgrade"):
-        store.view().open()
+        store.reader()
     (path.parent / "catalog.json").write_text('{"format": 2, "layout": "new"}')
     with pytest.raises(FolderError, match=r"catalog.json has format version 2.*Upgrade"):
-        store.view().open()
+        store.reader()
 
 
 class FaultyDisk(Disk):
@@ -128,7 +128,7 @@ class FaultyDisk(Disk):
 
 def test_a_full_disk_refuses_writes_until_there_is_room(store):
     disk = FaultyDisk()
-    writer, reader = store.writer(disk), store.view().open()
+    writer, reader = store.writer(disk), store.reader()
     put(store, writer, [1], 1)
     disk.full = True
     for refused in (lambda: put(store, writer, [1, 2], 2, id="again"), lambda: writer.rollback(0)):
@@ -136,15 +136,15 @@ def test_a_full_disk_refuses_writes_until_there_is_room(store):
             refused()
     writer.compact()
     writer.wait()
-    assert first_values(reader, [1, 2]) == first_values(store.view().open(), [1, 2]) == [1, 0]
+    assert first_values(reader, [1, 2]) == first_values(store.reader(), [1, 2]) == [1, 0]
     disk.full = False
     assert put(store, writer, [1, 2], 2, id="again") == 2
-    assert first_values(reader, [1, 2]) == first_values(store.view().open(), [1, 2]) == [2, 2]
+    assert first_values(reader, [1, 2]) == first_values(store.reader(), [1, 2]) == [2, 2]
 
 
 def test_a_failed_sync_refuses_writes_until_a_restart(store):
     disk = FaultyDisk()
-    writer, reader = store.writer(disk), store.view().open()
+    writer, reader = store.writer(disk), store.reader()
     put(store, writer, [1], 1)
     for disk.broken in (True, False):
         with pytest.raises(UnavailableError, match=r"sync .* failed.*restart"):
@@ -163,7 +163,7 @@ def test_requests_share_a_sync_and_keep_their_own_versions(store):
     assert writer.commit([Write([store.upsert("t", [1], value)]) for value in (5, 6, 7)]) == [2, 3, 4]
     assert disk.syncs == before + 1
     writer.rollback(3)
-    assert first_values(store.view().open(), [1]) == [6]
+    assert first_values(store.reader(), [1]) == [6]
 
 
 def test_a_request_id_is_applied_once_across_compaction_and_restart(store):
@@ -175,12 +175,12 @@ def test_a_request_id_is_applied_once_across_compaction_and_restart(store):
     writer = store.writer()
     assert [put(store, writer, [1], 1, id="a"), put(store, writer, [1], 2, id="b")] == [1, 2]
     assert isinstance(put(store, writer, [1], 3, id="a"), ConflictError)
-    assert first_values(store.view().open(), [1]) == [2]
+    assert first_values(store.reader(), [1]) == [2]
 
 
 def test_endless_writes_leave_disk_and_index_bounded_and_the_window_whole(store):
     policy = {"tail_bytes": 8000, "delta_bytes": 10_000, "rollback_bytes": 20_000}
-    writer, reader, sleeper = store.writer(FaultyDisk(), **policy), store.view().open(), store.view().open()
+    writer, reader, sleeper = store.writer(FaultyDisk(), **policy), store.reader(), store.reader()
     rng, history, sizes = np.random.default_rng(0), [np.zeros(1000)], []
     for version in range(1, 601):  # 30 times the table
         ids = rng.integers(1000, size=50)
@@ -204,23 +204,23 @@ def test_endless_writes_leave_disk_and_index_bounded_and_the_window_whole(store)
 @pytest.fixture
 def may_load(monkeypatch):
     """Snapshots load in the background only once this is set."""
-    event, load = threading.Event(), View._load
+    event, load = threading.Event(), LogReplay.__init__
 
-    def held(view, snapshot):
+    def held(replay, *arguments):
         assert threading.current_thread().name != "tierserve-load" or event.wait(60)
-        load(view, snapshot)
+        load(replay, *arguments)
 
-    monkeypatch.setattr(View, "_load", held)
+    monkeypatch.setattr(LogReplay, "__init__", held)
     yield event
     event.set()
 
 
-def without_waiting(view, ids):
-    return first_values(view, ids, wait=False)
+def without_waiting(reader, ids):
+    return first_values(reader, ids, wait=False)
 
 
 def test_a_reader_follows_writes_while_a_compactions_snapshot_loads(store, may_load):
-    writer, reader = store.writer(rollback_bytes=0), store.view().open()
+    writer, reader = store.writer(rollback_bytes=0), store.reader()
     put(store, writer, [*range(50), 500], 1)
     assert without_waiting(reader, [0, 1, 500]) == [1, 1, 1]
     writer.compact()
@@ -228,25 +228,25 @@ def test_a_reader_follows_writes_while_a_compactions_snapshot_loads(store, may_l
     assert without_waiting(reader, [0, 1, 500]) == [1, 1, 1]
     put(store, writer, [1], 2)
     assert [keys.tolist() for keys in reader.refresh(wait=False)] == [[1]]
-    assert (without_waiting(reader, [0, 1, 500]), reader.snapshot.version) == ([1, 2, 1], 0)
+    assert (without_waiting(reader, [0, 1, 500]), reader.view.snapshot.version) == ([1, 2, 1], 0)
 
-    files = reader.files.open
+    files = reader.view.files.open
     may_load.set()
-    reader._successor.join()
-    assert reader.files.open is files  # a batch may be running
+    reader._loader.join()
+    assert reader.view.files.open is files  # a batch may be running
     assert reader.refresh(wait=False) == []
-    assert (reader.snapshot.version, reader.version, reader.layout.tail[0]) == (1, 2, 1)
+    assert (reader.view.snapshot.version, reader.version, reader.view.layout.tail[0]) == (1, 2, 1)
     assert without_waiting(reader, [0, 1, 500]) == [1, 2, 1]
 
 
 @pytest.mark.parametrize("failing_read", [1, 2])
 def test_an_error_while_a_reader_changes_snapshots_loses_no_write(store, monkeypatch, failing_read):
-    writer, reader = store.writer(), store.view().open()
+    writer, reader = store.writer(), store.reader()
     put(store, writer, [1], 1)
     writer.compact()
     writer.wait()
     reader.refresh(wait=False)
-    reader._successor.join()
+    reader._loader.join()
     put(store, writer, range(2, 100), 2)
     reads, read = itertools.count(1), LogReader.read
 
@@ -260,11 +260,11 @@ def test_an_error_while_a_reader_changes_snapshots_loses_no_write(store, monkeyp
         reader.refresh(wait=False)
     for _ in range(2):
         assert without_waiting(reader, range(101)) == [0, 1, *[2] * 98, 0]
-    assert (reader.version, reader.snapshot.version) == (2, 1)
+    assert (reader.version, reader.view.snapshot.version) == (2, 1)
 
 
 def test_a_reader_sees_its_exports_last_rollback_after_another_export_took_over(store, may_load):
-    writer, reader = store.writer(), store.view().open()
+    writer, reader = store.writer(), store.reader()
     put(store, writer, [1], 1)
     writer.rollback(0)
     writer.close()
@@ -278,22 +278,22 @@ def test_a_writer_doesnt_compact_again_for_a_tail_that_it_has_compacted(store, m
         put(store, writer, [1], value)
         if writer._compactor:
             writer._compactor.join()
-    assert writer.view.updates.snapshots()[-1].version == 5
+    assert writer.follower.store.updates.snapshots()[-1].version == 5
 
 
 def test_a_snapshot_that_cant_be_loaded_in_the_background_is_reported(store):
-    writer, reader = store.writer(), store.view().open()
+    writer, reader = store.writer(), store.reader()
     put(store, writer, [1], 1)
     writer.compact()
     writer.wait()
-    delta = writer.view.updates.blobs.path(writer.view.snapshot.delta)
+    delta = writer.follower.store.updates.blobs.path(writer.view.snapshot.delta)
     delta.rename(aside := store.state / "aside")
     with pytest.raises(FolderError, match=delta.name):
         until(lambda: reader.refresh(wait=False) is None, 10)
     with pytest.raises(FolderError, match=delta.name):
         reader.refresh(wait=False)
     aside.rename(delta)
-    assert (without_waiting(reader, [1]), reader.snapshot.version) == ([1], 1)
+    assert (without_waiting(reader, [1]), reader.view.snapshot.version) == ([1], 1)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -301,7 +301,7 @@ def test_readers_that_dont_wait_are_exact_through_compactions_and_rollbacks(stor
     writer = store.writer(FaultyDisk(), tail_requests=4, rollback_bytes=2000)
     rng, history = np.random.default_rng(seed), [np.zeros(1000)]
     # Each has a copy of the rows that it updates as a GPU does: by the keys that it is told of.
-    readers = [(store.view().open(), np.zeros(1000), chance) for chance in (1, 0.3, 0.05)]
+    readers = [(store.reader(), np.zeros(1000), chance) for chance in (1, 0.3, 0.05)]
     for version in range(1, 301):
         if version > 3 and rng.random() < 0.05:
             assert writer.rollback(version - 3) == version
@@ -310,13 +310,17 @@ def test_readers_that_dont_wait_are_exact_through_compactions_and_rollbacks(stor
             ids = rng.integers(1000, size=20)
             put(store, writer, ids, version)
             history.append(np.where(np.isin(np.arange(1000), ids), version, history[-1]))
-        for view, copied, chance in readers:
+        for reader, copied, chance in readers:
             if rng.random() < chance:
-                changed = view.refresh(wait=False)
+                changed = reader.refresh(wait=False)
                 for keys in [np.arange(1000)] if changed is None else changed:
-                    copied[keys] = rows(view, "t", keys)[:, 0]
-                assert view.version == version
-                assert rows(view, "t", range(1000))[:, 0].tolist() == copied.tolist() == history[-1].tolist()
+                    copied[keys] = rows(reader.view, "t", keys)[:, 0]
+                assert reader.version == version
+                assert (
+                    rows(reader.view, "t", range(1000))[:, 0].tolist()
+                    == copied.tolist()
+                    == history[-1].tolist()
+                )
     writer.close()
 
 
@@ -328,7 +332,7 @@ def test_only_much_changed_buckets_are_rewritten_and_damage_is_not_copied(store,
     assert list(writer.view.snapshot.rewritten) == [2]
     assert writer.view.layout.delta[0] == 1
 
-    path = writer.view.updates.blobs.path(writer.view.snapshot.rewritten[2])
+    path = writer.follower.store.updates.blobs.path(writer.view.snapshot.rewritten[2])
     path.write_bytes(path.read_bytes()[:-1] + b"\x01")
     put(store, writer, range(200, 230), 2)
     writer.compact()
@@ -346,7 +350,7 @@ def test_buckets_that_fill_up_together_are_rewritten_in_turns_the_most_changed_f
         writer.compact()
         writer.wait()
         assert sorted(writer.view.snapshot.rewritten) == rewritten
-        assert first_values(store.view().open(), ids) == [1] * len(ids)
+        assert first_values(store.reader(), ids) == [1] * len(ids)
 
 
 def test_versions_rise_across_exports_and_each_keeps_its_own_updates(store):
@@ -355,10 +359,10 @@ def test_versions_rise_across_exports_and_each_keeps_its_own_updates(store):
         assert put(store, writer, [value], value) == value
         writer.close()
     (store.state / "head").unlink()
-    view = store.view(export="a" * 16).open()
-    assert (view.version, first_values(view, [1, 2, 3, 4])) == (4, [1, 0, 3, 0])
+    reader = store.reader(export="a" * 16)
+    assert (reader.version, first_values(reader, [1, 2, 3, 4])) == (4, [1, 0, 3, 0])
     assert store.writer(export="a" * 16).rollback(2) == 5
-    assert first_values(view, [1, 2, 3, 4]) == [1, 0, 0, 0]
+    assert first_values(reader, [1, 2, 3, 4]) == [1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -368,7 +372,7 @@ def test_a_key_value_table_behaves_as_a_dict_of_bounded_size(tmp_path, seed):
     store.add("t", trained, "fp32", "cpu=50%,ssd", 3, capacity, missing="zeros")
     keys = [*range(8), *rng.integers(-(2**63), 2**63 - 1, size=10).tolist(), -(2**63), 2**63 - 1, -1]
     model, refused = dict(enumerate(trained[:, 0].tolist())), 0
-    writer, reader = store.writer(FaultyDisk(), tail_requests=40), store.view().open()
+    writer, reader = store.writer(FaultyDisk(), tail_requests=40), store.reader()
     for step in range(150):
         writes, fits = [], []
         for value in range(3 * step + 1, 3 * step + 4):

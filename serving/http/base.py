@@ -1,0 +1,152 @@
+"""What every endpoint does with a batch of HTTP requests: read each, run them together, and answer each."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Generic, TypeVar
+
+from tierserve.common.errors import (
+    AuthError,
+    LimitError,
+    RequestError,
+    TierserveError,
+    UnavailableError,
+    choices,
+    shown,
+)
+from tierserve.serving.http.keys import AccessKeys, matches
+from tierserve.serving.wire.calls import Call, HttpRequest, HttpResponse, json_response
+
+logger = logging.getLogger(__name__)
+
+_MAX_MESSAGE_BYTES = 2000
+_SPARE_BYTES = 8 * _MAX_MESSAGE_BYTES  # kept for each response: its headers, or a refusal in its place
+
+Result = TypeVar("Result")
+
+
+class BaseEndpoint(ABC, Generic[Result]):
+    """Requests without an "op" do the endpoint's main work, all together. Ops run after them, one by one."""
+
+    def __init__(self, name: str, max_response_bytes: int) -> None:
+        self._name = name
+        self._max_response_bytes = max_response_bytes
+        self._refusals: Counter[int] = Counter()
+
+    def handle(self, requests: list[HttpRequest]) -> list[HttpResponse]:
+        """Answer a batch of requests. It never raises: a request that fails gets an error response.
+
+        Args:
+            requests: The requests that have arrived, from any number of callers.
+
+        Returns:
+            One response for each request, in order, and together within `max_response_bytes`.
+        """
+        responses: dict[int, HttpResponse] = {}
+        calls: dict[int, Call] = {}
+        for number, request in enumerate(requests):
+            try:
+                calls[number] = self._read(request)
+            except Exception as error:
+                responses[number] = self._refusal(error)
+
+        results = self._run_together(calls)
+
+        room_bytes = self._max_response_bytes - _SPARE_BYTES * len(requests)
+        for number, call in calls.items():
+            try:
+                response = self._answer(call, results.get(number))
+                self._check_size(response, room_bytes)
+            except Exception as error:
+                response = self._refusal(error)
+            else:
+                room_bytes -= max(len(response.body) - _MAX_MESSAGE_BYTES, 0)
+            responses[number] = response
+        return [responses[number] for number in range(len(requests))]
+
+    def _run_together(self, calls: dict[int, Call]) -> dict[int, Result | Exception]:
+        main_calls = {number: call for number, call in calls.items() if "op" not in call.fields}
+        if not main_calls:
+            return {}
+        try:
+            results = self._run(list(main_calls.values()))
+        except Exception as error:  # a fault that belongs to no one request, such as a damaged log
+            return dict.fromkeys(main_calls, error)
+        return dict(zip(main_calls, results, strict=True))
+
+    def _answer(self, call: Call, result: Result | Exception | None) -> HttpResponse:
+        if isinstance(result, Exception):
+            raise result
+        if result is None:
+            return self._run_op(call)
+        return self._encode(call, result)
+
+    def _check_size(self, response: HttpResponse, room_bytes: int) -> None:
+        size = len(response.body)
+        limit = self._max_response_bytes - _SPARE_BYTES
+        if size > limit:
+            raise LimitError(
+                f"The answer has {size:,} bytes; the limit is {limit:,}. Ask for less at a time."
+            )
+        if size > max(room_bytes, _MAX_MESSAGE_BYTES):
+            raise UnavailableError("The answer is too large to go with those batched beside it. Try again.")
+
+    def _refusal(self, error: Exception) -> HttpResponse:
+        if not isinstance(error, TierserveError):
+            logger.error("A request failed unexpectedly", exc_info=error)
+            kind = type(error).__name__
+            error = TierserveError(f"An internal error ({kind}). The server's log has the details.")
+        self._refusals[error.status] += 1
+        # The message may quote the caller's text, which can be long, or hold what UTF-8 can't.
+        message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES]
+        return json_response({"error": message.decode(errors="ignore")}, error.status)
+
+    @abstractmethod
+    def _read(self, request: HttpRequest) -> Call:
+        """Check the request's key, and decode its body."""
+
+    @abstractmethod
+    def _run(self, batch: list[Call]) -> Sequence[Result | Exception]:
+        """Do the endpoint's main work for all these calls. Returns each one's result or error."""
+
+    @abstractmethod
+    def _encode(self, call: Call, result: Result) -> HttpResponse:
+        """Answer with a result of the main work, in the form that the call came in."""
+
+    @abstractmethod
+    def _run_op(self, call: Call) -> HttpResponse:
+        """Answer a call that has an "op"."""
+
+
+def admit(request: HttpRequest, headers: Sequence[str], accepted: Sequence[AccessKeys]) -> None:
+    """Raise unless one of these headers holds an accepted key. The first of each is named in the error."""
+    given = []
+    for header in headers:
+        if key := request.headers.get(header.lower()):
+            given.append(key)
+    for keys in accepted:
+        if any(matches(key, keys.current()) for key in given):
+            return
+    fault = "wrong" if given else "missing"
+    raise AuthError(
+        f"The {headers[0]} header is {fault}. The key is the server's "
+        f"{accepted[0].variable}, or else in {accepted[0].path.name} in its state folder."
+    )
+
+
+def op_of(call: Call, known: Collection[str]) -> str:
+    op = call.fields["op"]
+    if not isinstance(op, str) or op not in known:
+        raise RequestError(f"This model has no op {shown(op)}. {choices(shown(op), known)}")
+    return op
+
+
+def check_fields(call: Call, required: Collection[str], optional: Collection[str] = ()) -> None:
+    known = [*required, *optional]
+    for name in call.fields:
+        if name not in known:
+            raise RequestError(f"The request has an unknown field {shown(name)}. {choices(name, known)}")
+    for name in required:
+        if name not in call.fields:
+            raise RequestError(f'The request needs "{name}".')

@@ -1,0 +1,93 @@
+"""What the split left for the runtime: which device each tensor comes from, and how it is batched.
+
+Export's passes are the one owner of these facts. The runtime reads them here, and works out none again.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tierserve.common.errors import FolderError
+from tierserve.serving.folder.manifest import REQUEST, RESPONSE, BatchInfo, Crossing, Entry, LookupStep
+from tierserve.tables.devices import DeviceKind
+from tierserve.tables.spec import Shard, Table
+
+
+class Arrivals(NamedTuple):
+    """The values that one step takes, or that the response is made of."""
+
+    names: tuple[str, ...]
+    from_gpu: tuple[int, ...]  # the places among `names` of those that a GPU submodule computed
+    from_host: tuple[int, ...]  # and of the others
+
+
+class Output(NamedTuple):
+    """One of an entry's outputs, with the batch info by which merged requests are parted again."""
+
+    name: str
+    batch: BatchInfo
+    feature: int | None  # if it is jagged: the number of the feature that it has a row for each id of
+
+
+class Boundary:
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self._crossings = {(crossing.tensor.name, crossing.target): crossing for crossing in entry.boundary}
+        self._source_is_gpu = {REQUEST: False}
+        for submodule in entry.submodules:
+            self._source_is_gpu[submodule.name] = submodule.location.kind is DeviceKind.CUDA
+
+    def arrivals(self, names: Sequence[str], target: str) -> Arrivals:
+        """Where these values come from when `target`, a submodule or the response, takes them."""
+        from_gpu = []
+        from_host = []
+        for place, name in enumerate(names):
+            if self._source_is_gpu[self._crossing(name, target).source]:
+                from_gpu.append(place)
+            else:
+                from_host.append(place)
+        return Arrivals(tuple(names), tuple(from_gpu), tuple(from_host))
+
+    def outputs(self) -> list[Output]:
+        feature_numbers = {feature.name: number for number, feature in enumerate(self._entry.features)}
+        outputs = []
+        for output, result in zip(self._entry.outputs, self._entry.results, strict=True):
+            tensor = self._crossing(result, RESPONSE).tensor
+            outputs.append(Output(output.name, tensor.batch, feature_numbers.get(tensor.feature or "")))
+        return outputs
+
+    def _crossing(self, name: str, target: str) -> Crossing:
+        crossing = self._crossings.get((name, target))
+        if crossing is None or crossing.source not in self._source_is_gpu:
+            raise _inconsistent(f"its boundary doesn't say how '{name}' reaches '{target}'")
+        return crossing
+
+
+def check_shards(entry: Entry, tables: Sequence[Table]) -> None:
+    """Raise unless the entry's lookups pool every shard, each on its own device.
+
+    A lookup adds nothing for an id outside its shards, so a shard left out would be a silent wrong score.
+    """
+    times_pooled: Counter[tuple[str, Shard]] = Counter()
+    for submodule in entry.submodules:
+        for step in submodule.steps:
+            if not isinstance(step, LookupStep):
+                continue
+            for lookup in step.lookups:
+                poolers = {shard.location.pooled_by for shard in lookup.shards}
+                if poolers != {submodule.location}:
+                    raise _inconsistent(f"'{submodule.name}' lacks its shards of table '{lookup.table}'")
+                times_pooled.update((lookup.table, shard) for shard in lookup.shards)
+
+    for table in tables:
+        # A table that several features read has all its shards pooled once for each of them.
+        times = {times_pooled.pop((table.name, shard), 0) for shard in table.shards}
+        if len(times) > 1:
+            raise _inconsistent(f"a lookup leaves out a shard of table '{table.name}'")
+    if times_pooled:
+        name, _ = next(iter(times_pooled))
+        raise _inconsistent(f"a lookup pools a shard that table '{name}' doesn't have")
+
+
+def _inconsistent(fault: str) -> FolderError:
+    return FolderError(f"The manifest is inconsistent: {fault}. Restore it, or export the model again.")

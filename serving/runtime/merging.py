@@ -1,0 +1,73 @@
+"""Merge requests into one batch, or cut a batch into parts; and undo either on the outputs, by batch info."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tierserve.serving.inputs.batch import NO_BAGS, Batch
+from tierserve.serving.inputs.values import Array
+from tierserve.serving.runtime.boundary import Output
+from tierserve.tables.kernels.bags import merge
+
+Outputs = dict[str, Array]
+
+
+def merge_batches(batches: Sequence[Batch]) -> Batch:
+    """One batch with the examples of each in turn. None may have shared inputs."""
+    first = batches[0]
+    tensors = {}
+    for name in first.tensors:
+        tensors[name] = np.concatenate([batch.tensors[name] for batch in batches])
+    bags = NO_BAGS
+    if len(first.bags.spans):
+        bags = merge([batch.bags for batch in batches])
+    return Batch(sum(batch.size for batch in batches), tensors, bags, shared=frozenset())
+
+
+def part_outputs(merged: Outputs, outputs: Sequence[Output], batches: Sequence[Batch]) -> list[Outputs]:
+    """Each batch's own share of what the merged batch gave."""
+    parted: list[Outputs] = [{} for _ in batches]
+    for output in outputs:
+        whole = merged[output.name]
+        start = 0
+        for batch, own in zip(batches, parted, strict=True):
+            if output.batch == "constant":
+                own[output.name] = whole
+                continue
+            end = start + _row_count(output, batch)
+            own[output.name] = whole[start:end]
+            start = end
+    return parted
+
+
+def _row_count(output: Output, batch: Batch) -> int:
+    if output.batch == "jagged":
+        assert output.feature is not None
+        ids, _, _ = batch.bags.feature(output.feature)
+        return len(ids)
+    return batch.size
+
+
+def cut_batch(batch: Batch, start: int, end: int) -> Batch:
+    """These examples, without a copy. Every input must have a row or a bag for each example, or be shared."""
+    tensors = {}
+    for name, tensor in batch.tensors.items():
+        tensors[name] = tensor if name in batch.shared else tensor[start:end]
+    spans = batch.bags.spans.copy()
+    first_bags, bag_counts = spans.T
+    unshared = bag_counts == batch.size
+    first_bags[unshared] += start
+    bag_counts[unshared] = end - start
+    return Batch(end - start, tensors, batch.bags._replace(spans=spans), batch.shared)
+
+
+def join_outputs(parts: Sequence[Outputs], outputs: Sequence[Output]) -> Outputs:
+    """What the whole batch gives, from what its parts gave."""
+    joined = {}
+    for output in outputs:
+        pieces = [part[output.name] for part in parts]
+        if output.batch == "constant":
+            joined[output.name] = pieces[0]
+        else:
+            joined[output.name] = np.concatenate(pieces)
+    return joined

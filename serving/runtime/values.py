@@ -1,0 +1,88 @@
+"""The values that pass between steps during one batch, and their moves between the host and a GPU."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tierserve.serving.folder.manifest import Entry, FeaturePart
+from tierserve.serving.inputs.batch import Batch
+from tierserve.serving.inputs.values import Array
+from tierserve.serving.runtime.boundary import Arrivals
+
+if TYPE_CHECKING:
+    import torch
+
+
+class PartOfFeature(NamedTuple):
+    feature: int  # its number among the entry's features
+    part: FeaturePart
+
+
+class FeatureParts:
+    """The names, such as 'user.lengths', by which steps know the parts of an entry's features."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.by_name: dict[str, PartOfFeature] = {}
+        self.names_of: dict[str, list[str]] = {}  # by the feature's own name
+        for number, feature in enumerate(entry.features):
+            self.names_of[feature.name] = [feature.part_name(part) for part in FeaturePart]
+            for part in FeaturePart:
+                self.by_name[feature.part_name(part)] = PartOfFeature(number, part)
+
+
+class Values(dict[str, Any]):
+    """By name. A value is a NumPy array on the host, and a torch tensor if a GPU submodule computed it."""
+
+    def __init__(self, batch: Batch, parts: FeatureParts) -> None:
+        super().__init__(batch.tensors)
+        self.batch = batch
+        self._parts = parts
+        self.shared = set(batch.shared)  # the values that hold one example, which stands for all
+        for name in batch.shared:
+            self.shared.update(parts.names_of.get(name, ()))
+
+    def __missing__(self, name: str) -> Array:
+        """A feature's parts are cut out of the batch's bags only if a step asks for them."""
+        feature, part = self._parts.by_name[name]
+        ids, lengths, weights = self.batch.bags.feature(feature)
+        if part is FeaturePart.VALUES:
+            return ids
+        if part is FeaturePart.LENGTHS:
+            return lengths
+        return weights
+
+    def on_host(self, arrivals: Arrivals, repeat_shared: bool = True) -> list[Array]:
+        """These values as arrays. Those on a GPU come back in one copy."""
+        values = [self[name] for name in arrivals.names]
+        if arrivals.from_gpu:
+            from tierserve.tables.gpu.copies import fetch
+
+            fetched = fetch([values[place] for place in arrivals.from_gpu])
+            for place, array in zip(arrivals.from_gpu, fetched, strict=True):
+                values[place] = array
+        if repeat_shared and self.shared:
+            for place, name in enumerate(arrivals.names):
+                if name in self.shared:
+                    values[place] = np.tile(values[place], self._repeats(values[place].ndim))
+        return values
+
+    def on_gpu(self, arrivals: Arrivals, device: "torch.device", repeat_shared: bool) -> list["torch.Tensor"]:
+        """These values as tensors on one GPU. Those on the host go in one copy, before they are repeated."""
+        from tierserve.tables.gpu.copies import device_errors, send
+
+        values = [self[name] for name in arrivals.names]
+        with device_errors():
+            sent = send([values[place] for place in arrivals.from_host], device)
+            for place, tensor in zip(arrivals.from_host, sent, strict=True):
+                values[place] = tensor
+            for place in arrivals.from_gpu:
+                values[place] = values[place].to(device, non_blocking=True)
+            if repeat_shared:
+                for place, name in enumerate(arrivals.names):
+                    if name in self.shared:
+                        values[place] = values[place].repeat(self._repeats(values[place].ndim))
+        return values
+
+    def _repeats(self, rank: int) -> tuple[int, ...]:
+        """How often each axis of a shared value repeats: the first once for each example."""
+        return (self.batch.size,) + (1,) * (rank - 1)

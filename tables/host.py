@@ -1,0 +1,102 @@
+"""The second half of a lookup on this host: pool every RAM and SSD shard of a step, in one pass."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from tierserve.tables.devices import DeviceKind
+from tierserve.tables.formats import Floats, Ints
+from tierserve.tables.kernels.bags import Bags
+from tierserve.tables.kernels.pool import locate_and_pool, pool
+from tierserve.tables.kernels.records import JOB, SHARD
+from tierserve.tables.kernels.resolve import resolve_addresses
+from tierserve.tables.lookup import Lookups, Resolved, one_bag
+from tierserve.tables.shard_map import ShardMap
+from tierserve.tables.spec import Table
+from tierserve.tables.ssd import SsdTier
+from tierserve.tables.store.view import View
+
+_IDS_A_THREAD = 3000  # with fewer, waking a thread costs more than it saves
+_WARMING_ROWS = 65_536  # read at a time
+
+
+class HostShards:
+    """The RAM and SSD shards of one worker. It runs one lookup at a time."""
+
+    def __init__(self, view: View, cache_bytes: int, threads: int = 1) -> None:
+        # An id that adds nothing to its bag is given the address of this row of zeros.
+        self._zeros = np.zeros(max(table.data.row_bytes for table in view.tables), np.uint8)
+        self._zeros_address = self._zeros.ctypes.data
+        self._threads = threads
+        self._other_threads = ThreadPoolExecutor(max(1, threads - 1), "tierserve-pool")
+        self.ssd: SsdTier | None = None
+        if any(table.bytes_on(DeviceKind.SSD) for table in view.tables):
+            self.ssd = SsdTier(view, cache_bytes)
+        self._compile_kernels(view)
+
+    def run(self, view: View, lookups: Lookups, bags: Bags) -> list[Floats]:
+        """This host's part of each output."""
+        resolved = lookups.resolve(view, bags)
+        return lookups.split(self.pool(view, resolved, bags))
+
+    def pool(self, view: View, resolved: Resolved, bags: Bags) -> Floats:
+        """Find each row's bytes, then dequantize and pool them into one flat array."""
+        jobs, shards, rows, output_floats = resolved
+        if not self.ssd and len(rows) < _IDS_A_THREAD:
+            return locate_and_pool(
+                view.layout,
+                jobs,
+                shards,
+                bags.offsets,
+                bags.weights,
+                rows,
+                self._zeros_address,
+                output_floats,
+            )
+        addresses = resolve_addresses(view.layout, jobs, shards, rows, self._zeros_address)
+        if not self.ssd:
+            return self._pool_on_threads(resolved, bags, addresses)
+        reads, buffer = self.ssd.fetch(view, jobs, rows, addresses)
+        pooled = self._pool_on_threads(resolved, bags, addresses)
+        self.ssd.keep(reads, buffer)
+        return pooled
+
+    def warm_cache(self, view: View, table: Table, hot_rows: Ints) -> None:
+        """Read these rows into the SSD cache. They don't count among its hits and reads."""
+        if not self.ssd:
+            return
+        shards = ShardMap(view.tables, [(table.name, table.shards)]).records
+        job = np.zeros(1, JOB)
+        job["table"] = view.numbers[table.name]
+        job["direct"] = True
+        for rows in np.array_split(hot_rows, len(hot_rows) // _WARMING_ROWS + 1):
+            job["ids"] = len(rows)
+            addresses = resolve_addresses(view.layout, job, shards, rows, self._zeros_address)
+            reads, buffer = self.ssd.fetch(view, job, rows, addresses)
+            self.ssd.keep(reads, buffer)
+        self.ssd.hits = 0
+        self.ssd.reads = 0
+
+    def _pool_on_threads(self, resolved: Resolved, bags: Bags, addresses: Ints) -> Floats:
+        """Each thread takes whole jobs, and about as many ids as the others."""
+        jobs, _, rows, output_floats = resolved
+        pooled = np.empty(output_floats, np.float32)
+        arguments = (bags.offsets, bags.weights, rows, addresses, pooled)
+        threads = min(self._threads, len(rows) // _IDS_A_THREAD, len(jobs))
+        if threads < 2:
+            pool(jobs, *arguments)
+            return pooled
+        even_starts = len(rows) * np.arange(1, threads) // threads
+        own_share, *other_shares = np.split(jobs, np.searchsorted(jobs["start"], even_starts))
+        others = [self._other_threads.submit(pool, share, *arguments) for share in other_shares]
+        pool(own_share, *arguments)
+        for other in others:
+            other.result()
+        return pooled
+
+    def _compile_kernels(self, view: View) -> None:
+        """Small and large batches take different kernels, and neither may wait for the compiler."""
+        no_bags = one_bag(np.zeros(0, np.int64))
+        for count in (0, _IDS_A_THREAD):
+            no_jobs = Resolved(np.zeros(0, JOB), np.zeros(0, SHARD), np.zeros(count, np.int64), 0)
+            self.pool(view, no_jobs, no_bags)

@@ -1,0 +1,101 @@
+"""Replay the update log over a snapshot, to get the view of any version that is kept."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tierserve.tables.formats import Ints
+from tierserve.tables.kernels.index import empty_like, index_at_start_of, put_all
+from tierserve.tables.kernels.locate import row_offsets
+from tierserve.tables.spec import Table
+from tierserve.tables.store.blobs import Blobs
+from tierserve.tables.store.files import open_files
+from tierserve.tables.store.log import LogReader, LogRecord
+from tierserve.tables.store.mapping import Mapping
+from tierserve.tables.store.state import LATEST, Snapshot, Updates
+from tierserve.tables.store.view import View, view_of
+
+
+class RowStore(NamedTuple):
+    """Where one export's rows are stored: as exported in the model folder, and as updated in the state."""
+
+    tables: tuple[Table, ...]
+    exported: Blobs
+    updates: Updates
+
+
+class LogReplay:
+    """One snapshot, and as much of the log after it as has been read. `view` has those rows."""
+
+    def __init__(self, store: RowStore, snapshot: Snapshot, former: View | None = None) -> None:
+        """Open a snapshot. The files that it shares with `former` stay open as they are."""
+        self.log = LogReader(store.updates.folder, snapshot.version)
+        self.requests = 0  # read since the snapshot
+
+        compacted = store.updates.blobs
+        rewritten = {number: (compacted, blob) for number, blob in snapshot.rewritten.items()}
+        former_files = former.files if former else None
+        view = view_of(store.tables, open_files(store.tables, store.exported, rewritten, former_files))
+
+        layout = view.layout
+        if former:
+            layout = layout._replace(tail=empty_like(former.layout.tail))
+        delta = None
+        if snapshot.delta:
+            delta = Mapping(compacted.path(snapshot.delta), snapshot.delta.size)
+            layout = layout._replace(delta=index_at_start_of(delta.bytes()))
+        self.view = view._replace(
+            layout=layout,
+            snapshot=snapshot,
+            log_version=snapshot.version,
+            time=snapshot.time,
+            mapped=(delta, self.log),
+        )
+
+    def follow(self, limit: int) -> Iterator[LogRecord]:
+        """Apply the frames that end at or before the version `limit`, and yield each of their records."""
+        for record in self.log.read(limit):
+            self.apply(record)
+            yield record
+
+    def read_to(self, limit: int) -> None:
+        for _ in self.follow(limit):
+            pass
+
+    def apply(self, record: LogRecord) -> None:
+        layout = self.view.layout
+        tail = _with_rows(self.view, record.keys, record.rows_address)
+        self.view = self.view._replace(
+            layout=layout._replace(tail=tail), log_version=record.stamp.version, time=record.stamp.time
+        )
+        self.requests += 1
+
+    def compile_kernels(self) -> None:
+        """Spare the first write the wait for the compiler."""
+        _with_rows(self.view, np.zeros(0, np.int64), 0)
+
+
+def past_view(store: RowStore, snapshots: list[Snapshot], version: int) -> View:
+    """The view of a version between the first of these snapshots and the log's end."""
+    earlier = [snapshot for snapshot in snapshots if snapshot.version <= version]
+    # A version may be another export's. Then the rows are as this export's log left them before it.
+    last = version
+    for snapshot in snapshots:
+        if snapshot.version > version and snapshot.undoes is not None:
+            last = min(last, snapshot.undoes)
+
+    replay = LogReplay(store, earlier[-1])
+    for record in replay.log.read(LATEST):
+        if record.stamp.version > last:  # it may lie in the middle of a frame
+            return replay.view
+        replay.apply(record)
+    if replay.log.version < last:
+        raise replay.log.damage()
+    return replay.view
+
+
+def _with_rows(view: View, keys: Ints, rows_address: int) -> Ints:
+    """The view's index of the log, extended by these keys, whose rows lie end to end from that address."""
+    addresses = rows_address + row_offsets(view.layout.parts, keys)
+    return put_all(view.layout.tail, keys, addresses)
