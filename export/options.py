@@ -1,114 +1,198 @@
-"""Checks of export's options. Some are one value for all tables, or a value for each glob of their names."""
+"""Check export's options. Some take one value for all tables, or a value for each glob of table names."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from tierserve.common.errors import ExportError, choices, shown
 from tierserve.export.capture.table_source import TableSource
-from tierserve.export.passes.build import Recipe
-from tierserve.serving.folder.manifest import MAIN, Engine
+from tierserve.export.engines.choice import ENGINE_CHOICES, ONNX_ENGINES, EngineChoice
+from tierserve.serving.folder.manifest import MAIN
+from tierserve.tables.devices import CPU, Device
 from tierserve.tables.formats import FORMATS, RowFormat
 from tierserve.tables.spec import Missing
 
 T = TypeVar("T")
 PerTable: TypeAlias = T | Mapping[str, T]
-Entries = Mapping[str, tuple[Callable[..., Any], Any]]
-_ALIASES = {"float32": "fp32", "float16": "fp16", "qint8": "int8", "quint4x2": "int4", "quint2x4": "int2"}
+# By each entry's name: a function(model, *inputs), and example inputs for it.
+Entries = Mapping[str, tuple[Callable[..., object], object]]
+
+_DTYPE_ALIASES = {
+    "float32": "fp32",
+    "float16": "fp16",
+    "qint8": "int8",
+    "quint4x2": "int4",
+    "quint2x4": "int2",
+}
+_MIN_SPARE_ROWS = 1024
 
 
-def checked_recipe(device: str, engine: str) -> Recipe:
-    formats = ("auto", *get_args(Engine))
-    if engine not in formats:
-        raise ExportError(f"There is no format {shown(engine)}. Choose from: {', '.join(formats)}.")
-    if engine.startswith("onnx") and device != "cpu":
+class Recipe(NamedTuple):
+    """How the graph passes build an entry. A plainer recipe is tried when verification refuses one."""
+
+    device: Device  # of the dense part
+    engine: EngineChoice
+    branches: bool = True  # whether a branch may run once for a request that shares its inputs
+
+
+def checked_recipe(device: Device, format: str) -> Recipe:
+    """Return the recipe for the option `format`. Raises ExportError unless that runs on the device."""
+    if format not in ENGINE_CHOICES:
+        raise ExportError(f"There is no format {shown(format)}. Choose from: {', '.join(ENGINE_CHOICES)}.")
+    if format in ONNX_ENGINES and device != CPU:
         raise ExportError(
             "ONNX submodules run on the CPU only. For a GPU, use the format auto, torch or torchscript."
         )
-    return Recipe(device, engine)
+    return Recipe(device, format)
 
 
-def checked_entries(entries: Any) -> Entries:
-    if not isinstance(entries, Mapping | None):
+def checked_entries(entries: object) -> Entries:
+    """Return the option `entries`, with None as no entries. Raises ExportError if it is malformed."""
+    if entries is None:
+        return {}
+    if not isinstance(entries, Mapping):
         raise ExportError("`entries` must map each name to a pair: a function(model, *inputs), and examples.")
-    for name, entry in (entries or {}).items():
+    for name, entry in entries.items():
         if not isinstance(name, str) or name == MAIN:
             raise ExportError(f"An entry can't be named {shown(name)}. '{MAIN}' is the model's own forward.")
-        if not (isinstance(entry, tuple | list) and len(entry) == 2 and callable(entry[0])):
+        if not _is_function_and_example(entry):
             raise ExportError(
                 f"The entry '{name}' must be a pair: a function(model, *inputs), and example inputs."
             )
-    return entries or {}
+    return entries
 
 
-def by_table(option: str, given: Any, tables: Collection[str], default: Any = None) -> dict[str, Any]:
-    """The first matching glob wins. One that matches nothing is a slip, and an error."""
+def _is_function_and_example(entry: object) -> bool:
+    if not isinstance(entry, tuple | list) or len(entry) != 2:
+        return False
+    function, _example = entry
+    return callable(function)
+
+
+def by_table(option: str, given: object, tables: Collection[str], default: object = None) -> dict[str, Any]:
+    """Spell a per-table option out for every table.
+
+    Args:
+        option: The option's name, for error messages.
+        given: None, one value for all tables, or a value for each glob. The first matching glob wins.
+        tables: The tables' names.
+        default: The value of a table for which none is given.
+
+    Returns:
+        Each table's value, still unchecked.
+
+    Raises:
+        ExportError: A glob matches no table, which is taken to be a slip.
+    """
+    if given is None:
+        return dict.fromkeys(tables, default)
     if not isinstance(given, Mapping):
-        return dict.fromkeys(tables, default if given is None else given)
+        return dict.fromkeys(tables, given)
 
-    def matches(table: str, glob: str) -> bool:
-        return table == glob or fnmatchcase(table, str(glob))
-
-    for glob in given:
-        if not any(matches(table, glob) for table in tables):
+    matched: dict[str, object] = {}
+    for glob, value in given.items():
+        matches = [table for table in tables if table == glob or fnmatchcase(table, str(glob))]
+        if not matches:
             raise ExportError(f"{option}: {shown(glob)} matches no table. {choices(str(glob), tables)}")
-    return {
-        table: next((v for glob, v in given.items() if matches(table, glob)), default) for table in tables
-    }
+        for table in matches:
+            matched.setdefault(table, value)
+    return {table: matched.get(table, default) for table in tables}
 
 
 class Storage(NamedTuple):
     """How one table is to be stored, wherever it is placed."""
 
     format: RowFormat
-    rows: int
+    rows: int  # the trained rows, and a key-value table's spare ones
     key_value: bool
     missing: Missing
-    read_only: str | None
+    read_only: str | None  # why it refuses writes, if it does
 
 
-def storage(
-    sources: Mapping[str, TableSource], dtype: Any, key_value: Any, missing: Any, read_only: Any
+def checked_storage(
+    sources: Mapping[str, TableSource],
+    dtype: object,
+    key_value: object,
+    missing: object,
+    read_only: str | Sequence[str] | None,
 ) -> dict[str, Storage]:
-    globs = [read_only] if isinstance(read_only, str) else read_only
-    options = (
-        by_table("dtype", dtype, sources, "int8"),
-        by_table("key_value", key_value, sources),
-        by_table("missing", missing, sources),
-        by_table("read_only", dict.fromkeys(globs or (), True), sources, False),
+    """Return how each table is to be stored, by the options of `export()` that have these names.
+
+    Raises:
+        ExportError: A glob matches no table, or a value doesn't suit its table.
+    """
+    if isinstance(read_only, str):
+        read_only = [read_only]
+    dtypes = by_table("dtype", dtype, sources, "int8")
+    capacities = by_table("key_value", key_value, sources)
+    policies = by_table("missing", missing, sources)
+    is_read_only = by_table("read_only", dict.fromkeys(read_only or (), True), sources, False)
+
+    storage = {}
+    for name, source in sources.items():
+        storage[name] = _storage(source, dtypes[name], capacities[name], policies[name], is_read_only[name])
+    return storage
+
+
+def _storage(
+    source: TableSource, dtype: object, capacity: object, missing: object, read_only: bool
+) -> Storage:
+    row_format = _checked_format(source, dtype)
+    rows = _checked_rows(source, capacity)
+    if source.used_as_matrix:
+        # Its lookups must agree with the matrix, which the dense part holds as it was trained.
+        return Storage(
+            format=FORMATS["fp32"],
+            rows=source.rows,
+            key_value=False,
+            missing=_checked_missing(source, missing, key_value=False),
+            read_only="its weight is also used as a matrix, so it stays in the dense part",
+        )
+    key_value = capacity is not None or source.id_map is not None
+    return Storage(
+        format=source.quantized or row_format,
+        rows=rows,
+        key_value=key_value,
+        missing=_checked_missing(source, missing, key_value),
+        read_only="it was exported so" if read_only else None,
     )
-    return {name: _storage(source, *(option[name] for option in options)) for name, source in sources.items()}
 
 
-def _storage(source: TableSource, dtype: Any, capacity: Any, missing: Any, read_only: bool) -> Storage:
+def _checked_format(source: TableSource, dtype: object) -> RowFormat:
     name = str(dtype).lower().removeprefix("torch.")
-    if (name := _ALIASES.get(name, name)) not in FORMATS:
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in FORMATS:
         raise ExportError(
             f"Table '{source.name}' can't be stored as {shown(dtype)}. Choose from: {', '.join(FORMATS)}."
         )
-    if capacity is not None and (type(capacity) is not int or capacity < source.rows):
+    return FORMATS[name]
+
+
+def _checked_rows(source: TableSource, capacity: object) -> int:
+    if capacity is None:
+        if source.id_map is None:
+            return source.rows
+        # A managed table gets some room for ids that are written live.
+        return source.rows + max(_MIN_SPARE_ROWS, source.rows // 10)
+    if type(capacity) is not int or capacity < source.rows:
         raise ExportError(
             f"key_value: table '{source.name}' has {source.rows:,} trained rows, so its capacity must be "
             f"a whole number, at least that; not {shown(capacity)}."
         )
-    if source.used_as_matrix:  # its lookups must agree with the matrix, which the dense part holds as it is
-        reason = "its weight is also used as a matrix, so it stays in the dense part"
-        return Storage(FORMATS["fp32"], source.rows, False, _missing(source, missing, False), reason)
-    key_value = capacity is not None or source.id_map is not None
-    if capacity is None:  # a managed table gets some room for ids that are written live
-        capacity = source.rows + (max(1024, source.rows // 10) if key_value else 0)
-    form, policy = source.quantized or FORMATS[name], _missing(source, missing, key_value)
-    return Storage(form, capacity, key_value, policy, "it was exported so" if read_only else None)
+    return capacity
 
 
-def _missing(source: TableSource, missing: Any, key_value: bool) -> Missing:
-    if missing in (None, "trained"):  # an ordinary table fails on an unknown id in training too
-        return "trained" if source.id_map else "error"
-    allowed = ["trained", "error", "zeros"] + ["modulo"] * (not key_value)
+def _checked_missing(source: TableSource, missing: object, key_value: bool) -> Missing:
+    if missing in (None, "trained"):
+        if source.id_map:
+            return "trained"
+        return "error"  # an ordinary table fails on an unknown id in training too
+    allowed = ["trained", "error", "zeros"]
+    if not key_value:
+        allowed.append("modulo")
     if missing not in allowed:
         raise ExportError(
             f"missing: {shown(missing)} doesn't suit table '{source.name}'. "
             f"Choose from: {', '.join(allowed)}."
         )
-    policy: Missing = missing
-    return policy
+    return cast(Missing, missing)

@@ -1,32 +1,59 @@
-"""Export, from top to bottom: capture, quantize, place; then shard, swap, split, write and verify."""
+"""Export, from top to bottom: capture, quantize, place, batch, shard, swap, split, write, verify, publish.
+
+`export` runs the passes in this order. The six from batch to verify work on one entry's graph. They stand
+together in `build_entry`, because a reshard runs them too, and a failed verification runs them again.
+"""
 
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 
 from tierserve.common.errors import ExportError
-from tierserve.export import options, progress
+from tierserve.export import progress
 from tierserve.export.capture.capture_pass import capture
+from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.prepare import Prepared, prepare
 from tierserve.export.capture.usage import check_usage, find_usage
 from tierserve.export.checkpoints import CheckpointSource, open_checkpoint
-from tierserve.export.options import Entries, PerTable
-from tierserve.export.passes.build import Recipe
+from tierserve.export.engines.choice import AUTO, ONNX_INT8, TORCH
+from tierserve.export.engines.int8 import in_int8
+from tierserve.export.notes import Note, NoteKind
+from tierserve.export.options import (
+    Entries,
+    PerTable,
+    Recipe,
+    checked_entries,
+    checked_recipe,
+    checked_storage,
+)
+from tierserve.export.passes.batch import batch_lookups
+from tierserve.export.passes.keep_tables import keep_tables
+from tierserve.export.passes.quantize import QuantizationLoss, blank_table, quantize
+from tierserve.export.passes.shard import shard
+from tierserve.export.passes.split import split
+from tierserve.export.passes.swap import swap
+from tierserve.export.passes.write import write
 from tierserve.export.placement.options import PlacementOptions, Size
+from tierserve.export.placement.plan_file import Plan
 from tierserve.export.placement.resolver import PlacementResolver
 from tierserve.export.report import Report
-from tierserve.export.storing import Traced, keep_tables, write_tables
-from tierserve.export.verify.verifier import Verifier
+from tierserve.export.verify.loaded import LoadedEntry
+from tierserve.export.verify.measure import auc_before_and_after, measure
+from tierserve.export.verify.original import OriginalModel
+from tierserve.export.verify.verifier import Accepted, Reference, UnsafeBranches, Verifier
 from tierserve.serving.folder.generations import Draft
-from tierserve.serving.folder.manifest import MAIN, Manifest
+from tierserve.serving.folder.manifest import FORMAT, MAIN, Entry, Manifest
 from tierserve.serving.servers.torchserve.archive import torchserve_files
+from tierserve.serving.settings import Settings
+from tierserve.tables.devices import Device
+from tierserve.tables.spec import Blob, Table
 
 log = logging.getLogger("tierserve")
 
@@ -57,63 +84,249 @@ def export(
     prefix: str | None = None,
     allow_pickle: bool = False,
 ) -> Report:
-    """Write `model` to the folder `out`, as its next generation.
+    """Write a trained model to a model folder, as that folder's next generation.
 
-    `device` is the CPU unless `plan` or `gpu_memory` names a GPU. docs/export.md and docs/placement.md
-    describe each option. The model object is left as it was, and so is `out` unless the export is
-    verified and complete.
+    The model object is left as it was. So is the folder, unless the export is verified and complete.
+
+    An option marked "per table" takes one value for all tables, or `{table glob: value}`, in which the
+    first matching glob wins. A size is a number of bytes, or text such as "8GB". docs/export.md and
+    docs/placement.md say more.
+
+    Args:
+        model: The model. DistributedDataParallel, DataParallel and `torch.compile` wrappers come off.
+        example_inputs: One batch of any size: a tuple of `forward`'s arguments, or a dict of them by name.
+        out: A new or empty folder, or a model folder to give a new generation.
+        checkpoint: The trained weights, if they aren't the model's own. See docs/checkpoints.md.
+        device: Where the dense part runs: "cpu", "cuda" or "cuda:N". By default it is the CPU, unless
+            `plan` or `gpu_memory` names a GPU.
+        dtype: Per table, the format of the stored rows: "fp32", "fp16", "int8", "int4" or "int2".
+        buckets: Per table, the number of buckets. A shard is whole buckets on one device.
+        placement: Per table, its tiers, such as "ssd" or "cuda=10%,cpu=20%,ssd". By default a table lies in
+            RAM, or where the planner puts it if there is a budget.
+        entries: More ways into the model, as `{name: (function, example_inputs)}`. Each function is called
+            as `function(model, *inputs)`, and a request picks one by its name.
+        format: What runs the dense part: "torch", "torchscript", "onnx" or "onnx-int8". With "auto" it is
+            ONNX Runtime on the CPU where a step converts and verifies, and torch otherwise.
+        cache: The size of each worker's SSD row cache.
+        gpu_memory: The planner's budget for the GPU, or a budget for each, as in `{"cuda:1": "8GB"}`.
+        ram: The planner's budget for RAM.
+        workers: The number of workers to plan for. By default it is what `serve` would start here.
+        sample: Typical requests, as `predict` takes them. They show the planner which rows are busy, and
+            the busiest SSD rows warm each cache.
+        plan: The path of a plan file to follow.
+        key_value: Per table, a capacity. The table then takes any 64-bit ids, up to that many, trained rows
+            included.
+        missing: Per table, what an id without a row gives: "error", "zeros", "modulo" (not for key-value
+            tables), or by default "trained", which is what the table did in training.
+        read_only: Globs of the tables that refuse writes.
+        labelled: Pairs of `(inputs, labels)`, to measure the AUC before and after. Labels are 0 or 1.
+        dense_only: Replace only the dense part, and keep the folder's tables, placement, export id and live
+            updates. Any other export has a new id, and starts from its own rows.
+        prefix: The prefix of the model's names in the checkpoint, such as "ema", if several would match.
+        allow_pickle: Load a checkpoint even if that runs code from it. Use it only for files that you trust.
+
+    Returns:
+        The published manifest, the plan, and what quantization cost. The manifest's notes are also logged
+        as warnings.
+
+    Raises:
+        TierserveError: An option is wrong, the model can't be captured, the tables don't fit their budgets,
+            the result doesn't score as the original does, or the folder can't be written.
     """
     resolver = PlacementResolver(
         PlacementOptions(device, placement, buckets, cache, gpu_memory, ram, workers, sample, plan)
     )
-    opener = partial(open_checkpoint, prefix=prefix, allow_pickle=allow_pickle)
+    opener = None
+    if checkpoint is not None:
+        opener = partial(open_checkpoint, checkpoint, prefix=prefix, allow_pickle=allow_pickle)
+
     with Draft(Path(out).expanduser().absolute()) as draft:
-        kept = _to_keep(draft) if dense_only else None
-        recipe = _recipe(str(resolver.dense_device), format, kept)
-        with progress.step("Capturing the graph"):
-            prepared = prepare(model, None if checkpoint is None else partial(opener, checkpoint))
-            entry_points, traced = _trace(prepared, example_inputs, options.checked_entries(entries))
-        notes = check_usage(traced.sources, traced.usage)
-
-        if kept:
-            tables = keep_tables(traced, kept, recipe)
+        if dense_only:
+            recipe = _dense_only_recipe(_served_generation(draft), format)
         else:
-            stored = options.storage(traced.sources, dtype, key_value, missing, read_only)
-            tables = write_tables(traced, stored, resolver, recipe, draft)
+            recipe = checked_recipe(resolver.dense_device, format)
 
-        verifier = Verifier(tables.manifest, draft, traced.usage, keeps_tables=dense_only)
+        # Capture.
+        with progress.step("Capturing the graph"):
+            prepared = prepare(model, opener)
+            entry_points = _entry_points(prepared, example_inputs, checked_entries(entries))
+            captured = {entry_point.name: capture(entry_point) for entry_point in entry_points}
+            usage = find_usage(each.graph() for each in captured.values())
+        sources = prepared.sources
+        notes = [Note(NoteKind.TABLE_USAGE, text) for text in check_usage(sources, usage)]
+
+        # Quantize, and place.
+        losses: dict[str, QuantizationLoss] = {}
+        if dense_only:
+            used_sources = [sources[name] for name in usage]
+            manifest = keep_tables(_served_generation(draft), used_sources, captured.keys(), recipe.engine)
+            final_plan = _kept_plan(manifest)
+        else:
+            storage = checked_storage(sources, dtype, key_value, missing, read_only)
+            blanks = [
+                blank_table(sources[name], storage[name], usage[name]) for name in sources if name in usage
+            ]
+            unused = sources.keys() - usage.keys()
+            # A first plan makes a slip or a misfit fail before the long part.
+            first_plan = resolver.plan(blanks, captured, unused)
+            tables, losses = quantize(blanks, sources, _buckets_with_files(first_plan), draft.files)
+            manifest = _new_manifest(tables, recipe)
+            manifest, final_plan = resolver.place(manifest, captured, Settings(str(draft.folder)), unused)
+
+        # Batch, shard, swap, split, write and verify each entry.
+        built_entries = {}
+        measured = {}
         with progress.step("Splitting and verifying"):
-            built = {
-                entry_point.name: verifier.build(entry_point, traced.captured[entry_point.name], recipe)
-                for entry_point in entry_points
-            }
-        auc = None if labelled is None else verifier.auc(entry_points[0], labelled)
-        manifest = replace(tables.manifest, entries=built, notes=(*notes, *verifier.notes, *tables.notes))
+            for entry_point in entry_points:
+                name = entry_point.name
+                original = OriginalModel(
+                    entry_point, captured[name], manifest, usage, keeps_tables=dense_only
+                )
+                captured_file = draft.files.put([captured[name].to_bytes()], "pt2")
+                built = build_entry(captured[name], captured_file, manifest, recipe, original, draft)
+                built_entries[name] = built.entry
+                measured[name] = measure(original, built.entry, built.verified)
+                notes += built.notes + measured[name].notes
+        auc = None
+        if labelled is not None:
+            auc = auc_before_and_after(measured[MAIN], labelled)
+
+        # Publish.
+        if draft.current and not dense_only:
+            notes.append(_new_export_note(draft.current))
+        manifest = replace(manifest, entries=built_entries, notes=tuple(note.text for note in notes))
         manifest = draft.publish(manifest, torchserve_files(draft.folder))
-    for note in manifest.notes:
-        log.warning("%s", note)
-    sizes = {name: traced.sources[name].size for name in tables.errors}
-    return Report(manifest, sizes, tables.errors, verifier.score_difference, auc, tables.plan)
+
+    for note in notes:
+        log.warning("%s", note.text)
+    return Report(
+        manifest=manifest,
+        trained_bytes={name: sources[name].size for name in losses},
+        errors=losses,
+        score_difference=max(each.score_difference for each in measured.values()),
+        auc=auc,
+        plan=final_plan,
+    )
 
 
-def _to_keep(draft: Draft) -> Manifest:
-    if not draft.current:
+class BuiltEntry(NamedTuple):
+    entry: Entry  # ready to publish
+    notes: list[Note]  # of what fell back to torch
+    verified: LoadedEntry  # the build that the verifier accepted, which is never in int8
+
+
+def build_entry(
+    captured: Captured,
+    captured_file: Blob,
+    manifest: Manifest,
+    recipe: Recipe,
+    reference: Reference,
+    draft: Draft,
+) -> BuiltEntry:
+    """Run the graph passes on one entry, with a plainer recipe each time, until the verifier accepts it.
+
+    A recipe can give up two things, once each: its run-once branches, and ONNX if the format is 'auto'.
+
+    Args:
+        captured: The entry's captured graph, which is left as it is.
+        captured_file: The file in the folder that holds that graph.
+        manifest: The next generation, with its tables placed.
+        recipe: The recipe to try first.
+        reference: What the entry must answer like.
+        draft: The folder, which gets the steps' files.
+
+    Raises:
+        ExportError: The graph can't be written, or no recipe gives the reference's answers.
+    """
+    tables = {table.name: table for table in manifest.tables}
+    verifier = Verifier(reference, manifest, draft.folder)
+    fallback_notes = []
+    while True:
+        graph = captured.graph()
+        batch_lookups(graph)
+        shard(graph, tables)
+        swap(graph)
+        pieces = split(graph, recipe.device, recipe.branches)
+        written = write(graph, pieces, recipe.engine, draft.files, captured, captured_file)
+        verdict = verifier.verify(written.entry)
+
+        if isinstance(verdict, Accepted):
+            break
+        if isinstance(verdict, UnsafeBranches):
+            recipe = recipe._replace(branches=False)
+        elif recipe.engine == AUTO and any(step.engine != TORCH for step in written.entry.graph_steps):
+            recipe = recipe._replace(engine=TORCH)
+            fallback_notes.append(_onnx_differs_note(reference.title, verdict.difference))
+        else:
+            raise reference.refusal(verdict.difference)
+
+    entry = verdict.entry
+    if recipe.engine == ONNX_INT8:  # only after verification, since int8's error would hide a wrong graph
+        entry = in_int8(entry, draft.files)
+    return BuiltEntry(entry, written.notes + fallback_notes, verdict.loaded)
+
+
+def _entry_points(prepared: Prepared, example_inputs: object, entries: Entries) -> list[EntryPoint]:
+    entry_points = [EntryPoint(MAIN, prepared, None, example_inputs)]
+    for name, (function, example) in entries.items():
+        entry_points.append(EntryPoint(name, prepared, function, example))
+    return entry_points
+
+
+def _buckets_with_files(plan: Plan) -> dict[str, int]:
+    """Return, for each table, the number of buckets that get files of their own."""
+    counts = {}
+    for name, shards in plan.shards.items():
+        if name in plan.reasons:  # the planner placed it, in buckets too fine to be worth a file each
+            counts[name] = 1
+        else:
+            counts[name] = sum(each.buckets for each in shards)
+    return counts
+
+
+def _new_manifest(tables: tuple[Table, ...], recipe: Recipe) -> Manifest:
+    """Start a new export. Placing, building and publishing fill in the cache, entries and generation."""
+    return Manifest(
+        format=FORMAT,
+        export=os.urandom(8).hex(),
+        generation=0,
+        device=str(recipe.device),
+        engine=recipe.engine,
+        cache_bytes=0,
+        tables=tables,
+        entries={},
+    )
+
+
+def _onnx_differs_note(title: str, difference: str) -> Note:
+    text = f"{title} runs on torch, since ONNX Runtime gives other results: {difference}"
+    return Note(NoteKind.ENGINE_FALLBACK, text)
+
+
+def _new_export_note(former: Manifest) -> Note:
+    return Note(
+        NoteKind.NEW_EXPORT,
+        f"This is a new export, so it starts from its own rows. Any live updates of export {former.export} "
+        "stay with that one, and `tierserve deploy --back` returns to it.",
+    )
+
+
+def _served_generation(draft: Draft) -> Manifest:
+    """Return the generation whose tables a dense-only export keeps."""
+    if draft.current is None:
         raise ExportError(
             f"A dense-only export keeps the tables of {draft.folder}, and it has none. Export in full first."
         )
     return draft.current
 
 
-def _recipe(device: str, format: str, kept: Manifest | None) -> Recipe:
-    if kept:
-        return options.checked_recipe(kept.device, kept.engine if format == "auto" else format)
-    return options.checked_recipe(device, format)
+def _dense_only_recipe(served: Manifest, format: str) -> Recipe:
+    """A dense-only export keeps the dense part's device, and also its format unless another is named."""
+    if format == AUTO:
+        format = served.engine
+    return checked_recipe(Device.parse(served.device), format)
 
 
-def _trace(prepared: Prepared, example_inputs: Any, entries: Entries) -> tuple[list[EntryPoint], Traced]:
-    entry_points = [EntryPoint(MAIN, prepared, None, example_inputs)]
-    entry_points += [EntryPoint(name, prepared, *entry) for name, entry in entries.items()]
-    captured = {entry_point.name: capture(entry_point) for entry_point in entry_points}
-    return entry_points, Traced(
-        captured, prepared.sources, find_usage(each.graph() for each in captured.values())
-    )
+def _kept_plan(manifest: Manifest) -> Plan:
+    summary = "The tables and their placement are kept; `reshard` changes it."
+    return Plan.of(manifest)._replace(summary=(summary,))

@@ -1,10 +1,11 @@
-"""What a long export is doing: bars on a terminal, and else a log line now and then."""
+"""Show what a long export is doing: as bars on a terminal, and elsewhere as a log line now and then."""
 
 import contextlib
 import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -13,24 +14,21 @@ log = logging.getLogger("tierserve.progress")
 _LINE_EVERY_S = 10
 
 
-class _Lines:
-    def __init__(self, title: str, total: int) -> None:
-        self._title, self._total, self._done, self._said = title, total, 0, time.monotonic()
-
-    def advance(self, done: int) -> None:
-        self._done += done
-        if time.monotonic() - self._said >= _LINE_EVERY_S:
-            self._said = time.monotonic()
-            log.info("%s: %d%%", self._title, 100 * self._done // self._total)
-
-
 @contextlib.contextmanager
 def step(title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yields a function that counts work done, out of `total`."""
+    """Show one step of the work while the `with` block runs.
+
+    Args:
+        title: What the step does, such as "Quantizing the tables".
+        total: How many units of work it has, if that is known.
+
+    Yields:
+        A function to call with the number of units that were just finished.
+    """
     console = Console(file=sys.stderr)
     if not console.is_terminal:
         log.info("%s", title)
-        yield _Lines(title, total or 1).advance
+        yield _LoggedProgress(title, total or 1).advance
         return
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -40,5 +38,19 @@ def step(title: str, total: int | None = None) -> Iterator[Callable[[int], None]
     )
     with Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False) as progress:
         task = progress.add_task(f"{title:<28}", total=total)
-        yield lambda done: progress.advance(task, done)
+        yield partial(progress.advance, task)
         progress.update(task, total=1, completed=1)
+
+
+class _LoggedProgress:
+    def __init__(self, title: str, total: int) -> None:
+        self._title = title
+        self._total = total
+        self._done = 0
+        self._logged_at = time.monotonic()
+
+    def advance(self, units: int) -> None:
+        self._done += units
+        if time.monotonic() - self._logged_at >= _LINE_EVERY_S:
+            self._logged_at = time.monotonic()
+            log.info("%s: %d%%", self._title, 100 * self._done // self._total)

@@ -1,32 +1,51 @@
 """What export measured."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tierserve.export.passes.quantize import Error
+from tierserve.export.passes.quantize import QuantizationLoss
 from tierserve.export.placement.plan_file import Plan
 from tierserve.serving.folder.manifest import Manifest
 
 
 class Report(NamedTuple):
+    """What `export()` returns.
+
+    Attributes:
+        manifest: The generation that was published. Its `notes` are the warnings.
+        trained_bytes: Each table's size before quantization. It is empty for a dense-only export.
+        errors: Each table's quantization error. It is empty for a dense-only export.
+        score_difference: The largest difference in any output from the original with its float rows.
+        auc: The AUC of the original and of the export on the `labelled` batches, if there were any.
+        plan: Where each table's rows lie, and the reasons for it.
+    """
+
     manifest: Manifest
-    trained_bytes: dict[str, int]  # by table
-    errors: dict[str, Error]  # of quantization, by table
-    score_difference: float  # the largest, from the original with its float rows
-    auc: tuple[float, float] | None  # of the original and of the export, on the labelled batches
+    trained_bytes: dict[str, int]
+    errors: dict[str, QuantizationLoss]
+    score_difference: float
+    auc: tuple[float, float] | None
     plan: Plan
 
 
-def auc(scores: Iterable[Any], labels: Iterable[Any]) -> float:
-    """The chance that a positive outscores a negative, with ties as half. Both come in batches."""
-    score, label = (np.concatenate([np.ravel(batch) for batch in each]) for each in (scores, labels))
-    _, places, counts = np.unique(score, return_inverse=True, return_counts=True)
-    ranks, positive = (np.cumsum(counts) - (counts - 1) / 2)[places], label > 0
-    ones, zeros = int(positive.sum()), int((~positive).sum())
-    return (
-        float((ranks[positive].sum() - ones * (ones + 1) / 2) / (ones * zeros))
-        if ones and zeros
-        else float("nan")
-    )
+def auc(scores: Iterable[ArrayLike], labels: Iterable[ArrayLike]) -> float:
+    """Return the chance that a positive example outscores a negative one, counting a tie as half.
+
+    Scores and labels both come in batches. The result is NaN unless both kinds of example occur.
+    """
+    all_scores = np.concatenate([np.ravel(batch) for batch in scores])
+    is_positive = np.concatenate([np.ravel(batch) for batch in labels]) > 0
+    positives = int(is_positive.sum())
+    negatives = len(is_positive) - positives
+    if positives == 0 or negatives == 0:
+        return float("nan")
+
+    # This is the Mann-Whitney statistic. Equal scores share the mean of their ranks.
+    _, tie_of_example, tie_sizes = np.unique(all_scores, return_inverse=True, return_counts=True)
+    tie_ranks = np.cumsum(tie_sizes) - (tie_sizes - 1) / 2
+    ranks = tie_ranks[tie_of_example]
+    pairs_won = ranks[is_positive].sum() - positives * (positives + 1) / 2
+    return float(pairs_won / (positives * negatives))

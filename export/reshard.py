@@ -1,78 +1,97 @@
 """Reshard: place an export's tables anew, and build its entries again from their captured graphs.
 
+This is export without capture and quantize, and with the former generation as the verifier's reference.
 Row files and the export's id stay as they are, so live updates and the version do too.
 """
 
 from msgspec.structs import replace
 
-from tierserve.common.errors import ExportError
 from tierserve.export import progress
 from tierserve.export.capture.captured import Captured
-from tierserve.export.engines.int8 import INT8, in_int8
-from tierserve.export.options import checked_recipe
-from tierserve.export.passes.build import Recipe, build_entry
+from tierserve.export.engines.choice import AUTO, TORCH
+from tierserve.export.notes import Note, NoteKind, read_format_1_note
+from tierserve.export.options import Recipe, checked_recipe
+from tierserve.export.pipeline import build_entry
 from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.placement.plan_file import Plan
 from tierserve.export.placement.resolver import PlacementResolver
-from tierserve.export.verify.replay import Replay
+from tierserve.export.verify.former import FormerGeneration
 from tierserve.serving.folder.generations import Draft, read_manifest
 from tierserve.serving.folder.manifest import Entry, GraphStep, Manifest
 from tierserve.serving.settings import Settings
-
-_ENGINE_NOTE = " runs on torch, since "
+from tierserve.tables.devices import CPU, Device
 
 
 def reshard(
     settings: Settings, options: PlacementOptions, format: str | None = None, dry_run: bool = False
 ) -> tuple[Manifest, Plan]:
-    """The next generation and its plan. Of a dry run: only the tables' shards, and nothing is published."""
-    read_manifest(settings.folder_path)  # before Draft would make a folder of a mistyped name
+    """Publish a folder's export again, with another placement or format.
+
+    Args:
+        settings: The model folder. Its state is read only to count a sample's ids that were written live.
+        options: Where the tables and the dense part are to lie. What they leave open stays as it is.
+        format: What is to run the dense part, as in `export()`. None keeps the folder's format.
+        dry_run: Only place the tables, and publish nothing.
+
+    Returns:
+        The next generation's manifest, and its plan. A dry run's manifest has the shards, but no entries.
+
+    Raises:
+        TierserveError: An option is wrong, the tables don't fit their budgets, or the result doesn't score
+            as the current generation does. The folder is then as it was.
+    """
+    read_manifest(settings.folder_path)  # this refuses a mistyped name, of which Draft would make a folder
     with Draft(settings.folder_path) as draft:
         former = draft.current
         assert former
         resolver = PlacementResolver(options, former)
-        recipe = checked_recipe(str(resolver.dense_device), format or former.engine)
-        captured = {n: Captured.from_bytes(draft.files.read(e.captured)) for n, e in former.entries.items()}
+        recipe = checked_recipe(resolver.dense_device, format or former.engine)
+        captured = {}
+        for name, entry in former.entries.items():
+            captured[name] = Captured.from_bytes(draft.files.read(entry.captured))
+
         manifest, plan = resolver.place(replace(former, engine=recipe.engine), captured, settings)
         if dry_run:
             return manifest, plan
-        same_engines = format is None and recipe.device == former.device
-        notes = [note for note in former.notes if same_engines or _ENGINE_NOTE not in note]
+
+        keeps_engines = format is None and recipe.device == Device.parse(former.device)
+        notes = _notes_that_still_hold(former, keeps_engines)
         entries = {}
         with progress.step("Splitting and verifying"):
             for name, entry in former.entries.items():
-                replay = Replay(former, name, captured[name], draft.folder)
-                own = _as_verified(recipe, entry, same_engines)
-                entries[name], said = _rebuild(entry, captured[name], manifest, own, draft, replay)
-                notes += said
-        return draft.publish(replace(manifest, entries=entries, notes=tuple(dict.fromkeys(notes)))), plan
+                reference = FormerGeneration(name, captured[name], former, draft.folder)
+                entry_recipe = _with_former_fallbacks(recipe, entry, keeps_engines)
+                built = build_entry(captured[name], entry.captured, manifest, entry_recipe, reference, draft)
+                entries[name] = built.entry
+                notes += built.notes
+                del built  # it holds the entry's GPU shards in RAM, and the next entry loads them again
+
+        distinct_texts = dict.fromkeys(note.text for note in notes)
+        return draft.publish(replace(manifest, entries=entries, notes=tuple(distinct_texts))), plan
 
 
-def _as_verified(recipe: Recipe, former: Entry, same_engines: bool) -> Recipe:
-    """Without what export tried against the original, and gave up."""
-    on_cpu = {step.engine for step in _graph_steps(former, "cpu")}
-    fell_back = same_engines and recipe.engine == "auto" and on_cpu == {"torch"}
-    branches = any(step.once for step in _graph_steps(former))
-    return Recipe(recipe.device, "torch" if fell_back else recipe.engine, branches)
+def _notes_that_still_hold(former: Manifest, keeps_engines: bool) -> list[Note]:
+    """Return the former notes. If the engines are chosen anew, those about engines are left out."""
+    notes = [read_format_1_note(text) for text in former.notes]
+    if keeps_engines:
+        return notes
+    return [note for note in notes if note.kind is not NoteKind.ENGINE_FALLBACK]
 
 
-def _rebuild(
-    former: Entry, captured: Captured, manifest: Manifest, recipe: Recipe, draft: Draft, replay: Replay
-) -> tuple[Entry, list[str]]:
-    tables = {table.name: table for table in manifest.tables}
-    entry, notes = build_entry(captured, former.captured, tables, recipe, draft.files)
-    entry = replace(entry, tensors=former.tensors, example=former.example, unmergeable=former.unmergeable)
-    if not (difference := replay.difference(manifest, entry)):
-        return in_int8(entry, draft.files) if recipe.engine == INT8 else entry, notes
-    if recipe.engine != "auto" or all(step.engine == "torch" for step in _graph_steps(entry)):
-        raise ExportError(
-            f"Resharded, the model would score differently, so nothing was changed: {difference} "
-            "Try the format 'torch', or export it again with this placement."
-        )
-    entry, notes = _rebuild(former, captured, manifest, recipe._replace(engine="torch"), draft, replay)
-    return entry, [*notes, f"The model{_ENGINE_NOTE}ONNX Runtime gives other results: {difference}"]
+def _with_former_fallbacks(recipe: Recipe, former: Entry, keeps_engines: bool) -> Recipe:
+    """Return the recipe without ONNX or run-once branches, if the former entry does without them.
+
+    Export tried those against the original model and gave them up, so a reshard doesn't try them again.
+    """
+    if keeps_engines and recipe.engine == AUTO and _fell_back_to_torch(former):
+        recipe = recipe._replace(engine=TORCH)
+    return recipe._replace(branches=any(step.once for step in former.graph_steps))
 
 
-def _graph_steps(entry: Entry, device: str | None = None) -> list[GraphStep]:
-    steps = [step for sub in entry.submodules if device in (None, sub.device) for step in sub.steps]
-    return [step for step in steps if isinstance(step, GraphStep)]
+def _fell_back_to_torch(entry: Entry) -> bool:
+    """Return whether the entry has graph steps on the CPU, where 'auto' prefers ONNX, and all use torch."""
+    engines: set[str] = set()
+    for submodule in entry.submodules:
+        if submodule.location == CPU:
+            engines.update(step.engine for step in submodule.steps if isinstance(step, GraphStep))
+    return engines == {TORCH}

@@ -1,1 +1,1 @@
-"""A graph step in each engine's file format: ONNX, TorchScript and int8."""
+"""Convert a graph step to an engine's file format: `torch.export`, TorchScript, ONNX, or ONNX in int8."""

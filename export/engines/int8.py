@@ -1,111 +1,187 @@
-"""An ONNX step's large linear layers in int8.
+"""Quantize an ONNX step's large linear layers to int8.
 
 Each row of activations is scaled by its own largest value, so no score depends on its neighbours in
 the batch, as it would under ONNX Runtime's dynamic quantization. No calibration data is needed.
 """
 
 from collections.abc import Callable
-from typing import Any, Final
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from msgspec.structs import replace
-from onnx import helper, numpy_helper
+from numpy.typing import ArrayLike
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from tierserve.export.engines.choice import ONNX, ONNX_INT8
 from tierserve.serving.folder.manifest import Entry, GraphStep
+from tierserve.tables.formats import Floats
 from tierserve.tables.store.blobs import Blobs
 
-INT8: Final = "onnx-int8"
 _MIN_WEIGHTS = 16_384  # a smaller layer gains less than its scaling costs
 # Without VNNI, two products of a u8 and an s8 are summed in 16 bits. 7-bit weights can't overflow that.
 _WEIGHT_STEPS = 63
-_TINY = np.float32(1e-30)  # for a row of zeros
-_NEVER_NEGATIVE = ("Relu", "Sigmoid", "Softmax")
+_TINY = np.float32(1e-30)  # added to every scale, so that a row of zeros divides by no zero
+_NEVER_NEGATIVE_OPS = ("Relu", "Sigmoid", "Softmax")
+_RUNTIME_DOMAIN = "com.microsoft"  # of ONNX Runtime's own ops
 
 
 def in_int8(entry: Entry, files: Blobs) -> Entry:
-    """An entry on ONNX that has been verified, since int8's error would hide a wrong graph."""
+    """Return an entry on ONNX with its steps in int8. Verify it first: int8's error hides a wrong graph."""
 
     def quantized(step: GraphStep) -> GraphStep:
-        blob = files.put([_quantize_linears(files.read(step.files["onnx"]))], "onnx")
-        return replace(step, engine=INT8, files=step.files | {INT8: blob})
+        data = _quantize_linear_layers(files.read(step.files[ONNX]))
+        blob = files.put([data], "onnx")
+        return replace(step, engine=ONNX_INT8, files=step.files | {ONNX_INT8: blob})
 
-    return _each_graph(entry, quantized)
+    return _map_graph_steps(entry, quantized)
 
 
 def in_float(entry: Entry) -> Entry:
-    return _each_graph(entry, lambda step: replace(step, engine="onnx") if step.engine == INT8 else step)
+    """Return the entry with any int8 step on the float file that it was made from."""
+
+    def unquantized(step: GraphStep) -> GraphStep:
+        if step.engine == ONNX_INT8:
+            return replace(step, engine=ONNX)
+        return step
+
+    return _map_graph_steps(entry, unquantized)
 
 
-def _each_graph(entry: Entry, change: Callable[[GraphStep], GraphStep]) -> Entry:
-    submodules = [
-        replace(submodule, steps=tuple(change(s) if isinstance(s, GraphStep) else s for s in submodule.steps))
-        for submodule in entry.submodules
-    ]
+def _map_graph_steps(entry: Entry, change: Callable[[GraphStep], GraphStep]) -> Entry:
+    submodules = []
+    for submodule in entry.submodules:
+        steps = []
+        for step in submodule.steps:
+            if isinstance(step, GraphStep):
+                step = change(step)
+            steps.append(step)
+        submodules.append(replace(submodule, steps=tuple(steps)))
     return replace(entry, submodules=tuple(submodules))
 
 
-def _quantize_linears(data: bytes) -> bytes:
+class _LinearLayer(NamedTuple):
+    """A node that computes `rows @ weight + bias`. The strings name values in the ONNX graph."""
+
+    rows: str
+    weight: Floats  # of shape [inputs, outputs]
+    bias: str | None
+    output: str
+    rows_are_a_matrix: bool  # as a Gemm's are; a MatMul's may have more axes
+
+
+def _quantize_linear_layers(data: bytes) -> bytes:
     model = onnx.load_from_string(data)
     graph = model.graph
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    unsigned = {node.output[0] for node in graph.node if node.op_type in _NEVER_NEGATIVE}
+    initializers = {tensor.name: tensor for tensor in graph.initializer}
+    never_negative: set[str] = set()
+    for node in graph.node:
+        if node.op_type in _NEVER_NEGATIVE_OPS:
+            never_negative.update(node.output)
+
     nodes = []
     for node in graph.node:
-        weight = _weight(node, stored)
-        nodes += [node] if weight is None else _linear(node, weight, node.input[0] in unsigned, graph)
+        layer = _as_large_linear_layer(node, initializers)
+        if layer is None:
+            nodes.append(node)
+        else:
+            nodes += _int8_nodes(layer, graph, unsigned=layer.rows in never_negative)
     graph.ClearField("node")
     graph.node.extend(nodes)
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
     return _without_unused_weights(model)
 
 
-def _weight(node: Any, stored: dict[str, Any]) -> Any:
-    """[inputs, outputs], if the node multiplies rows by a large float32 matrix."""
-    options = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    plain = options.get("alpha", 1) == options.get("beta", 1) == 1 and not options.get("transA")
-    if node.op_type not in ("Gemm", "MatMul") or node.input[1] not in stored or not plain:
+def _as_large_linear_layer(node: NodeProto, initializers: dict[str, TensorProto]) -> _LinearLayer | None:
+    """Return the layer, if the node multiplies rows by a large, stored float32 matrix."""
+    if node.op_type not in ("Gemm", "MatMul"):
         return None
-    weight = numpy_helper.to_array(stored[node.input[1]])
+    rows, weight_name, *optional_inputs = node.input
+    if weight_name not in initializers:
+        return None
+    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    if attributes.get("alpha", 1) != 1 or attributes.get("beta", 1) != 1 or attributes.get("transA"):
+        return None
+    weight = numpy_helper.to_array(initializers[weight_name])
     if weight.ndim != 2 or weight.dtype != np.float32 or weight.size < _MIN_WEIGHTS:
         return None
-    return weight.T if options.get("transB") else weight
+    if attributes.get("transB"):
+        weight = weight.T
+    bias = next(iter(optional_inputs), None)
+    (output,) = node.output
+    return _LinearLayer(rows, weight, bias, output, rows_are_a_matrix=node.op_type == "Gemm")
 
 
-def _linear(node: Any, weight: Any, unsigned: bool, graph: Any) -> list[Any]:
-    nodes: list[Any] = []
+class _NodeList:
+    """The nodes that take one layer's place. Each method returns the name of the value that it adds."""
 
-    def constant(value: Any) -> str:
-        graph.initializer.append(numpy_helper.from_array(np.asarray(value), f"int8_{len(graph.initializer)}"))
-        return str(graph.initializer[-1].name)
+    def __init__(self, graph: GraphProto, prefix: str) -> None:
+        self._graph = graph
+        self._prefix = prefix
+        self.nodes: list[NodeProto] = []
 
-    def op(kind: str, *inputs: str, **options: Any) -> str:
-        nodes.append(helper.make_node(kind, inputs, [f"{node.output[0]}_int8_{len(nodes)}"], **options))
-        return str(nodes[-1].output[0])
+    def constant(self, value: ArrayLike) -> str:
+        name = f"int8_{len(self._graph.initializer)}"
+        self._graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
 
-    rows, one, last = node.input[0], constant(np.float32(1)), constant([-1])
-    largest = op("ReduceMax", rows, last)
-    if not unsigned:
-        largest = op("Max", largest, op("Neg", op("ReduceMin", rows, last)))
-    steps, zero = (255, constant(np.uint8(0))) if unsigned else (127, constant(np.uint8(128)))
-    scale = op("Add", op("Mul", largest, constant(np.float32(1 / steps))), constant(_TINY))
-    if unsigned and node.op_type == "Gemm":  # the same, in one pass over the rows
-        codes = op("QuantizeLinear", rows, op("Squeeze", scale, last), axis=0)
+    def op(self, op_type: str, *inputs: str, domain: str | None = None, axis: int | None = None) -> str:
+        name = f"{self._prefix}_int8_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op_type, inputs, [name], domain=domain, axis=axis))
+        return name
+
+
+def _int8_nodes(layer: _LinearLayer, graph: GraphProto, unsigned: bool) -> list[NodeProto]:
+    """Return nodes that compute the layer in int8. Rows that are `unsigned` get all 8 bits for their size."""
+    add = _NodeList(graph, layer.output)
+    one = add.constant(np.float32(1))
+    last_axis = add.constant([-1])
+
+    # Find each row's scale.
+    largest = add.op("ReduceMax", layer.rows, last_axis)
+    if unsigned:
+        steps = 255
+        zero_point = add.constant(np.uint8(0))
     else:
-        codes = op("QuantizeLinear", op("Mul", rows, op("Reciprocal", scale)), one, zero)
-    column_scales = np.abs(weight).max(axis=0) / np.float32(_WEIGHT_STEPS) + _TINY
-    weights = constant(np.rint(weight / column_scales).astype(np.int8))
-    product = op(
-        "MatMulIntegerToFloat", codes, weights, one, constant(column_scales), zero, domain="com.microsoft"
+        steps = 127
+        zero_point = add.constant(np.uint8(128))
+        smallest = add.op("ReduceMin", layer.rows, last_axis)
+        largest = add.op("Max", largest, add.op("Neg", smallest))
+    row_scales = add.op("Mul", largest, add.constant(np.float32(1 / steps)))
+    row_scales = add.op("Add", row_scales, add.constant(_TINY))
+
+    # Quantize the rows. Both ways give the same codes, but the first takes one pass over the rows.
+    if unsigned and layer.rows_are_a_matrix:
+        flat_scales = add.op("Squeeze", row_scales, last_axis)
+        row_codes = add.op("QuantizeLinear", layer.rows, flat_scales, axis=0)
+    else:
+        scaled_rows = add.op("Mul", layer.rows, add.op("Reciprocal", row_scales))
+        row_codes = add.op("QuantizeLinear", scaled_rows, one, zero_point)
+
+    # Quantize the weight, with a scale for each column.
+    scales = np.abs(layer.weight).max(axis=0) / np.float32(_WEIGHT_STEPS) + _TINY
+    weight_codes = add.constant(np.rint(layer.weight / scales).astype(np.int8))
+    column_scales = add.constant(scales)
+
+    # Multiply the codes, and scale the rows back.
+    product = add.op(
+        "MatMulIntegerToFloat",
+        row_codes,
+        weight_codes,
+        one,
+        column_scales,
+        zero_point,
+        domain=_RUNTIME_DOMAIN,
     )
-    result = op("Mul", product, scale)
-    if len(node.input) > 2 and node.input[2]:
-        op("Add", result, node.input[2])
-    nodes[-1].output[0] = node.output[0]
-    return nodes
+    result = add.op("Mul", product, row_scales)
+    if layer.bias:
+        add.op("Add", result, layer.bias)
+    last_node = add.nodes[-1]
+    last_node.output[:] = [layer.output]
+    return add.nodes
 
 
-def _without_unused_weights(model: Any) -> bytes:
+def _without_unused_weights(model: ModelProto) -> bytes:
     import onnx_ir
     from onnx_ir.passes.common import RemoveUnusedNodesPass
 

@@ -1,124 +1,195 @@
-"""Batch: every lookup becomes a TBE node, and lookups whose results are only joined become one.
+"""Batch: every lookup becomes a table-batched (TBE) node, and lookups that are only joined share one.
 
-The kernel then writes the joined result directly. The graph's results are unchanged.
+Requires: A captured graph, which has no in-place op.
+Ensures: No lookup op is left. Pooled lookups that lie side by side in a `cat`, and are used nowhere else,
+    are one TBE node, whose kernel writes the joined result directly. The graph's results are unchanged,
+    and a second run changes nothing.
 """
 
 import operator
+from collections.abc import Callable
 from itertools import accumulate, groupby
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch.fx import Node
 
-from tierserve.export.capture.graph import ModelGraph, ancestors, is_tbe, lookups_of, table_batch
-from tierserve.export.capture.lookup_op import LOOKUP
+from tierserve.export.capture.graph import ModelGraph, ancestors, is_tbe, lookups_of
+from tierserve.export.capture.lookup_op import LOOKUP, LookupArguments
+from tierserve.export.passes.nodes import (
+    BagNodes,
+    CatArguments,
+    GetItemArguments,
+    SliceArguments,
+    SplitArguments,
+    add_tbe,
+    arguments_of,
+    operand_of,
+    sources_of,
+    tensor_of,
+    width_of,
+)
 from tierserve.serving.folder.manifest import FeaturePart
-from tierserve.tables.spec import Lookup
+from tierserve.tables.spec import Lookup, Pooling
 
 aten = torch.ops.aten
+_COPIES = (aten.alias.default, aten.clone.default, aten.detach.default, aten._to_copy.default, aten.to.dtype)
+_COLUMN_AXES = (1, -1)  # the two ways to name a matrix's columns
 
 
 def batch_lookups(model: ModelGraph) -> None:
-    for rewrite in (_skip_copy, _skip_cat, _to_tbe):
-        for node in list(model.graph.nodes):
-            with model.graph.inserting_before(node):
-                if (better := rewrite(model, node)) is not None:
-                    node.replace_all_uses_with(better)
-        model.prune()
-    joins: dict[tuple[Node, ...], Node] = {}
+    # The first two rewrites clear away what would hide that lookups are only joined.
+    _rewrite(model, _skip_copy)
+    _rewrite(model, _skip_join_and_cut)
+    _rewrite(model, _lookup_to_tbe)
+    for join in _merge_equal_joins(model):
+        with model.graph.inserting_before(join):
+            _fuse_joined_tbes(model, join)
+    model.prune()
+
+
+def _rewrite(model: ModelGraph, rule: Callable[[ModelGraph, Node], Node | None]) -> None:
+    """Replace every node for which the rule returns another."""
     for node in list(model.graph.nodes):
-        if pieces := _columns_joined(node):
-            node.replace_all_uses_with(joins.setdefault(tuple(pieces), node))
-    model.prune()
-    for node in joins.values():
         with model.graph.inserting_before(node):
-            _fuse(model, node)
+            replacement = rule(model, node)
+        if replacement is not None:
+            node.replace_all_uses_with(replacement)
     model.prune()
 
 
-def _skip_copy(model: ModelGraph, node: Node) -> Any:
-    """Casts to the same dtype, and the like. The graph is functional, so no copy is needed."""
-    copies = (
-        aten.alias.default,
-        aten.clone.default,
-        aten.detach.default,
-        aten._to_copy.default,
-        aten.to.dtype,
-    )
-    source: Any = node.args[0] if node.args else None
-    if node.target is aten.cat.default and len(source) == 1:
-        source = source[0]
-    elif node.target not in copies:
-        return None
-    return source if source.meta["val"].dtype == node.meta["val"].dtype else None
-
-
-def _columns_joined(node: Any) -> list[Node]:
-    """The matrices that this node puts side by side, if it does."""
-    if node.target is not aten.cat.default or node.args[1:] not in ((1,), (-1,)):
-        return []
-    values = [piece.meta["val"] for piece in node.args[0]]
-    regular = all(
-        v.dim() == 2 and type(v.shape[1]) is int and v.dtype == node.meta["val"].dtype for v in values
-    )
-    return list(node.args[0]) if regular else []
-
-
-def _skip_cat(model: ModelGraph, node: Any) -> Node | None:
-    """Columns cut from a join, as a KeyedTensor does, are the pieces that went in."""
-    source: Any = node.args[0] if node.args else None
-    if node.target is operator.getitem and source.target is aten.split_with_sizes.default:
-        whole, sizes = source.args[:2]
-        axis = (*source.args, 0)[2]
-        start = sum(sizes[: node.args[1]]) if all(type(size) is int for size in sizes) else None
-    elif node.target is aten.slice.Tensor and len(node.args) == 4:
-        whole, axis, start, _ = node.args
+def _skip_copy(model: ModelGraph, node: Node) -> Node | None:
+    """Replace a copy, or a cast to the same dtype, with its source. Nothing changes either in place."""
+    if node.target in _COPIES:
+        source = operand_of(node)
+    elif node.target is aten.cat.default:
+        source, *others = arguments_of(node, CatArguments).tensors
+        if others:
+            return None
     else:
         return None
-    pieces = _columns_joined(whole) if axis in (1, -1) else []
-    edges = [0, *accumulate(piece.meta["val"].shape[1] for piece in pieces)]
-    if (
-        not pieces
-        or start not in edges
-        or (end := start + node.meta["val"].shape[1]) not in edges
-        or end == start
-    ):
+    if tensor_of(source).dtype != tensor_of(node).dtype:
         return None
-    chosen = pieces[edges.index(start) : edges.index(end)]
-    return chosen[0] if len(chosen) == 1 else model.add(aten.cat.default, chosen, 1)
+    return source
 
 
-def _to_tbe(model: ModelGraph, node: Any) -> Node | None:
+class _Cut(NamedTuple):
+    """Where a node's value starts in the tensor that it is cut from."""
+
+    whole: Node
+    axis: int
+    start: int
+
+
+def _skip_join_and_cut(model: ModelGraph, node: Node) -> Node | None:
+    """Replace columns that are cut from a join, as a KeyedTensor cuts them, with the matrices joined."""
+    cut = _as_cut(node)
+    if cut is None or cut.axis not in _COLUMN_AXES:
+        return None
+    matrices = _joined_matrices(cut.whole)
+    edges = [0, *accumulate(map(width_of, matrices))]
+    if not matrices or cut.start not in edges:
+        return None
+    end = cut.start + width_of(node)
+    if end not in edges or end == cut.start:
+        return None
+    chosen = matrices[edges.index(cut.start) : edges.index(end)]
+    if len(chosen) == 1:
+        return chosen[0]
+    return model.add(aten.cat.default, chosen, 1)
+
+
+def _as_cut(node: Node) -> _Cut | None:
+    """Return the cut, if the node is a plain slice or one part of a split, and has a fixed start."""
+    if node.target is aten.slice.Tensor and len(node.args) == len(SliceArguments._fields):
+        sliced = arguments_of(node, SliceArguments)
+        if isinstance(sliced.start, int):
+            return _Cut(sliced.tensor, sliced.axis, sliced.start)
+    elif node.target is operator.getitem:
+        item = arguments_of(node, GetItemArguments)
+        if item.sequence.target is aten.split_with_sizes.default:
+            parted = arguments_of(item.sequence, SplitArguments)
+            if all(type(size) is int for size in parted.sizes):
+                return _Cut(parted.tensor, parted.axis, sum(parted.sizes[: item.position]))
+    return None
+
+
+def _joined_matrices(node: Node) -> list[Node]:
+    """Return the matrices that this node puts side by side, if they have fixed widths and its dtype."""
+    if node.target is not aten.cat.default:
+        return []
+    join = arguments_of(node, CatArguments)
+    if join.axis not in _COLUMN_AXES:
+        return []
+    for matrix in join.tensors:
+        value = tensor_of(matrix)
+        if value.dim() != 2 or type(width_of(matrix)) is not int or value.dtype != tensor_of(node).dtype:
+            return []
+    return list(join.tensors)
+
+
+def _lookup_to_tbe(model: ModelGraph, node: Node) -> Node | None:
     if node.target is not LOOKUP:
         return None
-    ids, lengths, weights, table, _, pooling, padding_id = node.args
-    origins = [each for each in ancestors([ids]) if each in model.inputs]
-    origins = [each for each in origins if model.part_of(each) is not FeaturePart.LENGTHS] or origins
-    feature = model.feature_name(min(origins, key=model.name_of)) if origins else table
-    tbe = model.graph.create_node("call_function", table_batch, ((ids, lengths, weights),), name="rows")
-    tbe.meta = {
-        "val": node.meta["val"],
-        "lookups": (Lookup(table, feature, pooling, weights is not None, padding_id),),
-    }
-    return tbe
+    call = LookupArguments.of(node)
+    lookup = Lookup(
+        table=call.table,
+        feature=_feature_name(model, call),
+        pooling=cast(Pooling, call.pooling),
+        weighted=call.weights is not None,
+        padding_id=call.padding_id,
+    )
+    return add_tbe(model, [BagNodes(call.ids, call.lengths, call.weights)], [lookup], tensor_of(node))
 
 
-def _fuse(model: ModelGraph, join: Node) -> None:
-    def fusable(piece: Node) -> bool:
-        return is_tbe(piece) and len(piece.users) == 1 and lookups_of(piece)[0].pooling != "none"
+def _feature_name(model: ModelGraph, call: LookupArguments) -> str:
+    """Return what errors are to call a lookup's ids: an input that they come from, or else their table."""
+    origins = ancestors([call.ids]) & model.inputs.keys()
+    if not origins:
+        return call.table
+    # A feature's lengths are named only if the ids come from nothing else.
+    best = min(origins, key=lambda node: (model.part_of(node) is FeaturePart.LENGTHS, model.name_of(node)))
+    return model.feature_name(best)
 
-    pieces: list[Node] = []
-    for can_fuse, group in groupby(_columns_joined(join), fusable):
-        run = list(group)
-        if can_fuse and len(run) > 1:
-            tbe = model.graph.create_node(
-                "call_function", table_batch, sum((p.args for p in run), ()), name="rows"
-            )
-            value = torch.cat([piece.meta["val"] for piece in run], 1)
-            tbe.meta = {"val": value, "lookups": sum(map(lookups_of, run), ())}
-            run = [tbe]
-        pieces += run
-    if len(pieces) == 1:
-        join.replace_all_uses_with(pieces[0])
+
+def _merge_equal_joins(model: ModelGraph) -> list[Node]:
+    """Leave one node for each list of matrices that is joined, and return those nodes."""
+    joins: dict[tuple[Node, ...], Node] = {}
+    for node in list(model.graph.nodes):
+        matrices = tuple(_joined_matrices(node))
+        if matrices:
+            first_join = joins.setdefault(matrices, node)
+            node.replace_all_uses_with(first_join)
+    model.prune()
+    return list(joins.values())
+
+
+def _fuse_joined_tbes(model: ModelGraph, join: Node) -> None:
+    """Put one TBE node in place of each run of neighbours in the join that can be fused."""
+    matrices = []
+    for can_fuse, group in groupby(_joined_matrices(join), _can_fuse):
+        neighbours = list(group)
+        if can_fuse and len(neighbours) > 1:
+            matrices.append(_fused(model, neighbours))
+        else:
+            matrices += neighbours
+    if len(matrices) == 1:
+        join.replace_all_uses_with(matrices[0])
     else:
-        join.update_arg(0, pieces)
+        join.args = tuple(arguments_of(join, CatArguments)._replace(tensors=matrices))
+
+
+def _can_fuse(node: Node) -> bool:
+    if not is_tbe(node) or len(node.users) != 1:
+        return False
+    return all(lookup.pooling != "none" for lookup in lookups_of(node))
+
+
+def _fused(model: ModelGraph, tbes: list[Node]) -> Node:
+    sources: list[BagNodes] = []
+    lookups: list[Lookup] = []
+    for tbe in tbes:
+        sources += sources_of(tbe)
+        lookups += lookups_of(tbe)
+    result = torch.cat([tensor_of(tbe) for tbe in tbes], 1)
+    return add_tbe(model, sources, lookups, result)

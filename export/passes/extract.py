@@ -1,122 +1,183 @@
-"""Extract: one piece of a split graph, as a `torch.export` program of its own."""
+"""For the write pass: make one piece of a split graph a `torch.export` program of its own."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx import Node
 
-from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_size_check, is_tbe
+from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_size_check
+from tierserve.export.passes.nodes import SizeArguments, arguments_of, makes_size_from_data, tensor_of
 from tierserve.export.passes.split import Piece
 from tierserve.export.patches.quiet import quiet
 
-_SIZE = torch.ops.aten.sym_size.int
-_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+aten = torch.ops.aten
+_SIZE_OP = aten.sym_size.int
+_VIEW_OPS = (aten.view.default, aten._unsafe_view.default)
+_EXAMPLE_SIZE = 11  # stands for a size that depends on data; torch would take 0 or 1 to be fixed
 
 
 class Extracted(NamedTuple):
+    """A piece's program, and the nodes of the whole graph that are its inputs and outputs."""
+
     program: ExportedProgram
     inputs: list[Node]
     outputs: list[Node]
 
 
 def extract(model: ModelGraph, piece: Piece, pieces: list[Piece]) -> Extracted:
-    members, inputs, sizes = _closure(model, piece, pieces)
-    others = pieces[pieces.index(piece) + 1 :]
-    wanted = set(model.results).union(*(_closure(model, other, pieces)[1] for other in others))
-    outputs = [node for node in piece.nodes if node in wanted]
+    """Export `piece`, which is one of the split graph's `pieces` and holds no lookup."""
+    subgraph = _Subgraph(model, piece, pieces)
+    inputs = [node for node in model.graph.nodes if node in subgraph.inputs]
+    needed_later = _needed_after(model, piece, pieces)
+    outputs = [node for node in piece.nodes if node in needed_later]
 
-    root, graph = torch.nn.Module(), torch.fx.Graph()
-    copies = {node: graph.placeholder(f"input_{number}") for number, node in enumerate(inputs)}
-    for node in (node for node in model.graph.nodes if node in members):
-        if node in sizes:
-            copies[node] = graph.call_function(_SIZE, (copies[sizes[node][0]], sizes[node][1]))
-        elif node in model.weights:
-            value = model.weights[node]
-            setattr(
-                root, node.name, torch.nn.Buffer(value.detach()) if isinstance(value, torch.Tensor) else value
-            )
-            copies[node] = graph.get_attr(node.name)
-        else:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].meta = {}
-            if node.target in _VIEWS:  # a view needs the strides it was captured with, and a GPU's differ
-                copies[node].target = torch.ops.aten.reshape.default
-    graph.output(tuple(copies[node] for node in outputs))
-
-    examples = tuple(_example(node.meta["val"]) for node in inputs)
-    shapes = tuple(
-        {n: Dim.DYNAMIC for n, axis in enumerate(model.shape_of(node)) if isinstance(axis, str)}
-        for node in inputs
-    )
+    examples = tuple(_example_of(node) for node in inputs)
+    shapes = tuple(_dynamic_axes(model, node) for node in inputs)
     with quiet():
-        module = torch.fx.GraphModule(root, graph)
-        return Extracted(
-            torch.export.export(module, examples, dynamic_shapes=shapes or None, strict=False),
-            inputs,
-            outputs,
-        )
+        module = _copy_to_module(model, subgraph, inputs, outputs)
+        program = torch.export.export(module, examples, dynamic_shapes=shapes or None, strict=False)
+    return Extracted(program, inputs, outputs)
 
 
-def _closure(
-    model: ModelGraph, piece: Piece, pieces: list[Piece]
-) -> tuple[set[Node], list[Node], dict[Node, tuple[Node, int]]]:
-    """The nodes that a piece computes, its inputs, and the input axis that each of its sizes is read from."""
-    if is_tbe(piece.nodes[0]):
-        return set(piece.nodes), [source for node in piece.nodes for source in node.all_input_nodes], {}
-    earlier = set(model.inputs).union(*(other.nodes for other in pieces[: pieces.index(piece)]))
-    members: set[Node] = set()
-    inputs: set[Node] = set()
+class _Subgraph:
+    """A piece's nodes, with the weights, constants and sizes that it needs and that belong to no piece.
 
-    def include(nodes: list[Node]) -> None:
-        while nodes:
-            node = nodes.pop()
-            if node in earlier:
-                inputs.add(node)
-            elif node not in members:
-                members.add(node)
-                nodes += [] if node.target is _SIZE else node.all_input_nodes
+    Attributes:
+        members: The nodes that the piece's program computes.
+        inputs: The model's inputs, and the nodes of earlier pieces, that it takes.
+        size_sources: For each member that reads a size, the tensor and the axis to read it from.
+    """
 
-    include(list(piece.nodes))
-    # A size that depends on data is known to be valid only through the checks that came with it.
-    counted = {node for node in members if is_size(node) and node.meta.get("unbacked_bindings")}
-    counted |= {node for node in members if node.target is _SIZE and node.args[0] in members}
-    include([node for node in model.graph.nodes if is_size_check(node) and _sizes_checked(node) <= counted])
-    sizes = {}
-    while unread := [
-        node for node in model.graph.nodes if node in members and node.target is _SIZE and node not in sizes
-    ]:
-        for node in unread:
-            sizes[node] = _find_axis(model, node, inputs) or node.args
-            include([sizes[node][0]])
-    return members, [node for node in model.graph.nodes if node in inputs], sizes
+    def __init__(self, model: ModelGraph, piece: Piece, pieces: list[Piece]) -> None:
+        self._model = model
+        self._available = set(model.inputs)
+        for earlier in pieces[: pieces.index(piece)]:
+            self._available.update(earlier.nodes)
+        self.members: set[Node] = set()
+        self.inputs: set[Node] = set()
+        self.size_sources: dict[Node, SizeArguments] = {}
+
+        self._include(piece.nodes)
+        self._include_size_checks()
+        self._include_size_sources()
+
+    def _include(self, nodes: Iterable[Node]) -> None:
+        """Include the nodes and what they are computed from, except for tensors whose size alone is read."""
+        waiting = list(nodes)
+        while waiting:
+            node = waiting.pop()
+            if node in self._available:
+                self.inputs.add(node)
+            elif node not in self.members:
+                self.members.add(node)
+                if node.target is not _SIZE_OP:
+                    waiting += node.all_input_nodes
+
+    def _include_size_checks(self) -> None:
+        """A size that depends on data is known to be valid only through the checks that came with it."""
+        own_sizes = {node for node in self.members if self._is_own_size(node)}
+        for node in self._model.graph.nodes:
+            if is_size_check(node) and _sizes_checked_by(node) <= own_sizes:
+                self._include([node])
+
+    def _is_own_size(self, node: Node) -> bool:
+        """Say whether the node is a size that arises within this piece."""
+        if is_size(node) and makes_size_from_data(node):
+            return True
+        return node.target is _SIZE_OP and arguments_of(node, SizeArguments).tensor in self.members
+
+    def _include_size_sources(self) -> None:
+        """Find a tensor to read each size from. Including that tensor may bring in more sizes."""
+        unread = self._sizes_without_source()
+        while unread:
+            for size in unread:
+                source = self._source_of_size(size)
+                self.size_sources[size] = source
+                self._include([source.tensor])
+            unread = self._sizes_without_source()
+
+    def _sizes_without_source(self) -> list[Node]:
+        unread = self.members - self.size_sources.keys()
+        return [node for node in self._model.graph.nodes if node in unread and node.target is _SIZE_OP]
+
+    def _source_of_size(self, size: Node) -> SizeArguments:
+        """Prefer an equal axis of one of the inputs, so that no tensor crosses just for its size."""
+        captured = arguments_of(size, SizeArguments)
+        wanted_axis = self._model.shape_of(captured.tensor)[captured.axis]
+        for node in self._model.graph.nodes:
+            if node in self.inputs:
+                shape = self._model.shape_of(node)
+                if wanted_axis in shape:
+                    return SizeArguments(node, shape.index(wanted_axis))
+        return captured
 
 
-def _sizes_checked(check: Node) -> set[Node]:
-    return {
-        node for node in ancestors([check]) if is_size(node) and not any(map(is_size, node.all_input_nodes))
-    }
+def _sizes_checked_by(check: Node) -> set[Node]:
+    """Return the sizes that the check's condition starts from: those computed from no other size."""
+    sizes = set()
+    for node in ancestors([check]):
+        if is_size(node) and not any(map(is_size, node.all_input_nodes)):
+            sizes.add(node)
+    return sizes
 
 
-def _find_axis(model: ModelGraph, size: Any, inputs: set[Node]) -> tuple[Node, int] | None:
-    """An equal axis of a tensor that the piece takes anyway, so that none crosses just for its size."""
-    wanted = model.shape_of(size.args[0])[size.args[1]]
+def _needed_after(model: ModelGraph, piece: Piece, pieces: list[Piece]) -> set[Node]:
+    """Return the model's results, and the inputs of every piece that runs after this one."""
+    needed = set(model.results)
+    for later in pieces[pieces.index(piece) + 1 :]:
+        if later.is_lookup:
+            for tbe in later.nodes:
+                needed.update(tbe.all_input_nodes)
+        else:
+            needed |= _Subgraph(model, later, pieces).inputs
+    return needed
+
+
+def _copy_to_module(
+    model: ModelGraph, subgraph: _Subgraph, inputs: list[Node], outputs: list[Node]
+) -> torch.fx.GraphModule:
+    weights = torch.nn.Module()
+    graph = torch.fx.Graph()
+    copies = {node: graph.placeholder(f"input_{number}") for number, node in enumerate(inputs)}
     for node in model.graph.nodes:
-        if node in inputs and wanted in (shape := model.shape_of(node)):
-            return node, shape.index(wanted)
-    return None
+        if node not in subgraph.members:
+            continue
+        if node in subgraph.size_sources:
+            source = subgraph.size_sources[node]
+            copy = graph.call_function(_SIZE_OP, (copies[source.tensor], source.axis))
+        elif node in model.weights:
+            weight = model.weights[node]
+            if isinstance(weight, torch.Tensor):
+                weight = torch.nn.Buffer(weight.detach())
+            setattr(weights, node.name, weight)
+            copy = graph.get_attr(node.name)
+        else:
+            copy = graph.node_copy(node, copies.__getitem__)
+            copy.meta = {}
+            if node.target in _VIEW_OPS:
+                # A view needs the strides that it was captured with, and a GPU's strides differ.
+                copy.target = aten.reshape.default
+        copies[node] = copy
+    graph.output(tuple(copies[node] for node in outputs))
+    return torch.fx.GraphModule(weights, graph)
 
 
-def _example(value: torch.Tensor) -> torch.Tensor:
-    """Export reads its shape alone. Equal sizes stay equal, and no dynamic one is 0 or 1."""
+def _dynamic_axes(model: ModelGraph, node: Node) -> dict[int, object]:
+    return {number: Dim.DYNAMIC for number, axis in enumerate(model.shape_of(node)) if isinstance(axis, str)}
 
-    def size(axis: Any) -> int:
-        if not isinstance(axis, torch.SymInt):
-            return int(axis)
-        return int(
-            axis.node.hint
-            if axis.node.has_hint()
-            else axis.node.expr.subs(dict.fromkeys(axis.node.expr.free_symbols, 11))
-        )
 
-    return torch.zeros([size(axis) for axis in value.shape], dtype=value.dtype)
+def _example_of(node: Node) -> torch.Tensor:
+    """Return zeros, since only the shape is read. Equal sizes stay equal, and no dynamic one is 0 or 1."""
+    value = tensor_of(node)
+    return torch.zeros([_example_size(size) for size in value.shape], dtype=value.dtype)
+
+
+def _example_size(size: int | torch.SymInt) -> int:
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    if size.node.has_hint():
+        return int(size.node.hint)
+    expression = size.node.expr
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, _EXAMPLE_SIZE)))

@@ -1,68 +1,150 @@
-"""Quantize: stream a table's rows into FBGEMM's format, a file for each bucket, and write its id map.
+"""Quantize: stream each table's rows into FBGEMM's format, and write the id map of a key-value table.
 
-Memory holds one chunk, whatever the table's size. A value that the format can't hold is an error.
+Requires: Every table has its sizes and its format, as `blank_table` gives them.
+Ensures: Every table has its files, at least one for each bucket. Rows that were quantized already keep
+    their bytes, and spare rows are zeros. A value that the format can't hold is an error.
+
+Memory holds one chunk of rows at a time, whatever the table's size.
 """
 
+import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
+from msgspec.structs import replace
 
 from tierserve.common.errors import ExportError
+from tierserve.export import progress
 from tierserve.export.capture.table_source import TableSource
-from tierserve.tables.formats import Bytes, RowFormat, UnfitRowError
+from tierserve.export.capture.usage import Usage
+from tierserve.export.options import Storage
+from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat, UnfitRowError
 from tierserve.tables.kernels import idmap
-from tierserve.tables.spec import Keys, Part, bucket_start
+from tierserve.tables.spec import Keys, Part, Table, bucket_start
 from tierserve.tables.store.blobs import Blobs
 
 FILE_BYTES = 64 << 20
 _CHUNK_VALUES = 1 << 18  # small enough to stay in the processor's cache
+_CHUNK_IDS = 1 << 20
 _MEASURED_CHUNKS = 64
 
 
-class Error(NamedTuple):
-    """Of quantization, over evenly spaced chunks of a large table and all of a small one."""
+class QuantizationLoss(NamedTuple):
+    """A table's quantization error, over evenly spaced chunks of a large table and all of a small one.
+
+    Attributes:
+        largest: The largest absolute error of any value.
+        relative: The root mean square of the errors, divided by that of the values.
+    """
 
     largest: float = 0.0
-    relative: float = 0.0  # root mean square, over that of the values
+    relative: float = 0.0
+
+
+def blank_table(source: TableSource, storage: Storage, usage: Usage) -> Table:
+    """Return the table with every size, but no files or shards. That is enough to plan its placement."""
+    features = [*source.features, *usage.feature_names]
+    keys = None
+    if storage.key_value:
+        keys = Keys("exact", (), Part(idmap.cell_count(storage.rows), idmap.CELL_BYTES, ()))
+    return Table(
+        name=source.name,
+        weight=source.weight,
+        features=tuple(dict.fromkeys(features)),
+        dim=source.dim,
+        dtype=storage.format.name,
+        trained_rows=source.rows,
+        data=Part(storage.rows, storage.format.row_bytes(source.dim), ()),
+        keys=keys,
+        missing=storage.missing,
+        read_only=storage.read_only,
+    )
+
+
+def quantize(
+    blanks: Sequence[Table], sources: Mapping[str, TableSource], buckets: Mapping[str, int], files: Blobs
+) -> tuple[tuple[Table, ...], dict[str, QuantizationLoss]]:
+    """Write the tables' files.
+
+    Args:
+        blanks: The tables, still without files.
+        sources: Each table's trained rows, by its name.
+        buckets: For each table, the number of buckets that get files of their own.
+        files: Where the files go.
+
+    Returns:
+        The tables with their files, and each table's quantization error.
+
+    Raises:
+        ExportError: A row holds a value that its format can't, such as NaN.
+    """
+    tables = []
+    losses = {}
+    trained_rows = sum(table.trained_rows for table in blanks)
+    with progress.step("Quantizing the tables", trained_rows) as advance:
+        for table in blanks:
+            source = sources[table.name]
+            rows = table.data.rows
+            data, loss = write_rows(source, table.format, rows, buckets[table.name], files, advance)
+            keys = None
+            if table.keys:
+                keys = write_keys(source, rows, files)
+            tables.append(replace(table, data=data, keys=keys))
+            losses[table.name] = loss
+    return tuple(tables), losses
 
 
 def write_rows(
     source: TableSource,
-    form: RowFormat,
+    row_format: RowFormat,
     rows: int,
     buckets: int,
     files: Blobs,
     advance: Callable[[int], None],
-) -> tuple[Part, Error]:
-    """`rows` may exceed the trained rows: the spare ones are zeros."""
-    row_bytes, chunk_rows = form.row_bytes(source.dim), max(1, _CHUNK_VALUES // source.dim)
-    every = source.rows // chunk_rows // _MEASURED_CHUNKS + 1
-    sums = np.zeros(3)  # the largest error, and the squares of errors and of values
+) -> tuple[Part, QuantizationLoss]:
+    """Write one table's rows.
 
-    def chunks() -> Iterator[Bytes]:
+    Args:
+        source: The trained rows.
+        row_format: The format to store them in.
+        rows: How many rows to store. Those beyond the trained rows are zeros.
+        buckets: The number of buckets that get files of their own.
+        files: Where the files go.
+        advance: It is called with the number of trained rows in each chunk that is done.
+
+    Returns:
+        The files, and the quantization error.
+
+    Raises:
+        ExportError: A row holds a value that the format can't.
+    """
+    row_bytes = row_format.row_bytes(source.dim)
+    chunk_rows = max(1, _CHUNK_VALUES // source.dim)
+    measure_every = source.rows // chunk_rows // _MEASURED_CHUNKS + 1
+    meter = _LossMeter()
+
+    def stored_chunks() -> Iterator[Bytes]:
         for number, values in enumerate(source.chunks(chunk_rows)):
-            stored = _stored(source, form, values, number * chunk_rows)
-            if number % every == 0 and not source.quantized:
-                error = np.abs(form.dequantize(stored, source.dim) - values, dtype=np.float64)
-                sums[:] = (
-                    max(sums[0], error.max()),
-                    sums[1] + np.square(error).sum(),
-                    sums[2] + np.square(values, dtype=np.float64).sum(),
-                )
+            stored = _stored_rows(source, row_format, values, first_row=number * chunk_rows)
+            if number % measure_every == 0 and not source.quantized:
+                meter.add(values, row_format.dequantize(stored, source.dim))
             advance(len(values))
             yield stored
         for start in range(source.rows, rows, chunk_rows):
-            yield np.zeros((min(chunk_rows, rows - start), row_bytes), np.uint8)
+            spare_rows = min(chunk_rows, rows - start)
+            yield np.zeros((spare_rows, row_bytes), np.uint8)
 
-    part = _write_part(chunks(), rows, row_bytes, buckets, files, "rows")
-    return part, Error(float(sums[0]), float(np.sqrt(sums[1] / sums[2])) if sums[2] else 0.0)
+    part = _write_part(stored_chunks(), rows, row_bytes, buckets, files, "rows")
+    return part, meter.loss()
 
 
-def _stored(source: TableSource, form: RowFormat, values: Any, first_row: int) -> Bytes:
+def _stored_rows(source: TableSource, row_format: RowFormat, values: Floats | Bytes, first_row: int) -> Bytes:
     try:
-        return form.checked(values) if source.quantized else form.quantize(values)
+        if source.quantized:
+            return row_format.checked(cast(Bytes, values))
+        return row_format.quantize(cast(Floats, values))
     except UnfitRowError as error:
         raise ExportError(
             f"Row {first_row + error.row} of table '{source.name}' ({source.weight}) {error}. "
@@ -70,40 +152,80 @@ def _stored(source: TableSource, form: RowFormat, values: Any, first_row: int) -
         ) from None
 
 
+class _LossMeter:
+    """Adds up the quantization error of the chunks that it is shown."""
+
+    def __init__(self) -> None:
+        self._largest_error = 0.0
+        self._squared_errors = 0.0
+        self._squared_values = 0.0
+
+    def add(self, trained: Floats | Bytes, dequantized: Floats) -> None:
+        errors = np.abs(dequantized - trained, dtype=np.float64)
+        self._largest_error = max(self._largest_error, float(errors.max()))
+        self._squared_errors += float(np.square(errors).sum())
+        self._squared_values += float(np.square(trained, dtype=np.float64).sum())
+
+    def loss(self) -> QuantizationLoss:
+        if self._squared_values == 0:
+            return QuantizationLoss(self._largest_error, 0.0)
+        return QuantizationLoss(self._largest_error, math.sqrt(self._squared_errors / self._squared_values))
+
+
 def write_keys(source: TableSource, rows: int, files: Blobs) -> Keys:
-    """Without an id map of its own, a table's trained ids are its row numbers."""
-    steps = range(0, source.rows, 1 << 20)
-    numbered = ((ids := np.arange(start, min(start + steps.step, source.rows)), ids) for start in steps)
-    count = idmap.cell_count(rows)
-    with tempfile.TemporaryFile(dir=files.folder) as scratch:  # mapped, since it may not fit in memory
-        cells = np.asarray(np.memmap(scratch, np.int64, "w+", shape=count))
+    """Write the id map of a key-value table that has room for `rows` rows."""
+    cell_count = idmap.cell_count(rows)
+    # The cells are mapped from a file, since they may not fit in memory.
+    with tempfile.TemporaryFile(dir=files.folder) as scratch:
+        cells = np.asarray(np.memmap(scratch, np.int64, "w+", shape=cell_count))
         cells[idmap.UNUSED] = source.rows
-        for keys, slots in source.id_map.owners() if source.id_map else numbered:
-            idmap.fill(cells, np.ascontiguousarray(keys), np.ascontiguousarray(slots))
-        part = _write_part(
-            [cells.view(np.uint8).reshape(count, -1)], count, idmap.CELL_BYTES, 1, files, "keys"
-        )
-    return (
-        Keys(source.id_map.rule, tuple(source.id_map.params), part)
-        if source.id_map
-        else Keys("exact", (), part)
-    )
+        for ids, slots in _trained_ids(source):
+            idmap.fill(cells, np.ascontiguousarray(ids), np.ascontiguousarray(slots))
+        cell_bytes = cells.view(np.uint8).reshape(cell_count, idmap.CELL_BYTES)
+        part = _write_part([cell_bytes], cell_count, idmap.CELL_BYTES, 1, files, "keys")
+    if source.id_map:
+        return Keys(source.id_map.rule, tuple(source.id_map.params), part)
+    return Keys("exact", (), part)
+
+
+def _trained_ids(source: TableSource) -> Iterator[tuple[Ints, Ints]]:
+    """Yield chunks of ids, each with the rows that they own. Without an id map, a row's id is its number."""
+    if source.id_map:
+        yield from source.id_map.owners()
+        return
+    for start in range(0, source.rows, _CHUNK_IDS):
+        ids = np.arange(start, min(start + _CHUNK_IDS, source.rows))
+        yield ids, ids
 
 
 def _write_part(
     chunks: Iterable[Bytes], rows: int, row_bytes: int, buckets: int, files: Blobs, suffix: str
 ) -> Part:
-    """A bucket over FILE_BYTES takes several files, so that compaction never holds more."""
-    count = min(rows, buckets * -(-rows * row_bytes // (buckets * FILE_BYTES)))
-    stream, left = iter(chunks), np.zeros((0, row_bytes), np.uint8)
+    """Write rows to files. A bucket over FILE_BYTES takes several, so that compaction never holds more."""
+    files_per_bucket = math.ceil(rows * row_bytes / (buckets * FILE_BYTES))
+    file_count = min(rows, buckets * files_per_bucket)
+    stream = _RowStream(chunks)
+    blobs = []
+    for number in range(file_count):
+        start = bucket_start(number, file_count, rows)
+        end = bucket_start(number + 1, file_count, rows)
+        blobs.append(files.put(stream.take(end - start), suffix))
+    return Part(rows, row_bytes, tuple(blobs))
 
-    def take(wanted: int) -> Iterator[Bytes]:
-        nonlocal left
-        while wanted:
-            left = left if len(left) else next(stream)
-            piece, left = left[:wanted], left[wanted:]
-            wanted -= len(piece)
-            yield np.ascontiguousarray(piece)
 
-    sizes = [bucket_start(n + 1, count, rows) - bucket_start(n, count, rows) for n in range(count)]
-    return Part(rows, row_bytes, tuple(files.put(take(size), suffix) for size in sizes))
+class _RowStream:
+    """Chunks of rows, cut again where one file ends and the next begins."""
+
+    def __init__(self, chunks: Iterable[Bytes]) -> None:
+        self._chunks = iter(chunks)
+        self._left_over: Bytes = np.zeros((0, 0), np.uint8)
+
+    def take(self, rows: int) -> Iterator[Bytes]:
+        """Yield the next `rows` rows, in chunks."""
+        while rows > 0:
+            if len(self._left_over) == 0:
+                self._left_over = next(self._chunks)
+            taken = self._left_over[:rows]
+            self._left_over = self._left_over[rows:]
+            rows -= len(taken)
+            yield np.ascontiguousarray(taken)

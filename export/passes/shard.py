@@ -1,63 +1,94 @@
 """Shard: a TBE node becomes one node for each device that holds shards of its tables.
 
-Each lookup carries its own shards. A device sees whole bags and skips the ids of other devices, so
-a mean divides by the whole bag, sequence rows keep their places, and merging is an addition.
-A node whose tables lie on one device is left as it is.
+Requires: Every lookup is in a TBE node, as the batch pass leaves it, and every table has its shards.
+Ensures: Every TBE node has a device, and each of its lookups carries the shards that this device pools.
+    The runtime takes them from there. The graph's results are unchanged, but for the rounding of partial
+    sums. No op is added for a node whose tables all lie on one device.
+
+A device sees whole bags, and skips the ids of other devices. So a mean divides by the whole bag, the rows
+of a sequence keep their places, and the devices' partial results are merged by adding them.
 """
 
-from collections.abc import Mapping
-from functools import reduce
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 
-import msgspec
 import torch
+from msgspec.structs import replace
 from torch.fx import Node
 
-from tierserve.export.capture.graph import ModelGraph, is_tbe, lookups_of, table_batch
+from tierserve.export.capture.graph import ModelGraph, lookups_of
+from tierserve.export.passes.nodes import add_tbe, sources_of, tbe_nodes, tensor_of, width_of
+from tierserve.tables.devices import Device
 from tierserve.tables.spec import Table
 
 aten = torch.ops.aten
+_LAST_AXIS = -1
 
 
 def shard(model: ModelGraph, tables: Mapping[str, Table]) -> None:
-    for node in list(filter(is_tbe, model.graph.nodes)):
-        with model.graph.inserting_before(node):
-            node.replace_all_uses_with(_sharded(model, node, tables))
+    for tbe in tbe_nodes(model):
+        tables_read = [tables[lookup.table] for lookup in lookups_of(tbe)]
+        with model.graph.inserting_before(tbe):
+            partial_results = {}
+            for device in _pooling_devices(tables_read):
+                partial_results[device] = _tbe_on_device(model, tbe, tables_read, device)
+            merged = _merge(model, partial_results, tables_read)
+        tbe.replace_all_uses_with(merged)
     model.prune()
 
 
-def _sharded(model: ModelGraph, node: Node, tables: Mapping[str, Table]) -> Node:
-    used = [tables[lookup.table] for lookup in lookups_of(node)]
-    homes = [sorted({shard.runs_on for shard in table.shards}) for table in used]
-    partial = {device: _on_device(model, node, used, device) for device in sorted(set().union(*homes))}
-    columns = dict.fromkeys(partial, 0)
-    pieces = []
-    for devices, run in groupby(zip(homes, used, strict=True), key=lambda pair: pair[0]):
-        width, terms = sum(table.dim for _, table in run), []
-        for device in devices:
-            start, term = columns[device], partial[device]
-            if width != term.meta["val"].shape[-1]:
-                term = model.add(aten.slice.Tensor, term, -1, start, start + width)
-            terms.append(term)
-            columns[device] += width
-        pieces.append(reduce(lambda a, b: model.add(aten.add.Tensor, a, b), terms))
-    return pieces[0] if len(pieces) == 1 else model.add(aten.cat.default, pieces, -1)
+def _pooling_devices(tables: Iterable[Table]) -> list[Device]:
+    """Return the devices that pool some rows of these tables, in the order of their names."""
+    devices: set[Device] = set()
+    for table in tables:
+        devices.update(shard.location.pooled_by for shard in table.shards)
+    return sorted(devices, key=str)
 
 
-def _on_device(model: ModelGraph, node: Node, tables: list[Table], device: str) -> Node:
-    sources, lookups, width = [], [], 0
-    for source, lookup, table in zip(node.args, lookups_of(node), tables, strict=True):
-        if shards := tuple(shard for shard in table.shards if shard.runs_on == device):
+def _tbe_on_device(model: ModelGraph, tbe: Node, tables: list[Table], device: Device) -> Node:
+    """Add a TBE node with those of `tbe`'s lookups that have shards for this device to pool."""
+    sources = []
+    lookups = []
+    width = 0
+    for source, lookup, table in zip(sources_of(tbe), lookups_of(tbe), tables, strict=True):
+        shards = tuple(shard for shard in table.shards if shard.location.pooled_by == device)
+        if shards:
             sources.append(source)
-            lookups.append(msgspec.structs.replace(lookup, shards=shards))
+            lookups.append(replace(lookup, shards=shards))
             width += table.dim
-    part = model.graph.create_node(
-        "call_function", table_batch, tuple(sources), name=f"rows_{device.replace(':', '')}"
-    )
-    value = node.meta["val"]
-    part.meta = {
-        "val": value.new_empty((*value.shape[:-1], width)),
-        "lookups": tuple(lookups),
-        "device": device,
-    }
-    return part
+    whole_result = tensor_of(tbe)
+    result = whole_result.new_empty((*whole_result.shape[:_LAST_AXIS], width))
+    return add_tbe(model, sources, lookups, result, device)
+
+
+def _merge(model: ModelGraph, partial_results: Mapping[Device, Node], tables: list[Table]) -> Node:
+    """Add the nodes that put the devices' results together, with the tables' columns side by side.
+
+    A device's result has columns only for the tables that it pools. Neighbouring tables that lie on the
+    same devices make one block of columns, which is cut out and added up at once.
+    """
+    next_column = dict.fromkeys(partial_results, 0)
+    blocks = []
+    for devices, neighbours in groupby(tables, key=lambda table: _pooling_devices([table])):
+        width = sum(table.dim for table in neighbours)
+        terms = []
+        for device in devices:
+            terms.append(_columns(model, partial_results[device], next_column[device], width))
+            next_column[device] += width
+        blocks.append(_add_up(model, terms))
+    if len(blocks) == 1:
+        return blocks[0]
+    return model.add(aten.cat.default, blocks, _LAST_AXIS)
+
+
+def _columns(model: ModelGraph, matrix: Node, start: int, width: int) -> Node:
+    if width == width_of(matrix):
+        return matrix
+    return model.add(aten.slice.Tensor, matrix, _LAST_AXIS, start, start + width)
+
+
+def _add_up(model: ModelGraph, terms: list[Node]) -> Node:
+    total, *others = terms
+    for term in others:
+        total = model.add(aten.add.Tensor, total, term)
+    return total

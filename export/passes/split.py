@@ -1,115 +1,105 @@
-"""Split: partition the graph into steps, each on one device, in the order that they run.
+"""Split: partition the graph into pieces, each on one device, in the order that they run.
 
-Ids are checked on the host, so whatever computes them runs on the CPU, before their lookups. All
-else follows on the dense part's device: data goes to a GPU once, and comes back once.
-A branch that reads only some of the inputs is a step of its own, so that it can run once for a
-request that shares them.
+Requires: Every TBE node has a device, as the shard pass leaves it.
+Ensures: A piece holds either TBE nodes or ATen nodes, and needs only the inputs and earlier pieces.
+    The graph itself is unchanged.
+
+Ids are checked on the host, so whatever computes them runs on the CPU, before their lookups. All else
+follows on the dense part's device, so data goes to a GPU once and comes back once. A heavy branch that
+reads only some of the inputs is a piece of its own, which can run once for a request that shares them.
 """
 
 import operator
 from collections import defaultdict
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Node
 
 from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_tbe
-
-_SIZE_OF = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
-_BRANCH_WEIGHTS = 20_000  # with fewer, a step of its own costs more than it can save
-_MAX_BRANCHES = 4
+from tierserve.export.passes.branches import InputsRead, find_branches, inputs_read
+from tierserve.export.passes.nodes import device_of, tbe_nodes
+from tierserve.tables.devices import CPU, Device
 
 
 @dataclass(eq=False)
 class Piece:
-    device: str
-    nodes: list[Node]  # TBE nodes, or the ATen nodes that no other piece computes
-    once: bool = False
+    """The nodes of one step."""
+
+    location: Device
+    nodes: list[Node]  # TBE nodes, or ATen nodes that no other piece computes
+    once: bool = False  # whether it may run once for a request that shares all its inputs
+
+    @property
+    def device(self) -> str:
+        """The device as a manifest stores it."""
+        return str(self.location)
+
+    @property
+    def is_lookup(self) -> bool:
+        return all(map(is_tbe, self.nodes))
 
 
-def split(model: ModelGraph, device: str, branches: bool) -> list[Piece]:
-    reads = _inputs_read(model)
-    tbes = list(filter(is_tbe, model.graph.nodes))
-    depth: dict[Node, int] = {}
-    for node in model.graph.nodes:
-        depth[node] = max((depth[each] for each in node.all_input_nodes), default=0) + is_tbe(node)
-    done = {*model.inputs, *tbes}
-
-    def claim(wanted: list[Node]) -> list[Node]:
-        """What these need that no earlier piece has. What reads no input's values is redone where used."""
-        nodes = {
-            node for node in ancestors(wanted) - done if node in wanted or (reads[node] and not is_size(node))
-        }
-        nodes |= {user for node in nodes for user in node.users if user.target is operator.getitem}
-        done.update(nodes)
-        return [node for node in model.graph.nodes if node in nodes]
-
+def split(model: ModelGraph, dense_device: Device, branches: bool) -> list[Piece]:
+    """Return the pieces in running order. Without `branches`, none of them is a run-once branch."""
+    reads = inputs_read(model)
+    taken = {*model.inputs, *tbe_nodes(model)}
     pieces = []
-    for level in sorted({depth[node] for node in tbes}):
-        now = [node for node in tbes if depth[node] == level]
-        pieces.append(Piece("cpu", claim([source for node in now for source in node.all_input_nodes])))
-        for home in sorted(
-            {node.meta["device"] for node in now}, key=lambda home: (home != "cpu", home == device, home)
-        ):
-            pieces.append(Piece(home, [node for node in now if node.meta["device"] == home]))
-    rest = claim(model.results)
-    for branch in _branches(model, rest, reads) if branches else ():
-        pieces.append(Piece(device, [node for node in rest if node in branch], once=True))
-        rest = [node for node in rest if node not in branch]
-    return [piece for piece in (*pieces, Piece(device, rest)) if piece.nodes]
+
+    for tbes in _lookup_rounds(model):
+        arguments = []
+        for tbe in tbes:
+            arguments += tbe.all_input_nodes
+        id_nodes = _nodes_to_compute(model, arguments, taken, reads)
+        taken.update(id_nodes)
+        pieces.append(Piece(CPU, id_nodes))
+        pieces += _lookup_pieces(tbes, dense_device)
+
+    dense_nodes = _nodes_to_compute(model, model.results, taken, reads)
+    if branches:
+        for branch in find_branches(model, dense_nodes, reads):
+            pieces.append(Piece(dense_device, [node for node in dense_nodes if node in branch], once=True))
+            dense_nodes = [node for node in dense_nodes if node not in branch]
+    pieces.append(Piece(dense_device, dense_nodes))
+    return [piece for piece in pieces if piece.nodes]
 
 
-def _inputs_read(model: ModelGraph) -> dict[Node, frozenset[Node]]:
-    """The inputs whose values, not just sizes, each node depends on."""
-    reads: dict[Node, frozenset[Node]] = {}
+def _lookup_rounds(model: ModelGraph) -> list[list[Node]]:
+    """Group the TBE nodes into rounds. One whose ids come from another's rows is in a later round."""
+    rounds_needed: dict[Node, int] = {}
+    rounds = defaultdict(list)
     for node in model.graph.nodes:
-        sources = [] if node.target in _SIZE_OF else node.all_input_nodes
-        reads[node] = frozenset([node] if node in model.inputs else []).union(
-            *(reads[each] for each in sources)
-        )
-    return reads
+        rounds_needed[node] = max((rounds_needed[source] for source in node.all_input_nodes), default=0)
+        if is_tbe(node):
+            rounds_needed[node] += 1
+            rounds[rounds_needed[node]].append(node)
+    return [rounds[number] for number in sorted(rounds)]
 
 
-def _branches(model: ModelGraph, nodes: list[Node], reads: dict[Node, frozenset[Node]]) -> list[set[Node]]:
-    everything = frozenset().union(*(reads[node] for node in model.results))
-    branch_of: dict[Node, Node] = {}
+def _lookup_pieces(tbes: list[Node], dense_device: Device) -> list[Piece]:
+    """Return a piece for each device.
 
-    def root(node: Node) -> Node:
-        while branch_of[node] is not node:
-            node = branch_of[node]
-        return node
+    The CPU comes first, next to the piece that computes the ids, and the dense part's device comes last.
+    """
+    tbes_on = defaultdict(list)
+    for tbe in tbes:
+        tbes_on[device_of(tbe)].append(tbe)
+    devices = sorted(tbes_on, key=lambda device: (device != CPU, device == dense_device, str(device)))
+    return [Piece(device, tbes_on[device]) for device in devices]
 
-    partial = {node for node in nodes if reads[node] and reads[node] != everything}
-    for node in reversed(nodes):  # a view costs nothing where it is used, and a copy if it crosses
-        if getattr(node.target, "is_view", False) and not partial & node.users.keys():
-            partial.discard(node)
-    for node in nodes:
-        if node in partial:
-            branch_of[node] = node
-            for source in node.all_input_nodes:
-                if source in branch_of:
-                    branch_of[root(source)] = node
-    found = defaultdict(set)
-    for node in branch_of:
-        found[root(node)].add(node)
 
-    def weights(branch: set[Node]) -> int:
-        stored = ancestors(branch) & model.weights.keys()
-        return sum(model.weights[node].numel() for node in stored if node.op == "placeholder")
+def _nodes_to_compute(
+    model: ModelGraph, wanted: list[Node], taken: set[Node], reads: InputsRead
+) -> list[Node]:
+    """Return, in graph order, the nodes that `wanted` needs and no earlier piece has taken.
 
-    def has_rows(branch: set[Node]) -> bool:
-        """Its inputs and outputs can be repeated for each example, as NumPy arrays."""
-        edge = [node for node in branch if node.users.keys() - branch]
-        edge += [
-            each for node in branch for each in node.all_input_nodes if reads[each] and each not in branch
-        ]
-        return all(
-            isinstance(n.meta["val"], torch.Tensor)
-            and n.meta["val"].dtype != torch.bfloat16
-            and model.tensor(n).batch in ("example", "jagged")
-            for n in edge
-        )
-
-    worthy = [branch for branch in found.values() if weights(branch) >= _BRANCH_WEIGHTS and has_rows(branch)]
-    worthy = [branch for branch in worthy if len(branch) < len(nodes)]
-    return sorted(worthy, key=weights, reverse=True)[:_MAX_BRANCHES]
+    Sizes, and nodes that read no input's values, belong to no piece. Each piece that uses one computes
+    it again, so that it never has to cross between pieces.
+    """
+    nodes = set()
+    for node in ancestors(wanted) - taken:
+        if node in wanted or (reads[node] and not is_size(node)):
+            nodes.add(node)
+    # Only tensors can cross, so an op that returns several is unpacked in its own piece.
+    for node in list(nodes):
+        nodes.update(user for user in node.users if user.target is operator.getitem)
+    return [node for node in model.graph.nodes if node in nodes]

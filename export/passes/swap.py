@@ -1,19 +1,25 @@
 """Swap: a lookup that has an SSD shard gets the SSD kernel in place of the quantized TBE's.
 
-The two kernels differ only in how a row's bytes are found, so they stay in one table batch and give
-the same bits. A graph with no SSD shard is unchanged.
+Requires: Every lookup carries its shards, as the shard pass leaves it.
+Ensures: A lookup's kernel is 'ssd' exactly if one of its shards lies on this host's SSD. Nothing else
+    changes.
+
+The two kernels differ only in how they find a row's bytes. So their lookups stay in one table batch, and
+give the same bits.
 """
 
-import msgspec
+from msgspec.structs import replace
 
-from tierserve.export.capture.graph import ModelGraph, is_tbe, lookups_of
+from tierserve.export.capture.graph import ModelGraph, lookups_of
+from tierserve.export.passes.nodes import set_lookups, tbe_nodes
+from tierserve.tables.devices import SSD
 
 
 def swap(model: ModelGraph) -> None:
-    for node in filter(is_tbe, model.graph.nodes):
-        node.meta["lookups"] = tuple(
-            msgspec.structs.replace(lookup, kernel="ssd")
-            if any(s.device == "ssd" for s in lookup.shards)
-            else lookup
-            for lookup in lookups_of(node)
-        )
+    for tbe in tbe_nodes(model):
+        lookups = []
+        for lookup in lookups_of(tbe):
+            if any(shard.location == SSD for shard in lookup.shards):
+                lookup = replace(lookup, kernel="ssd")
+            lookups.append(lookup)
+        set_lookups(tbe, lookups)

@@ -1,107 +1,150 @@
-"""Write: save each piece as a step, group the steps into submodules, and declare their boundary."""
+"""Write: save each piece as a step, group the steps into submodules, and declare the entry.
+
+Requires: The pieces that the split pass made of this graph.
+Ensures: Every graph step has a file for torch and one for its engine. Every tensor that a step or the
+    response takes is on the entry's boundary, with its source, its target and its batch info. The runtime
+    takes them from there. The entry is not verified yet, and has no example.
+"""
 
 from collections import Counter
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from tierserve.common.errors import ExportError
-from tierserve.export.capture.graph import ModelGraph, is_tbe, lookups_of
-from tierserve.export.engines.converters import CONVERTERS
+from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.graph import ModelGraph, lookups_of
+from tierserve.export.engines.choice import AUTO, TORCH, EngineChoice, engine_to_write
+from tierserve.export.engines.converters import save_for_engine
+from tierserve.export.notes import Note, NoteKind
+from tierserve.export.passes.declare import declare_entry
 from tierserve.export.passes.extract import extract
+from tierserve.export.passes.nodes import sources_of
 from tierserve.export.passes.split import Piece
-from tierserve.serving.folder.manifest import (
-    Crossing,
-    Engine,
-    GraphStep,
-    Group,
-    LookupStep,
-    Source,
-    Submodule,
-)
+from tierserve.serving.folder.manifest import Engine, Entry, GraphStep, Group, LookupStep, Source, Submodule
+from tierserve.tables.devices import Device, DeviceKind
+from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
 
-
-class Written(NamedTuple):
-    submodules: tuple[Submodule, ...]
-    boundary: tuple[Crossing, ...]
-    notes: list[str]
+_MAX_CAUSE_CHARACTERS = 300
 
 
-def write(model: ModelGraph, pieces: list[Piece], engine: str, files: Blobs) -> Written:
-    notes: list[str] = []
-    steps = [
-        _lookup_step(model, piece)
-        if is_tbe(piece.nodes[0])
-        else _graph_step(model, piece, pieces, engine, files, notes)
-        for piece in pieces
-    ]
-    submodules, seen = [], Counter[str]()
-    for device, run in groupby(zip(pieces, steps, strict=True), key=lambda pair: pair[0].device):
-        kind = {"cpu": "cpu", "cuda:0": "gpu"}.get(device, device.replace("cuda:", "gpu"))
-        seen[kind] += 1
-        submodules.append(
-            Submodule(kind if seen[kind] == 1 else f"{kind}_{seen[kind]}", device, tuple(s for _, s in run))
-        )
-    return Written(tuple(submodules), _boundary(model, submodules), notes)
+class WrittenEntry(NamedTuple):
+    entry: Entry
+    notes: list[Note]  # of the steps that fell back to torch
+
+
+def write(
+    model: ModelGraph,
+    pieces: list[Piece],
+    engine: EngineChoice,
+    files: Blobs,
+    captured: Captured,
+    captured_file: Blob,
+) -> WrittenEntry:
+    """Write the steps' files, and return the entry that runs them.
+
+    Args:
+        model: The graph, as the earlier passes left it.
+        pieces: Its pieces, in running order.
+        engine: What is to run the graph steps.
+        files: Where the steps' files go.
+        captured: The graph before any pass, which knows the inputs, the outputs and the limits on sizes.
+        captured_file: The file that holds `captured`, for a later reshard to start from.
+
+    Raises:
+        ExportError: A piece can't be exported alone, or doesn't convert to an engine that was named.
+    """
+    submodules = []
+    notes = []
+    submodules_on = Counter[Device]()
+    for device, neighbours in groupby(pieces, key=lambda piece: piece.location):
+        steps: list[LookupStep | GraphStep] = []
+        for piece in neighbours:
+            if piece.is_lookup:
+                steps.append(_lookup_step(model, piece))
+            else:
+                step, step_notes = _graph_step(model, piece, pieces, engine, files)
+                steps.append(step)
+                notes += step_notes
+        submodules_on[device] += 1
+        name = _submodule_name(device, submodules_on[device])
+        submodules.append(Submodule(name, str(device), tuple(steps)))
+    return WrittenEntry(declare_entry(model, submodules, captured, captured_file), notes)
+
+
+def _submodule_name(device: Device, ordinal: int) -> str:
+    """Return 'cpu', 'remote', 'gpu', 'gpu1' and so on. A device's second submodule is like 'cpu_2'."""
+    if device.kind is not DeviceKind.CUDA:
+        name = str(device)
+    elif device.gpu == 0:
+        name = "gpu"
+    else:
+        name = f"gpu{device.gpu}"
+    if ordinal == 1:
+        return name
+    return f"{name}_{ordinal}"
 
 
 def _lookup_step(model: ModelGraph, piece: Piece) -> LookupStep:
-    def source(nodes: Any) -> Source:
-        return Source(model.name_of(nodes[0]), *(node and model.name_of(node) for node in nodes[1:]))
+    groups = []
+    for tbe in piece.nodes:
+        sources = []
+        for bags in sources_of(tbe):
+            lengths = _optional_name(model, bags.lengths)
+            weights = _optional_name(model, bags.weights)
+            sources.append(Source(model.name_of(bags.ids), lengths, weights))
+        groups.append(Group(model.name_of(tbe), lookups_of(tbe), tuple(sources)))
+    return LookupStep(tuple(groups))
 
-    return LookupStep(
-        tuple(Group(model.name_of(n), lookups_of(n), tuple(map(source, n.args))) for n in piece.nodes)
-    )
+
+def _optional_name(model: ModelGraph, node: Node | None) -> str | None:
+    if node is None:
+        return None
+    return model.name_of(node)
 
 
 def _graph_step(
-    model: ModelGraph, piece: Piece, pieces: list[Piece], asked: str, files: Blobs, notes: list[str]
-) -> GraphStep:
+    model: ModelGraph, piece: Piece, pieces: list[Piece], choice: EngineChoice, files: Blobs
+) -> tuple[GraphStep, list[Note]]:
+    """Return the step, and a note if it fell back to torch."""
     try:
-        program, inputs, outputs = extract(model, piece, pieces)
+        extracted = extract(model, piece, pieces)
     except Exception as error:
         raise ExportError(
-            f"The graph can't be cut around its lookups: {_cause(error)} "
+            f"The graph can't be cut around its lookups: {_root_cause(error)} "
             "Sizes that depend on data are the usual cause: pad to a fixed length."
         ) from error
 
-    def convert(engine: Engine) -> Any:
-        suffix, converter = CONVERTERS[engine]
-        return files.put([converter(program)], suffix)
+    # Torch's file comes first, because another engine's converter may change the program.
+    saved: dict[Engine, Blob] = {TORCH: save_for_engine(extracted.program, TORCH, files)}
+    notes = []
+    engine = engine_to_write(choice, piece.location)
+    if engine != TORCH:
+        try:
+            saved[engine] = save_for_engine(extracted.program, engine, files)
+        except OSError:
+            raise  # a full disk is no reason to change engines
+        except Exception as error:
+            cause = _root_cause(error)
+            if choice != AUTO:
+                raise ExportError(
+                    f"The model doesn't convert to {engine}: {cause} Use format 'torch'."
+                ) from error
+            engine = TORCH
+            text = f"A step runs on torch, since it doesn't convert to ONNX: {cause}"
+            notes.append(Note(NoteKind.ENGINE_FALLBACK, text))
 
-    saved: dict[Engine, Any] = {"torch": convert("torch")}
-    engine: Any = ("onnx" if piece.device == "cpu" else "torch") if asked == "auto" else asked
-    try:
-        saved[engine] = saved.get(engine) or convert(engine)
-    except OSError:
-        raise
-    except Exception as error:
-        if asked != "auto":
-            raise ExportError(
-                f"The model doesn't convert to {asked}: {_cause(error)} Use format 'torch'."
-            ) from error
-        notes.append(f"A step runs on torch, since it doesn't convert to ONNX: {_cause(error)}")
-        engine = "torch"
-    return GraphStep(
-        tuple(map(model.name_of, inputs)), tuple(map(model.name_of, outputs)), engine, saved, piece.once
-    )
+    inputs = tuple(map(model.name_of, extracted.inputs))
+    outputs = tuple(map(model.name_of, extracted.outputs))
+    return GraphStep(inputs, outputs, engine, saved, piece.once), notes
 
 
-def _cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
+    """Return the first line of the innermost error, as a sentence. Torch's own messages run to pages."""
     while error.__cause__:
         error = error.__cause__
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    return lines[0][:300].rstrip(".:") + "."
-
-
-def _boundary(model: ModelGraph, submodules: list[Submodule]) -> tuple[Crossing, ...]:
-    nodes: dict[str, Node] = {model.name_of(node): node for node in model.graph.nodes}
-    made_by = {name: sub.name for sub in submodules for step in sub.steps for name in step.outputs}
-    uses = [(name, sub.name) for sub in submodules for step in sub.steps for name in step.inputs]
-    uses += [(model.name_of(node), "response") for node in model.results]
-    return tuple(
-        Crossing(model.tensor(nodes[name]), made_by.get(name, "request"), user)
-        for name, user in dict.fromkeys(uses)
-    )
+    lines = str(error).strip().splitlines()
+    summary = lines[0].strip() if lines else type(error).__name__
+    return summary[:_MAX_CAUSE_CHARACTERS].rstrip(".:") + "."

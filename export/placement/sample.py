@@ -10,7 +10,11 @@ from msgspec.structs import replace
 from tierserve.common.errors import ExportError, TierserveError, shown
 from tierserve.export import progress
 from tierserve.export.capture.captured import Captured
-from tierserve.export.passes.build import Recipe, build_entry
+from tierserve.export.engines.choice import TORCH
+from tierserve.export.passes.batch import batch_lookups
+from tierserve.export.passes.shard import shard
+from tierserve.export.passes.split import split
+from tierserve.export.passes.write import write
 from tierserve.export.placement.buckets import shards_of
 from tierserve.export.placement.traffic import Traffic
 from tierserve.serving.folder.describe import describe
@@ -99,8 +103,15 @@ def _entries_on_host(
 ) -> dict[str, Entry]:
     """With each table whole, so that every id passes through one lookup. Their files are never published."""
     tables = {t.name: replace(t, shards=shards_of(["cpu"], t.data.rows)) for t in manifest.tables}
-    recipe, files = Recipe("cpu", "torch", branches=False), files_of(settings.folder_path)
-    return {name: build_entry(each, Blob("", 0), tables, recipe, files)[0] for name, each in captured.items()}
+    files = files_of(settings.folder_path)
+    entries = {}
+    for name, each in captured.items():
+        graph = each.graph()
+        batch_lookups(graph)
+        shard(graph, tables)
+        pieces = split(graph, CPU, branches=False)
+        entries[name] = write(graph, pieces, TORCH, files, each, captured_file=Blob("", 0)).entry
+    return entries
 
 
 def _counting_model(

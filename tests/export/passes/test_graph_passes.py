@@ -16,7 +16,8 @@ from tierserve.export.passes.shard import shard
 from tierserve.export.passes.split import split
 from tierserve.export.passes.swap import swap
 from tierserve.export.passes.write import write
-from tierserve.tables.spec import Part, Shard, Table
+from tierserve.tables.devices import CPU, Device
+from tierserve.tables.spec import Blob, Part, Shard, Table
 from tierserve.tables.store.blobs import Blobs
 
 
@@ -115,7 +116,7 @@ def test_swap_touches_only_lookups_with_an_ssd_shard(captured):
 
 
 def test_split_computes_ids_on_the_cpu_and_crosses_once(captured):
-    pieces = split(sharded(captured, b="cuda:0 cpu ssd"), "cuda:0", branches=False)
+    pieces = split(sharded(captured, b="cuda:0 cpu ssd"), Device.parse("cuda:0"), branches=False)
     assert [(piece.device, is_tbe(piece.nodes[0])) for piece in pieces] == [
         ("cpu", False),
         ("cpu", True),
@@ -127,8 +128,8 @@ def test_split_computes_ids_on_the_cpu_and_crosses_once(captured):
 
 def test_split_parts_only_a_heavy_branch_and_extract_makes_it_a_program(captured, model):
     graph = sharded(captured)
-    assert not any(piece.once for piece in split(graph, "cpu", branches=False))
-    pieces = split(graph, "cpu", branches=True)
+    assert not any(piece.once for piece in split(graph, CPU, branches=False))
+    pieces = split(graph, CPU, branches=True)
     (branch,) = [piece for piece in pieces if piece.once]
     program, rows = extract(graph, branch, pieces).program, torch.randn(9, 4)
     torch.testing.assert_close(program.module()(rows), (model.tower(rows).mean(1, keepdim=True),))
@@ -138,7 +139,8 @@ def test_split_parts_only_a_heavy_branch_and_extract_makes_it_a_program(captured
 @pytest.mark.parametrize(("device", "crossings"), [("cpu", []), ("cuda:0", [("batch", 8), ("batch", 4)])])
 def test_write_declares_what_crosses_between_devices(captured, tmp_path, device, crossings):
     graph = sharded(captured)
-    written = write(graph, split(graph, device, branches=False), "torch", Blobs(tmp_path))
+    pieces = split(graph, Device.parse(device), branches=False)
+    written = write(graph, pieces, "torch", Blobs(tmp_path), captured, Blob("", 0)).entry
     assert [each.device for each in written.submodules] == sorted({"cpu", device})
     crossing = [each.tensor for each in written.boundary if (each.source, each.target) == ("cpu", "gpu")]
     assert [(each.shape, each.batch) for each in crossing] == [(shape, "example") for shape in crossings]

@@ -11,7 +11,7 @@ from torch import nn
 from tests.support.parity import Case, assert_close, check
 from tests.support.plain_cases import DIM, ROWS, Model, ids
 from tierserve.export import export
-from tierserve.export.verify.trials import Trials
+from tierserve.export.verify.verifier import Verifier
 from tierserve.serving import Predictor, TierserveError
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.runner import Runner
@@ -124,7 +124,7 @@ def test_a_failed_or_interrupted_export_changes_nothing(tmp_path, monkeypatch):
         assert snapshot(tmp_path) != before
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Trials, "check_graph", interrupt)
+    monkeypatch.setattr(Verifier, "verify", interrupt)
     with pytest.raises(KeyboardInterrupt):
         run(Model(), tmp_path)
     assert snapshot(tmp_path) == before

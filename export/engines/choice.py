@@ -1,0 +1,27 @@
+"""The values of the option `format`, and the engine that each one asks for."""
+
+from typing import Final, Literal, get_args
+
+from tierserve.serving.folder.manifest import Engine
+from tierserve.tables.devices import CPU, Device
+
+AUTO: Final = "auto"  # ONNX on the CPU where a step converts and verifies, and torch otherwise
+TORCH: Final = "torch"
+TORCHSCRIPT: Final = "torchscript"
+ONNX: Final = "onnx"
+ONNX_INT8: Final = "onnx-int8"
+
+EngineChoice = Literal["auto"] | Engine
+ENGINE_CHOICES: tuple[EngineChoice, ...] = (AUTO, *get_args(Engine))
+ONNX_ENGINES = (ONNX, ONNX_INT8)
+
+
+def engine_to_write(choice: EngineChoice, device: Device) -> Engine:
+    """Return the engine that a step on this device is first written for."""
+    if choice == ONNX_INT8:
+        return ONNX  # it is verified in float, and goes to int8 afterwards
+    if choice != AUTO:
+        return choice
+    if device == CPU:
+        return ONNX
+    return TORCH

@@ -1,0 +1,55 @@
+"""Convert a step's `torch.export` program to ONNX."""
+
+import torch
+from torch.export import ExportedProgram
+
+from tierserve.export.capture.graph import ancestors
+from tierserve.export.engines.node_info import op_name, value_of
+from tierserve.export.patches.quiet import quiet
+
+_HASHING_OPS = ("remainder", "fmod", "bitwise_and")
+_OPS_THROUGH_FLOATS = ("sum", "prod", "pow")
+_LOG_ONLY_FATAL_ERRORS = 4
+
+
+def to_onnx(program: ExportedProgram) -> bytes:
+    """Return an ONNX file that ONNX Runtime can load, or raise. This changes the program's graph."""
+    import onnxruntime
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    _keep_integers_exact(program.graph_module)
+    with quiet():
+        converted = torch.onnx.export(program, dynamo=True, verbose=False)
+        assert converted is not None
+        ClearMetadataAndDocStringPass()(converted.model)  # the metadata holds the paths of the user's files
+        data: bytes = converted.model_proto.SerializeToString()
+
+    # Making a session raises if ONNX Runtime lacks a kernel for one of the ops.
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    return data
+
+
+def _keep_integers_exact(module: torch.fx.GraphModule) -> None:
+    """Replace or refuse the integer ops that ONNX computes in floats.
+
+    Verification wouldn't catch them: an example's small ids stay exact, and only large ones are rounded.
+    """
+    hashes = [node for node in module.graph.nodes if op_name(node) in _HASHING_OPS]
+    feeds_a_hash = ancestors(hashes)
+    for node in module.graph.nodes:
+        if not _is_integer_tensor(node):
+            continue
+        op = op_name(node)
+        if op == "div" and node.kwargs.get("rounding_mode") == "floor":
+            node.target = torch.ops.aten.floor_divide.default
+            node.kwargs = {}
+        elif op == "div" or (op in _OPS_THROUGH_FLOATS and node in feeds_a_hash):
+            raise NotImplementedError(f"ONNX would round large integers in {node.target}")
+    module.recompile()
+
+
+def _is_integer_tensor(node: torch.fx.Node) -> bool:
+    value = value_of(node)
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64)

@@ -1,0 +1,33 @@
+"""What export and reshard tell the user about a model. A manifest stores each note's text alone."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+# Every engine fallback in a folder of format 1 has these words. They are part of that format.
+_FORMAT_1_ENGINE_FALLBACK = " runs on torch, since "
+
+
+class NoteKind(Enum):
+    TABLE_USAGE = auto()  # the model uses a table in a way that matters to those who write to it
+    ENGINE_FALLBACK = auto()  # a step or an entry runs on torch, because ONNX didn't do
+    INT8_ERROR = auto()  # how far an int8 dense part moves the scores
+    REQUEST_LIMIT = auto()  # an entry takes only some sizes, or is never given merged requests
+    NEW_EXPORT = auto()  # the live updates of the folder's former export don't carry over
+    STORED = auto()  # read from a manifest, and of any kind but an engine fallback
+
+
+class Note(NamedTuple):
+    kind: NoteKind
+    text: str
+
+
+def read_format_1_note(text: str) -> Note:
+    """Give a kind to a note from a manifest. This is the only code that looks into a note's text.
+
+    Format 1 stores sentences without their kinds. A reshard that chooses the engines again must drop the
+    old engine fallbacks and keep every other note. It can't write those others afresh, because that takes
+    the original model, and nothing else in a manifest says which note is which.
+    """
+    if _FORMAT_1_ENGINE_FALLBACK in text:
+        return Note(NoteKind.ENGINE_FALLBACK, text)
+    return Note(NoteKind.STORED, text)

@@ -1,0 +1,105 @@
+"""For the split pass: find the branches of the dense part that are worth running once for a request.
+
+A branch is a connected set of nodes that each read only some of the model's inputs, such as the user's
+tower. When a request shares those inputs among its examples, one example's worth serves them all.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch.fx import Node
+
+from tierserve.export.capture.graph import ModelGraph, ancestors
+from tierserve.export.passes.nodes import is_tensor, tensor_of
+
+_SIZE_OPS = (torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default)
+_MIN_BRANCH_WEIGHTS = 20_000  # with fewer, a step of its own costs more than it can save
+_MAX_BRANCHES = 4
+
+InputsRead = dict[Node, set[Node]]
+
+
+def inputs_read(model: ModelGraph) -> InputsRead:
+    """Return, for each node, the inputs whose values it depends on. Reading only a size doesn't count."""
+    reads: InputsRead = {}
+    for node in model.graph.nodes:
+        reads[node] = set()
+        if node in model.inputs:
+            reads[node].add(node)
+        elif node.target not in _SIZE_OPS:
+            for source in node.all_input_nodes:
+                reads[node] |= reads[source]
+    return reads
+
+
+def find_branches(model: ModelGraph, dense_nodes: list[Node], reads: InputsRead) -> list[set[Node]]:
+    """Return the heaviest branches among the dense part's nodes, which must be in graph order."""
+    candidates = _nodes_reading_some_inputs(model, dense_nodes, reads)
+    worthwhile = []
+    for branch in _connected_sets(candidates):
+        if len(branch) == len(dense_nodes) or _weight_count(model, branch) < _MIN_BRANCH_WEIGHTS:
+            continue
+        if all(_can_be_repeated(model, node) for node in _crossing_values(branch, reads)):
+            worthwhile.append(branch)
+    worthwhile.sort(key=lambda branch: _weight_count(model, branch), reverse=True)
+    return worthwhile[:_MAX_BRANCHES]
+
+
+def _nodes_reading_some_inputs(model: ModelGraph, nodes: list[Node], reads: InputsRead) -> list[Node]:
+    all_inputs: set[Node] = set()
+    for result in model.results:
+        all_inputs |= reads[result]
+    found = {node for node in nodes if reads[node] and reads[node] != all_inputs}
+
+    # A branch doesn't end in a view, which costs nothing where it is used but is copied if it crosses.
+    for node in reversed(nodes):
+        is_view = getattr(node.target, "is_view", False)
+        if is_view and found.isdisjoint(node.users):
+            found.discard(node)
+    return [node for node in nodes if node in found]
+
+
+def _connected_sets(nodes: list[Node]) -> list[set[Node]]:
+    """Group nodes, given in graph order, by union-find over the edges between them."""
+    parent: dict[Node, Node] = {}
+
+    def root_of(node: Node) -> Node:
+        while parent[node] is not node:
+            node = parent[node]
+        return node
+
+    for node in nodes:
+        parent[node] = node
+        for source in node.all_input_nodes:
+            if source in parent:
+                parent[root_of(source)] = node
+
+    members = defaultdict(set)
+    for node in nodes:
+        members[root_of(node)].add(node)
+    return list(members.values())
+
+
+def _weight_count(model: ModelGraph, branch: set[Node]) -> int:
+    stored = ancestors(branch) & model.weights.keys()
+    # The others are the bodies of control flow.
+    return sum(model.weights[node].numel() for node in stored if node.op == "placeholder")
+
+
+def _crossing_values(branch: set[Node], reads: InputsRead) -> set[Node]:
+    """Return the nodes whose values would enter or leave the branch's step."""
+    crossing = set()
+    for node in branch:
+        if not branch.issuperset(node.users):
+            crossing.add(node)
+        for source in node.all_input_nodes:
+            if reads[source] and source not in branch:
+                crossing.add(source)
+    return crossing
+
+
+def _can_be_repeated(model: ModelGraph, node: Node) -> bool:
+    """Say whether one example's value can be repeated for every example, as a NumPy array."""
+    if not is_tensor(node) or tensor_of(node).dtype == torch.bfloat16:
+        return False
+    return model.tensor(node).batch in ("example", "jagged")

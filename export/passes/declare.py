@@ -1,0 +1,117 @@
+"""For the write pass: declare what an entry takes and returns, and what passes between its steps."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.graph import ModelGraph
+from tierserve.serving.folder.manifest import (
+    REQUEST,
+    RESPONSE,
+    Crossing,
+    Entry,
+    Feature,
+    FeaturePart,
+    Submodule,
+    Tensor,
+)
+from tierserve.tables.spec import Blob
+
+_UNBOUNDED = 2**31  # torch bounds every size by what its indexes can hold
+_ASSUMED_MIN_SIZE = 2  # torch assumes that a free size is at least this, but the graph works for less
+
+
+def declare_entry(
+    model: ModelGraph, submodules: Sequence[Submodule], captured: Captured, captured_file: Blob
+) -> Entry:
+    """Return the entry that runs these submodules. A request has to send only what its outputs depend on."""
+    boundary = _boundary(model, submodules)
+    used_inputs = {crossing.tensor.name for crossing in boundary if crossing.source == REQUEST}
+    tensors = _used_tensors(model, used_inputs)
+    outputs = []
+    for node, name in zip(model.results, captured.interface.outputs, strict=True):
+        outputs.append(model.tensor(node, name))
+    ranges = _size_ranges(model, captured)
+    return Entry(
+        tensors=tensors,
+        features=_used_features(model, captured.interface.features, used_inputs),
+        ranges=ranges,
+        outputs=tuple(outputs),
+        results=tuple(map(model.name_of, model.results)),
+        submodules=tuple(submodules),
+        boundary=boundary,
+        unmergeable=_why_shapes_forbid_merging(model, tensors, outputs, ranges),
+        example={},
+        captured=captured_file,
+    )
+
+
+def _boundary(model: ModelGraph, submodules: Sequence[Submodule]) -> tuple[Crossing, ...]:
+    """Return a crossing for each value and each submodule that takes it, in the order of first use."""
+    made_by: dict[str, str] = {}
+    uses: list[tuple[str, str]] = []
+    for submodule in submodules:
+        for step in submodule.steps:
+            made_by |= dict.fromkeys(step.outputs, submodule.name)
+            uses += [(name, submodule.name) for name in step.inputs]
+    for node in model.results:
+        uses.append((model.name_of(node), RESPONSE))
+
+    nodes = {model.name_of(node): node for node in model.graph.nodes}
+    crossings = []
+    for name, target in dict.fromkeys(uses):
+        crossings.append(Crossing(model.tensor(nodes[name]), made_by.get(name, REQUEST), target))
+    return tuple(crossings)
+
+
+def _used_tensors(model: ModelGraph, used_inputs: set[str]) -> tuple[Tensor, ...]:
+    tensors = []
+    for node, name in model.inputs.items():
+        if name in used_inputs and node not in model.feature_inputs:
+            tensors.append(model.tensor(node))
+    return tuple(tensors)
+
+
+def _used_features(model: ModelGraph, features: list[Feature], used_inputs: set[str]) -> tuple[Feature, ...]:
+    nodes = {name: node for node, name in model.inputs.items()}
+    used = []
+    for feature in features:
+        if used_inputs.isdisjoint(map(feature.part_name, FeaturePart)):
+            continue
+        weighted = feature.part_name(FeaturePart.WEIGHTS) in used_inputs
+        (id_count,) = model.shape_of(nodes[feature.part_name(FeaturePart.VALUES)])
+        used.append(replace(feature, weighted=weighted, ids=id_count))
+    return tuple(used)
+
+
+def _size_ranges(model: ModelGraph, captured: Captured) -> dict[str, tuple[int, int]]:
+    """Return the least and the greatest size of each input axis that the model's code limits."""
+    ranges = {}
+    for symbol, bounds in captured.program.range_constraints.items():
+        axis = model.axes.get(str(symbol))
+        if axis is None:
+            continue
+        low = 0
+        if bounds.lower > _ASSUMED_MIN_SIZE:
+            low = int(bounds.lower)
+        high = int(min(bounds.upper, _UNBOUNDED))
+        if low > 0 or high < _UNBOUNDED:
+            ranges[axis.name] = (low, high)
+    return ranges
+
+
+def _why_shapes_forbid_merging(
+    model: ModelGraph, inputs: Iterable[Tensor], outputs: Iterable[Tensor], limited_axes: Iterable[str]
+) -> str | None:
+    """Return why requests can't be merged, if shapes show it. Verification finds the other reasons."""
+    for tensor in inputs:
+        if tensor.batch != "example":
+            return f"the input '{tensor.name}' doesn't have a row for each example"
+    for tensor in outputs:
+        if tensor.batch == "request":
+            return f"the output '{tensor.name}' doesn't have a row for each example"
+    for axis in limited_axes:
+        if model.is_id_count(axis):
+            return f"the model limits {axis}"
+    return None

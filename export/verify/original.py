@@ -1,0 +1,192 @@
+"""Export's reference: the user's own model, run on batches that are drawn from its example.
+
+The model is given the dequantized rows, so a difference means a wrong graph and never quantization.
+"""
+
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from tierserve.common.errors import ExportError
+from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.entry_point import EntryPoint
+from tierserve.export.capture.signature import Sample
+from tierserve.export.capture.table_source import TableSource
+from tierserve.export.capture.table_weight import made_up_rows
+from tierserve.export.capture.usage import Usage
+from tierserve.export.verify.compare import tolerance_for
+from tierserve.export.verify.loaded import LoadedEntry
+from tierserve.export.verify.trial import Trial
+from tierserve.serving.folder.manifest import BATCH, Entry, Manifest
+from tierserve.serving.messages import Query
+from tierserve.serving.runtime.merging import Outputs
+from tierserve.tables.formats import Floats, Ints
+from tierserve.tables.kernels.records import DROPPED
+from tierserve.tables.lookup import read, rows_of
+from tierserve.tables.store.view import View
+
+_BATCH_SIZES = (1, 2, 7, 38)
+
+
+class _Rows(Enum):
+    """Which rows the original's lookups are given."""
+
+    TRAINED = auto()  # from the checkpoint
+    DEQUANTIZED = auto()  # from the checkpoint through the row format, and not from the files being verified
+    SERVED = auto()  # from the folder, for an export that keeps its tables
+
+
+class OriginalModel:
+    """One entry point of the model that is being exported.
+
+    Args:
+        entry_point: The model's forward, or one of the user's entries.
+        captured: Its captured graph.
+        manifest: The next generation, with its tables.
+        usage: How the model uses each of those tables.
+        keeps_tables: Whether this is a dense-only export, whose rows are the folder's and not the model's.
+    """
+
+    def __init__(
+        self,
+        entry_point: EntryPoint,
+        captured: Captured,
+        manifest: Manifest,
+        usage: Mapping[str, Usage],
+        keeps_tables: bool,
+    ) -> None:
+        self.entry_point = entry_point
+        self.name = entry_point.name
+        self.title = entry_point.title
+        self.samples = entry_point.samples
+        self.tolerance = tolerance_for(entry_point.prepared.model.parameters())
+        self._has_sizes_from_data = captured.has_sizes_from_data
+        self._id_limits = _id_limits(manifest, usage)
+        self._keeps_tables = keeps_tables
+
+    # What the verifier asks of a reference.
+
+    def complete(self, entry: Entry) -> Entry:
+        """Give the entry its example, and let an input hold NaN or infinity only if the example did."""
+        tensors = []
+        for tensor in entry.tensors:
+            finite = bool(self.samples.example[tensor.name].isfinite().all())
+            tensors.append(replace(tensor, finite=finite))
+        used_inputs = {each.name for each in entry.tensors + entry.features}
+        return replace(entry, tensors=tuple(tensors), example=self.samples.as_json(used_inputs))
+
+    def trials(self, loaded: LoadedEntry) -> Iterator[Trial]:
+        """Yield each trial batch that the model takes. Raises ExportError if it fails on its own example."""
+        for label, sample in self.trial_samples(loaded.entry):
+            try:
+                expected = self._run(sample, loaded.view, _Rows.DEQUANTIZED)
+            except Exception as error:
+                if sample is self.samples.example:
+                    raise self.entry_point.failure("fails on example_inputs", error, "") from error
+                continue  # the export need not take a batch that the original doesn't
+            yield Trial(self.query(sample), expected, label)
+
+    def refusal(self, difference: str) -> ExportError:
+        return ExportError(
+            f"{self.title} was captured wrongly, and this is not quantization error: {difference} "
+            "Python code that depends on a tensor's size or values is the usual cause."
+        )
+
+    # Batches, for the trials and also for the checks of merging and the report's figures.
+
+    def trial_samples(self, entry: Entry) -> Iterator[tuple[str, Sample]]:
+        """Yield batches of other sizes than the captured ones, each with what a message calls it."""
+        yield "the example", self.samples.example
+        if entry.features:
+            yield "a batch with no ids", self.samples.emptied()
+        if self.samples.batched:
+            low, high = entry.ranges.get(BATCH, (1, max(_BATCH_SIZES)))
+            for size in _BATCH_SIZES:
+                if low <= size <= high:
+                    yield f"a batch of {size}", self.random_sample(size, seed=size)
+        for axis in _other_free_axes(entry):
+            shorter = _shortened(self.samples.example, entry, axis)
+            if shorter is not None:
+                yield f"a shorter axis {axis}", shorter
+
+    def random_sample(self, size: int, seed: int) -> Sample:
+        return self.samples.random(size, seed, self._id_limits)
+
+    def examples_are_too_alike(self) -> bool:
+        """Return whether the examples that can be drawn are so alike that mixing them wouldn't show."""
+        return self.samples.too_alike(self._id_limits, self._has_sizes_from_data)
+
+    def query(self, sample: Sample, shared: Sample | None = None) -> Query:
+        """Return a batch as a request to the exported entry."""
+        if shared is None:
+            return Query(self.samples.request(sample))
+        return Query(self.samples.request(sample), self.samples.request(shared))
+
+    # Running the model.
+
+    def run_unquantized(self, sample: Sample, loaded: LoadedEntry) -> Outputs:
+        """Run the model with its float rows. The loaded entry's tables only say which row an id has."""
+        return self._run(sample, loaded.view, _Rows.TRAINED)
+
+    def _run(self, sample: Sample, view: View, rows: _Rows) -> Outputs:
+        if self._keeps_tables:
+            rows = _Rows.SERVED
+        self.entry_point.prepared.lookups.rows_of = partial(_look_up, view, rows)
+        return self.entry_point.run(sample)
+
+
+def _look_up(view: View, rows: _Rows, source: TableSource, ids: Ints) -> tuple[Floats, NDArray[np.bool_]]:
+    """Return the ids' rows for the original, and which of the ids are dropped from their bags."""
+    if source.name not in view.numbers:  # no output depends on this table, so it was left out
+        return made_up_rows(source, ids)
+    table = view.table(source.name)
+    row_numbers = rows_of(view, table, ids)
+    dropped = row_numbers == DROPPED
+    if rows is _Rows.SERVED:
+        return read(view, table, ids), dropped
+
+    values = source.take(np.maximum(row_numbers, 0))
+    if rows is _Rows.DEQUANTIZED and not source.quantized:
+        values = table.format.dequantize(table.format.quantize(values), table.dim)
+    has_row = row_numbers >= 0
+    return np.where(has_row[:, None], values, np.float32(0)), dropped
+
+
+def _id_limits(manifest: Manifest, usage: Mapping[str, Usage]) -> dict[str, int]:
+    """Return, for each input that goes straight to tables, the number below which any id will do."""
+    limits: dict[str, int] = {}
+    for table in manifest.tables:
+        if table.name not in usage or table.reserved_rows:  # a managed table's ids are not its row numbers
+            continue
+        for name in usage[table.name].id_inputs:
+            limits[name] = min(table.trained_rows, limits.get(name, table.trained_rows))
+    return limits
+
+
+def _other_free_axes(entry: Entry) -> list[str]:
+    """Return the inputs' axes that may vary, other than the batch and each input's first."""
+    axes: set[str] = set()
+    for tensor in entry.tensors:
+        axes.update(axis for axis in tensor.shape[1:] if isinstance(axis, str))
+    return sorted(axes - {BATCH})
+
+
+def _shortened(example: Sample, entry: Entry, axis: str) -> Sample | None:
+    """Return the example with one place fewer on an axis, or None if the entry doesn't take that size."""
+    least_size = 1
+    if axis in entry.ranges:
+        least_size, _ = entry.ranges[axis]
+    shorter = dict(example)
+    for tensor in entry.tensors:
+        for position, name in enumerate(tensor.shape):
+            if name != axis:
+                continue
+            size = shorter[tensor.name].size(position) - 1
+            if size < least_size:
+                return None
+            shorter[tensor.name] = shorter[tensor.name].narrow(position, 0, size)
+    return shorter
