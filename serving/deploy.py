@@ -20,6 +20,8 @@ from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.follower import LogFollower
 
+_TRIAL_CACHE_BYTES = 8 << 20
+
 
 class Deployment(NamedTuple):
     before: Manifest
@@ -30,27 +32,37 @@ class Deployment(NamedTuple):
 def deploy(source: Path | None, served: Settings) -> Deployment:
     """Publish the export in `source`, or with None the previous one. A broken one changes nothing."""
     folder = served.folder_path
-    read_manifest(folder)
+    read_manifest(folder)  # before Draft would make a folder of a mistyped name
     if source is None and not (folder / PREVIOUS).exists():
         raise FolderError(f"{folder} has held one export only, so there is none to go back to.")
     with Draft(folder) as draft:
         before = draft.current
         assert before
         try:
-            manifest = read_manifest(source) if source else read_manifest(folder, PREVIOUS)
-            for blob in dict.fromkeys(manifest.blobs):
-                _bring(blob, files_of(source or folder), draft.files)
+            manifest = _bring_export(source, draft)
             updated_to = _try_out(manifest, served)
         except TierserveError as error:
-            raise type(error)(
-                f"{error} Nothing was deployed: export {before.export} is still served."
-            ) from error
-        unchanged = replace(manifest, generation=before.generation) == before
-        return Deployment(before, before if unchanged else draft.publish(manifest), updated_to)
+            message = f"{error} Nothing was deployed: export {before.export} is still served."
+            raise type(error)(message) from error
+        if replace(manifest, generation=before.generation) == before:
+            return Deployment(before, before, updated_to)
+        return Deployment(before, draft.publish(manifest), updated_to)
 
 
-def _bring(blob: Blob, source: Blobs, target: Blobs) -> None:
-    """Share the file where the file system can, and copy it where not. Either way, verify it."""
+def _bring_export(source: Path | None, draft: Draft) -> Manifest:
+    """Put the files of the export to be deployed into the served folder, and return its manifest."""
+    if source is None:
+        source = draft.folder
+        manifest = read_manifest(source, PREVIOUS)
+    else:
+        manifest = read_manifest(source)
+    for blob in dict.fromkeys(manifest.blobs):
+        _bring_file(blob, files_of(source), draft.files)
+    return manifest
+
+
+def _bring_file(blob: Blob, source: Blobs, target: Blobs) -> None:
+    """Link the file where the file system can, and copy it where it can't. Either way, verify it."""
     path = target.folder / blob.name
     if path.exists():
         target.verify(blob)
@@ -58,7 +70,7 @@ def _bring(blob: Blob, source: Blobs, target: Blobs) -> None:
     try:
         os.link(source.path(blob).resolve(), path)
     except OSError:
-        target.put(source.chunks(blob), blob.name.partition(".")[2])
+        target.put(source.chunks(blob), path.suffix.removeprefix("."))
         return
     source.verify(blob)
     with path.open("rb") as file:
@@ -75,57 +87,18 @@ def _try_out(manifest: Manifest, served: Settings) -> int:
     except TierserveError:
         raise
     except Exception as error:  # each engine has errors of its own
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise FolderError(
-            f"Export {manifest.export} doesn't load: {type(error).__name__}: {cause}."
-        ) from error
+        first_line = str(error).strip().partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line.rstrip('.')}"
+        raise FolderError(f"Export {manifest.export} doesn't load: {cause}.") from error
 
 
 def load_as_exported(manifest: Manifest, folder: Path) -> Model:
-    """A generation that may not be published yet: with no live updates, and on the CPU alone."""
+    """Load a generation that may not be published yet: with no live updates, and on the CPU alone."""
     import torch
 
     with tempfile.TemporaryDirectory() as no_updates:
         settings = Settings(
-            str(folder), state=no_updates, cache_bytes=8 << 20, threads=torch.get_num_threads()
+            str(folder), state=no_updates, cache_bytes=_TRIAL_CACHE_BYTES, threads=torch.get_num_threads()
         )
         tiers = Tiers(manifest, settings, cpu_stand_ins(manifest))
     return Model(manifest, tiers, settings.thread_count)
-
-
-def surprises(before: Manifest, after: Manifest) -> Iterator[str]:
-    """The differences that could break a caller."""
-    old, new = _surface(before), _surface(after)
-    for name, was in old.items():
-        if name not in new:
-            yield f"The {name} is gone."
-        elif new[name] != was:
-            yield f"The {name} was {was}, and is now {new[name]}."
-    for name in new:
-        if name not in old and not name.startswith("table"):
-            yield f"The {name} is new."
-    rows = {table.name: table.data.rows for table in before.tables}
-    for table in after.tables:
-        if (now := table.data.rows) < (then := rows.get(table.name, 0)):
-            yield f"The table '{table.name}' had room for {then:,} ids, and now has {now:,}."
-
-
-def _surface(manifest: Manifest) -> dict[str, str]:
-    surface: dict[str, str] = {}
-    for name, entry in manifest.entries.items():
-        where = "" if name == MAIN else f" of entry '{name}'"
-        surface |= {f"input '{tensor.name}'{where}": _form(tensor) for tensor in entry.tensors}
-        for feature in entry.features:
-            surface[f"input '{feature.name}'{where}"] = "weighted bags" if feature.weighted else "bags of ids"
-        surface |= {f"output '{tensor.name}'{where}": _form(tensor) for tensor in entry.outputs}
-    for table in manifest.tables:
-        access = "read-only" if table.read_only else "writable"
-        surface[f"table '{table.name}'"] = f"{access}{', key-value' * bool(table.keys)}, of dim {table.dim}"
-    return surface
-
-
-def _form(tensor: Tensor) -> str:
-    """Without the names of free axes, which each export picks anew."""
-    return (
-        f"{tensor.dtype}[{', '.join('*' if isinstance(axis, str) else str(axis) for axis in tensor.shape)}]"
-    )

@@ -13,14 +13,19 @@ MAX_NESTING = 16
 class Query(NamedTuple):
     """One prediction request as the caller sent it. Nothing in it has been checked."""
 
-    inputs: Any
-    shared: Any = None
-    entry: Any = None
-    min_version: Any = None
+    inputs: object
+    shared: object = None
+    entry: object = None
+    min_version: object = None
 
 
 class Prediction(NamedTuple):
-    """A model's outputs by name, and the version of the last write that they reflect."""
+    """What a model answers. It unpacks as `outputs, version = prediction`.
+
+    Attributes:
+        outputs: The model's outputs, by name.
+        version: The version of the last write that they reflect, or 0 if there has been none.
+    """
 
     outputs: dict[str, npt.NDArray[Any]]
     version: int

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from tierserve.common.errors import RequestError
 from tierserve.common.sizes import parse_size
+from tierserve.serving.folder.describe import Description
 from tierserve.serving.inputs.upserts import upserts
 from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runtime.runner import Runner
@@ -14,11 +15,26 @@ from tierserve.serving.settings import Settings
 from tierserve.serving.writes.choice import new_write_service
 from tierserve.tables.formats import Floats
 
-T = TypeVar("T")
-
 
 class Predictor:
-    """Thread-safe. It becomes the folder's one writer at its first write, and stays so until closed."""
+    """Scores requests with a model folder, and takes writes to its tables, without a server.
+
+    It is thread-safe, and follows the writes and deploys that other processes make. It becomes the state
+    folder's one writer at its own first write, and stays so until it is closed. Use it in a `with` block.
+
+    Args:
+        folder: A folder that `export` made.
+        state: The folder that holds the live updates. By default it is `state/` within `folder`.
+        cache: The size of the SSD row cache, as "256MB" or in bytes. By default it is the export's.
+        threads: The threads that work on one batch. By default there is one for each core.
+        require_gpu: Fail if a planned GPU is missing, rather than warn and run its submodules on the CPU.
+        ray: The address of the Ray cluster that holds remote shards. Without it they are read here.
+        rollback_window: How much of the latest log can be rolled back, at least.
+        updates: The URLs of NATS servers. With them this is a replica, which follows their stream.
+
+    Raises:
+        TierserveError: The folder is missing or damaged, or the model can't run on this host.
+    """
 
     def __init__(
         self,
@@ -33,8 +49,8 @@ class Predictor:
         updates: str | None = None,
     ) -> None:
         settings = Settings(
-            folder=str(Path(folder).expanduser().absolute()),
-            state=None if state is None else str(Path(state).expanduser().absolute()),
+            folder=_absolute(folder),
+            state=None if state is None else _absolute(state),
             cache_bytes=None if cache is None else parse_size(cache),
             threads=threads,
             require_gpu=require_gpu,
@@ -47,14 +63,45 @@ class Predictor:
         self._pid = os.getpid()
 
     def predict(
-        self, inputs: Any, shared: Any = None, entry: str | None = None, min_version: int | None = None
+        self, inputs: object, shared: object = None, entry: str | None = None, min_version: int | None = None
     ) -> Prediction:
-        """Score a batch. `shared` holds the inputs that are the same for every example, given once."""
-        self._check_process()
-        return _only(self._runner.predict_many([Query(inputs, shared, entry, min_version)]))
+        """Score a batch of examples, at one version of the tables.
 
-    def write(self, table: Any, ids: Any = None, values: Any = None) -> int:
-        """Replace or add rows. They are durable, and in every prediction, once this returns their version."""
+        Args:
+            inputs: The model's inputs by name, as lists, arrays, tensors or KeyedJaggedTensors; or a list
+                with one mapping for each example. `describe` lists the inputs.
+            shared: The inputs that are the same for every example, such as the user's, given once.
+            entry: Which of the export's entries to run. By default it is the model's own `forward`.
+            min_version: The version of a write that the prediction must reflect. It matters on a replica,
+                when that write was sent to another.
+
+        Returns:
+            The model's outputs by name, and the version of the last write that they reflect.
+
+        Raises:
+            TierserveError: An input is wrong or too large, or the rows it needs can't be reached now.
+        """
+        self._check_process()
+        (result,) = self._runner.predict_many([Query(inputs, shared, entry, min_version)])
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def write(self, table: object, ids: object = None, values: object = None) -> int:
+        """Replace or add rows of one table.
+
+        Args:
+            table: The name of a table, or of a feature that reads no other table. Or a KeyedJaggedTensor
+                whose weights are the rows, given alone.
+            ids: The ids of the rows. Only a key-value table takes new ones.
+            values: A row of floats for each id.
+
+        Returns:
+            The write's version. By then the rows are durable, and in every later prediction.
+
+        Raises:
+            TierserveError: The write is wrong or too large, or another writer holds the state folder.
+        """
         return self.apply(upsert=upserts(table, ids, values))
 
     def apply(
@@ -64,27 +111,66 @@ class Predictor:
         id: str | None = None,
         export: str | None = None,
     ) -> int:
-        """Several changes as one. The same `id` is applied once; `export` refuses any other export."""
+        """Apply several changes, to any tables, whole or not at all. Deletes apply before upserts.
+
+        Args:
+            upsert: Rows to replace or add, each as {"table": ..., "ids": ..., "values": ...}.
+            delete: Ids to remove from key-value tables, each as {"table": ..., "ids": ...}.
+            id: A name for this request. Sent again under the same name, it is applied only once.
+            export: The id of the export that the rows are meant for. Any other refuses them.
+
+        Returns:
+            The write's version. By then the changes are durable, and in every later prediction.
+
+        Raises:
+            TierserveError: A change is wrong or too large, or another writer holds the state folder.
+        """
         self._check_process()
-        return _only(
-            self._write_service.apply_many([{"upsert": upsert, "delete": delete, "id": id, "export": export}])
-        )
+        request = {"upsert": upsert, "delete": delete, "id": id, "export": export}
+        (result,) = self._write_service.apply_many([request])
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def rollback(self, to: int, export: str | None = None) -> int:
-        """Make the rows of an earlier version the next version."""
+        """Make the rows of an earlier version the next version. So a rollback can itself be undone.
+
+        Args:
+            to: The version to return to. 0 is the rows as they were exported.
+            export: The id of the export that the rollback is meant for. Any other refuses it.
+
+        Returns:
+            The new version.
+
+        Raises:
+            TierserveError: That version is outside the rollback window.
+        """
         self._check_process()
         return self._write_service.rollback(to, export)
 
-    def read(self, table: str, ids: Any) -> Floats:
-        """The rows of these ids as they are served."""
+    def read(self, table: str, ids: object) -> Floats:
+        """Read rows as predictions get them: the latest, and dequantized.
+
+        Args:
+            table: The name of a table, or of a feature that reads no other table.
+            ids: The ids of the rows. One without a row follows the table's `missing` policy.
+
+        Returns:
+            A float32 array with a row for each id.
+
+        Raises:
+            TierserveError: There is no such table, or it refuses one of the ids.
+        """
         self._check_process()
         return self._runner.read(table, ids)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
+        """Return the export's id and version, its inputs, outputs and tables, and an example request."""
         self._check_process()
         return self._runner.describe()
 
     def close(self) -> None:
+        """Let go of the model, and of the writer's lock if this holds it."""
         if self._pid == os.getpid():
             self._write_service.close()
             self._runner.close()
@@ -101,7 +187,6 @@ class Predictor:
         self.close()
 
 
-def _only(results: Sequence[T | Exception]) -> T:
-    if isinstance(results[0], Exception):
-        raise results[0]
-    return results[0]
+def _absolute(path: str | os.PathLike[str]) -> str:
+    """The path as it reads now, whichever folder the process moves to later."""
+    return str(Path(path).expanduser().absolute())

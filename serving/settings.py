@@ -26,4 +26,6 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def state_path(self) -> Path:
-        return Path(self.state).expanduser().absolute() if self.state else self.folder_path / "state"
+        if self.state:
+            return Path(self.state).expanduser().absolute()
+        return self.folder_path / "state"

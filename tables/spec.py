@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tierserve.tables.devices import Device
+from tierserve.tables.devices import Device, DeviceKind
 from tierserve.tables.formats import FORMATS, RowFormat
 
 Missing = Literal["error", "zeros", "modulo", "trained"]
@@ -47,13 +47,16 @@ class Shard(Struct, frozen=True):
     bucket_offset: int
     buckets: int
 
+    def __post_init__(self) -> None:
+        Device.parse(self.device)  # so that a manifest with an unknown device is refused as it is read
+
     @property
     def location(self) -> Device:
         return Device.parse(self.device)
 
     @property
-    def device_type(self) -> str:
-        return self.device.partition(":")[0]
+    def device_type(self) -> DeviceKind:
+        return self.location.kind
 
     @property
     def runs_on(self) -> str:
@@ -93,11 +96,14 @@ class Table(Struct, frozen=True):
 
     @property
     def reserved_rows(self) -> int:
-        """Rows that only the trainer assigns: its id map, not ours, decides who owns them."""
-        return self.trained_rows if self.keys and self.keys.rule != "exact" else 0
+        """A managed-collision table's trained rows. The trainer's id map decides who owns them, not ours."""
+        if self.keys and self.keys.rule != "exact":
+            return self.trained_rows
+        return 0
 
-    def bytes_on(self, device_type: str) -> int:
-        return sum(s.rows for s in self.shards if s.device_type == device_type) * self.data.row_bytes
+    def bytes_on(self, kind: DeviceKind) -> int:
+        rows = sum(shard.rows for shard in self.shards if shard.device_type == kind)
+        return rows * self.data.row_bytes
 
 
 class Lookup(Struct, frozen=True):
@@ -114,9 +120,15 @@ class Lookup(Struct, frozen=True):
 
 def parts_of(tables: tuple[Table, ...]) -> list[Part]:
     """Every table's rows, then every id map. The update log numbers rows in this order."""
-    return [table.data for table in tables] + [table.keys.cells for table in tables if table.keys]
+    rows = [table.data for table in tables]
+    id_maps = [table.keys.cells for table in tables if table.keys]
+    return rows + id_maps
 
 
 def blobs_of(tables: tuple[Table, ...]) -> list[Blob]:
-    hot = [table.hot_rows for table in tables if table.hot_rows]
-    return [blob for part in parts_of(tables) for blob in part.files] + hot
+    """Every file that these tables need."""
+    blobs: list[Blob] = []
+    for part in parts_of(tables):
+        blobs += part.files
+    blobs += [table.hot_rows for table in tables if table.hot_rows]
+    return blobs

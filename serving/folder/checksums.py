@@ -1,58 +1,74 @@
 """Read a model folder and its state from end to end, and verify every checksum."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import pairwise
 
 from tierserve.common.errors import FolderError
-from tierserve.serving.folder.generations import PREVIOUS, files_of, read_manifest
+from tierserve.serving.folder.generations import files_of, kept_manifests, read_manifest
 from tierserve.serving.settings import Settings
 from tierserve.tables.store.log import LogReader
 from tierserve.tables.store.state import LATEST, HeadReader, Snapshot, Updates
 
 
 def check_folder(settings: Settings) -> list[str]:
-    """The faults found. Raises if this is no model folder at all."""
+    """Return a message for each fault found. Raises if this is no model folder at all."""
+    folder = settings.folder_path
+    read_manifest(folder)
+    manifests = kept_manifests(folder)
+
+    blobs = []
+    for manifest in manifests:
+        blobs += manifest.blobs
     faults = []
-    for check in _checks(settings):
+    for blob in dict.fromkeys(blobs):
         try:
-            check()
+            files_of(folder).verify(blob)
+        except FolderError as error:
+            faults.append(str(error))
+    for manifest in manifests:
+        try:
+            _check_updates(Updates(settings.state_path, manifest.export))
         except FolderError as error:
             faults.append(str(error))
     return list(dict.fromkeys(faults))
 
 
-def _checks(settings: Settings) -> Iterator[Callable[[], object]]:
-    folder = settings.folder_path
-    manifests = [read_manifest(folder)] + (
-        [read_manifest(folder, PREVIOUS)] if (folder / PREVIOUS).exists() else []
-    )
-    for blob in dict.fromkeys(blob for manifest in manifests for blob in manifest.blobs):
-        yield partial(files_of(folder).verify, blob)
-    for manifest in manifests:
-        yield partial(_check_updates, Updates(settings.state_path, manifest.export))
-
-
 def _check_updates(updates: Updates) -> None:
-    head, snapshots = HeadReader(updates.state).read(), updates.snapshots()
-    try:
-        for blob in dict.fromkeys(blob for snapshot in snapshots for blob in snapshot.blobs):
-            updates.blobs.verify(blob)
-        for snapshot, following in zip(snapshots, [*snapshots[1:], None], strict=True):
-            reader = _check_log(updates, snapshot, following)
-        if head.export == updates.export and reader.version < head.logged:
-            raise reader.damage()
-    except (FolderError, FileNotFoundError):
-        if updates.snapshots() == snapshots:
-            raise
-        _check_updates(updates)  # a running server compacted meanwhile
+    """Check one export's live updates. If a running server compacts them meanwhile, start again."""
+    while True:
+        head = HeadReader(updates.state).read()
+        snapshots = updates.snapshots()
+        try:
+            _check_snapshots(updates, snapshots)
+            log = _read_log(updates, snapshots[-1], until=LATEST)
+            log.check_end()
+            if head.export == updates.export and log.version < head.logged:
+                raise log.damage()
+            return
+        except (FolderError, FileNotFoundError):
+            if updates.snapshots() == snapshots:
+                raise
 
 
-def _check_log(updates: Updates, snapshot: Snapshot, following: Snapshot | None) -> LogReader:
-    reader = LogReader(updates.folder, snapshot.version)
-    for _ in reader.read(following.version if following else LATEST):
+def _check_snapshots(updates: Updates, snapshots: list[Snapshot]) -> None:
+    """Check their files, and that the log leads from each snapshot to the next."""
+    blobs = []
+    for snapshot in snapshots:
+        blobs += snapshot.blobs
+    for blob in dict.fromkeys(blobs):
+        updates.blobs.verify(blob)
+
+    for snapshot, following in pairwise(snapshots):
+        log = _read_log(updates, snapshot, until=following.version)
+        log_end = following.version
+        if following.undoes is not None:  # a rollback's own version is not in the log
+            log_end = following.undoes
+        if log.version < log_end:
+            raise log.damage()
+
+
+def _read_log(updates: Updates, snapshot: Snapshot, until: int) -> LogReader:
+    """Read the frames after a snapshot, which checks them. The reader tells how far they reach."""
+    log = LogReader(updates.folder, snapshot.version)
+    for _ in log.read(until):
         pass
-    if following is None:
-        reader.check_end()
-    elif reader.version < (following.version if following.undoes is None else following.undoes):
-        raise reader.damage()
-    return reader
+    return log

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from tierserve.serving.folder.manifest import MAIN, Entry, Manifest, Tensor
+from tierserve.serving.folder.manifest import MAIN, Entry, Feature, Manifest, Tensor
 from tierserve.tables.spec import Table
 
 Description = dict[str, Any]  # as JSON has it; docs/serving.md lists the fields
@@ -11,35 +11,45 @@ Description = dict[str, Any]  # as JSON has it; docs/serving.md lists the fields
 
 def describe(manifest: Manifest, version: int) -> Description:
     entries = {name: _entry(entry) for name, entry in manifest.entries.items()}
+    main_entry = entries.pop(MAIN)
     return {
         "export": manifest.export,
         "generation": manifest.generation,
         "version": version,
-        **entries.pop(MAIN),
+        **main_entry,
         "entries": entries,
         "tables": {table.name: _table(table) for table in manifest.tables},
     }
 
 
-def _entry(entry: Entry) -> dict[str, Any]:
-    features = [
-        {"name": f.name, "kind": "feature", "parameter": f.parameter, "weighted": f.weighted}
-        for f in entry.features
-    ]
+def _entry(entry: Entry) -> Description:
+    inputs = [_tensor(tensor) | {"kind": "tensor"} for tensor in entry.tensors]
+    inputs += [_feature(feature) for feature in entry.features]
     return {
-        "inputs": [_tensor(tensor) | {"kind": "tensor"} for tensor in entry.tensors] + features,
+        "inputs": inputs,
         "outputs": [_tensor(tensor) for tensor in entry.outputs],
         "merges_requests": entry.unmergeable is None,
-        "example": {"inputs": copy.deepcopy(entry.example)},
+        "example": {"inputs": copy.deepcopy(entry.example)},  # the caller may change what it is given
     }
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
+def _tensor(tensor: Tensor) -> Description:
     return {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape), "batch": tensor.batch}
 
 
-def _table(table: Table) -> dict[str, Any]:
-    keys = table.keys and {"rule": table.keys.rule, "capacity": table.data.rows, "missing": table.missing}
+def _feature(feature: Feature) -> Description:
+    return {
+        "name": feature.name,
+        "kind": "feature",
+        "parameter": feature.parameter,
+        "weighted": feature.weighted,
+    }
+
+
+def _table(table: Table) -> Description:
+    keys = None
+    if table.keys:
+        keys = {"rule": table.keys.rule, "capacity": table.data.rows, "missing": table.missing}
     return {
         "rows": table.trained_rows,
         "dim": table.dim,

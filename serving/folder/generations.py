@@ -30,8 +30,13 @@ def read_manifest(folder: Path, name: str = CURRENT) -> Manifest:
     return decode_versioned(path, data, Manifest, FORMAT)
 
 
+def kept_manifests(folder: Path) -> list[Manifest]:
+    """The generations whose files the folder keeps: the current one and the previous export's, if any."""
+    return [read_manifest(folder, name) for name in (CURRENT, PREVIOUS) if (folder / name).exists()]
+
+
 def manifest_stamp(folder: Path) -> tuple[int, int] | None:
-    """Changes whenever a generation is published. Take it before reading the manifest."""
+    """A value that changes whenever a generation is published. Take it before reading the manifest."""
     try:
         status = (folder / CURRENT).stat()
     except OSError:
@@ -44,39 +49,42 @@ def files_of(folder: Path) -> Blobs:
 
 
 class Draft:
-    """The next generation. Until `publish`, what the folder serves is untouched."""
+    """The next generation, in a `with` block that locks the folder. What is served changes only at `publish`.
+
+    When the block ends, the files that no kept manifest names are deleted, so a failed draft leaves nothing.
+    """
+
+    current: Manifest | None  # the generation that the folder had when the block began
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.files = folder, files_of(folder)
+        self.folder = folder
+        self.files = files_of(folder)
         self._disk = Disk()
 
     def __enter__(self) -> Self:
-        self._made = not self.folder.exists()
+        self._folder_is_new = not self.folder.exists()
         try:
-            self._check_ours()
+            self._check_not_someone_elses()
             self._disk.make_folder(self.folder / FILES)
-            self._lock = os.open(self.folder, os.O_RDONLY)
+            self._folder_fd = os.open(self.folder, os.O_RDONLY)
         except OSError as error:
             raise FolderError(
                 f"Can't write to {self.folder}: {error.strerror}. Choose another folder."
             ) from None
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.current = self._read(CURRENT)
-        except BaseException as error:
-            os.close(self._lock)
-            if isinstance(error, BlockingIOError):
-                raise ConflictError(
-                    f"Another command is changing {self.folder}. Wait for it to end."
-                ) from None
+            self._lock_folder()
+            self.current = None
+            if (self.folder / CURRENT).exists():
+                self.current = read_manifest(self.folder)
+        except BaseException:
+            os.close(self._folder_fd)
             raise
         return self
 
     def publish(self, manifest: Manifest, extras: dict[str, bytes] | None = None) -> Manifest:
-        """`extras` are small files to write beside it, by their path in the folder."""
-        manifest = msgspec.structs.replace(
-            manifest, generation=self.current.generation + 1 if self.current else 1
-        )
+        """Make this the current generation. `extras` are small files to write first, by their paths."""
+        generation = self.current.generation + 1 if self.current else 1
+        manifest = msgspec.structs.replace(manifest, generation=generation)
         self.files.sync()
         for name, data in (extras or {}).items():
             self._disk.make_folder((self.folder / name).parent)
@@ -86,42 +94,47 @@ class Draft:
         self._write(CURRENT, manifest)
         return manifest
 
-    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             with contextlib.suppress(OSError, FolderError):  # leftovers go with the next generation
-                self._tidy()
+                self._remove_unused()
         finally:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
-            os.close(self._lock)
+            fcntl.flock(self._folder_fd, fcntl.LOCK_UN)
+            os.close(self._folder_fd)
         if isinstance(error, OSError) and error.errno:
             raise FolderError(
                 f"Can't finish writing {self.folder}: {error}. What it held is unchanged."
             ) from error
 
-    def _tidy(self) -> None:
-        kept = [manifest for name in (CURRENT, PREVIOUS) if (manifest := self._read(name))]
-        self.files.sweep(blob for manifest in kept for blob in manifest.blobs)
+    def _lock_folder(self) -> None:
+        try:
+            fcntl.flock(self._folder_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConflictError(f"Another command is changing {self.folder}. Wait for it to end.") from None
+
+    def _remove_unused(self) -> None:
+        kept = kept_manifests(self.folder)
+        needed = []
+        for manifest in kept:
+            needed += manifest.blobs
+        self.files.sweep(needed)
         if not kept:
             self.files.folder.rmdir()
-            if self._made:
+            if self._folder_is_new:
                 self.folder.rmdir()
 
-    def _check_ours(self) -> None:
+    def _check_not_someone_elses(self) -> None:
         """A slip in --out must not scatter a model among someone's files."""
-        if self._made or (self.folder / CURRENT).exists():
+        if self._folder_is_new or (self.folder / CURRENT).exists():
             return
-        strangers = [path for path in self.folder.iterdir() if path.name not in (FILES, "state")]
-        strangers = [path for path in strangers if not path.name.startswith((".", "lost+found"))]
-        if strangers:
-            raise FolderError(
-                f"{self.folder} is not a model folder, and it holds {strangers[0].name}. "
-                "Choose a new or empty folder."
-            )
-
-    def _read(self, name: str) -> Manifest | None:
-        return read_manifest(self.folder, name) if (self.folder / name).exists() else None
+        for path in self.folder.iterdir():
+            is_harmless = path.name in (FILES, "state") or path.name.startswith((".", "lost+found"))
+            if not is_harmless:
+                raise FolderError(
+                    f"{self.folder} is not a model folder, and it holds {path.name}. "
+                    "Choose a new or empty folder."
+                )
 
     def _write(self, name: str, manifest: Manifest) -> None:
-        self._disk.replace_file(
-            self.folder / name, msgspec.json.format(msgspec.json.encode(manifest), indent=1)
-        )
+        readable = msgspec.json.format(msgspec.json.encode(manifest), indent=1)
+        self._disk.replace_file(self.folder / name, readable)

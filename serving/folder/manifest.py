@@ -108,6 +108,9 @@ class Submodule(Struct, frozen=True):
     device: str  # 'cpu', 'cuda:N' or 'remote'
     steps: tuple[LookupStep | GraphStep, ...]
 
+    def __post_init__(self) -> None:
+        Device.parse(self.device)  # so that a manifest with an unknown device is refused as it is read
+
     @property
     def location(self) -> Device:
         return Device.parse(self.device)
@@ -122,17 +125,17 @@ class Crossing(Struct, frozen=True):
 
 
 class Entry(Struct, frozen=True):
-    """One way into the model."""
+    """One entry point of the model: its own `forward`, or another function that export was given."""
 
-    tensors: tuple[Tensor, ...]
-    features: tuple[Feature, ...]
-    ranges: dict[str, tuple[int, int]]  # of the axes that the model limits
+    tensors: tuple[Tensor, ...]  # the dense inputs
+    features: tuple[Feature, ...]  # the sparse ones
+    ranges: dict[str, tuple[int, int]]  # the least and greatest size of each axis that the model limits
     outputs: tuple[Tensor, ...]
-    results: tuple[str, ...]  # the value that each output is
+    results: tuple[str, ...]  # for each output, the name of the step's value that it is
     submodules: tuple[Submodule, ...]
     boundary: tuple[Crossing, ...]
     unmergeable: str | None  # why requests are never merged, if they aren't
-    example: dict[str, Any]
+    example: dict[str, Any]  # a request's inputs, as JSON
     captured: Blob  # the graph before sharding, from which `reshard` starts
 
     @property

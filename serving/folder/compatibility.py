@@ -1,0 +1,65 @@
+"""The differences between two exports that could break a caller, for a deploy to warn of."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tierserve.serving.folder.manifest import MAIN, Manifest, Tensor
+from tierserve.tables.spec import Table
+
+
+class _Item(NamedTuple):
+    """An input, an output or a table, as callers see it."""
+
+    form: str
+    is_table: bool = False
+
+
+def breaking_changes(before: Manifest, after: Manifest) -> Iterator[str]:
+    """A sentence for each difference that callers may have to follow."""
+    old = _interface(before)
+    new = _interface(after)
+    for title, was in old.items():
+        if title not in new:
+            yield f"The {title} is gone."
+        elif new[title].form != was.form:
+            yield f"The {title} was {was.form}, and is now {new[title].form}."
+    for title, item in new.items():
+        if title not in old and not item.is_table:  # no caller has to know of a new table
+            yield f"The {title} is new."
+
+    former_rows = {table.name: table.data.rows for table in before.tables}
+    for table in after.tables:
+        had = former_rows.get(table.name, 0)
+        if table.data.rows < had:
+            yield f"The table '{table.name}' had room for {had:,} ids, and now has {table.data.rows:,}."
+
+
+def _interface(manifest: Manifest) -> dict[str, _Item]:
+    """All that callers depend on, by titles such as "input 'user'"."""
+    items = {}
+    for name, entry in manifest.entries.items():
+        where = "" if name == MAIN else f" of entry '{name}'"
+        for tensor in entry.tensors:
+            items[f"input '{tensor.name}'{where}"] = _Item(_tensor_form(tensor))
+        for feature in entry.features:
+            form = "weighted bags" if feature.weighted else "bags of ids"
+            items[f"input '{feature.name}'{where}"] = _Item(form)
+        for tensor in entry.outputs:
+            items[f"output '{tensor.name}'{where}"] = _Item(_tensor_form(tensor))
+    for table in manifest.tables:
+        items[f"table '{table.name}'"] = _Item(_table_form(table), is_table=True)
+    return items
+
+
+def _tensor_form(tensor: Tensor) -> str:
+    """Its type and shape. Free axes show as '*', since each export picks their names anew."""
+    sizes = ["*" if isinstance(axis, str) else str(axis) for axis in tensor.shape]
+    return f"{tensor.dtype}[{', '.join(sizes)}]"
+
+
+def _table_form(table: Table) -> str:
+    traits = ["read-only" if table.read_only else "writable"]
+    if table.keys:
+        traits.append("key-value")
+    traits.append(f"of dim {table.dim}")
+    return ", ".join(traits)
