@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 
 from tierserve.common.errors import FolderError, TierserveError
 from tierserve.serving.folder.generations import PREVIOUS, Draft, files_of, read_manifest
-from tierserve.serving.folder.manifest import MAIN, Manifest, Tensor
+from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.folder.replica_status import check_deployable
 from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.runtime.model import Model

@@ -15,8 +15,8 @@ class Query(NamedTuple):
 
     inputs: object
     shared: object = None
-    entry: object = None
-    min_version: object = None
+    entry: Any = None
+    min_version: Any = None
 
 
 class Prediction(NamedTuple):

@@ -47,6 +47,7 @@ def deploy(
     if state and not state.expanduser().is_dir():
         raise RequestError(f"There is no state folder {state}. Give --state as `tierserve serve` has it.")
     from tierserve.serving import deploy as folders
+    from tierserve.serving.folder.compatibility import breaking_changes
     from tierserve.serving.settings import Settings
 
     served = Settings(str(to), None if state is None else str(state))
@@ -55,7 +56,7 @@ def deploy(
         if client:
             _check_serves(client, served.folder_path)
         done = folders.deploy(new and new.expanduser(), served)
-        for surprise in folders.surprises(done.before, done.after):
+        for surprise in breaking_changes(done.before, done.after):
             log.warning("%s Check the callers.", surprise)
         if new and done.after is not done.before:
             _warn_of_updates_in(new.expanduser(), done.after)

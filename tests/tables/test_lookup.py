@@ -176,3 +176,16 @@ def test_the_last_row_of_a_table_past_2_to_the_32_bytes(tmp_path, device):
     (output,) = pooled(view, [[Lookup("t", "f", "sum", kernel="ssd")]], as_bags([[[count - 1], [count - 2]]]))
     np.testing.assert_allclose(output, [last[0], np.zeros(4)], atol=0.01)
     np.testing.assert_allclose(rows(view, "t", [count - 1]), last, atol=0.01)
+
+
+@pytest.mark.parametrize("kept", [(), (0,), (1,), (2,), (3,), (1, 3), (0, 2), (0, 1, 2, 3)])
+def test_a_lookup_pools_only_the_shards_that_it_carries(tmp_path, kept):
+    store, values = Store(tmp_path), normal(0, 40, 4)
+    table = store.add("t", values, "fp32", "cuda:0=25%,cpu=25%,ssd=25%,cpu", 4)
+    view, every_id = store.reader().view, as_bags([[list(range(40))]])
+    lookup = Lookup("t", "f", "none", shards=tuple(table.shards[n] for n in kept), kernel="ssd")
+    lookups = Lookups(view, [[lookup]], [0])
+    (on_host,) = HostShards(view, cache_bytes=4096).run(view, lookups, every_id)
+    (on_gpu,) = GpuShards(view, Device.parse("cuda:0"), torch.device("cpu")).run(view, lookups, every_id)
+    in_kept_shard = np.isin(np.arange(40) // 10, kept)
+    np.testing.assert_array_equal(on_host + on_gpu.numpy(), values * in_kept_shard[:, None])
