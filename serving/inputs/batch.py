@@ -1,200 +1,183 @@
-"""A query, checked against what an entry takes."""
+"""The second stage of parsing: a canonical request is checked against an entry, and becomes a batch."""
 
-from functools import lru_cache
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
-from tierserve.common.errors import LimitError, RequestError, nearest, shown
+from tierserve.common.errors import LimitError, RequestError
 from tierserve.serving.folder.manifest import BATCH, Axis, Entry, Feature, Tensor
-from tierserve.serving.inputs.features import check_weighted, read_feature, read_keyed, read_plain_lists
-from tierserve.serving.inputs.names import Flat, flatten, from_records
-from tierserve.serving.inputs.values import Array, to_array
+from tierserve.serving.inputs.forms import CanonicalRequest, FormReader
+from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_IDS, Query
 from tierserve.tables.formats import Ints
-from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, join
-
-NO_BAGS = Bags(np.zeros(0, np.int64), NO_WEIGHTS, np.zeros(1, np.int64), np.zeros((0, 2), np.int64))
+from tierserve.tables.kernels.bags import Bags
 
 
 class Batch(NamedTuple):
-    size: int
+    """A checked request, ready to run."""
+
+    size: int  # This is the number of examples.
     tensors: dict[str, Array]
-    bags: Bags  # the entry's features, in its order
-    shared: frozenset[str]  # the inputs that hold one example, which stands for all
+    bags: Bags  # These are the entry's features, in its order.
+    shared: frozenset[str]  # These inputs hold one example, which stands for all.
 
 
 class Parser:
+    """Turns queries for one entry into batches."""
+
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
-        self._names = [feature.name for feature in entry.features]
-        self._weighted = {feature.parameter for feature in entry.features if feature.weighted}
-        self._parameters = list(dict.fromkeys(feature.parameter for feature in entry.features))
-        self._name_set, self._keyed = set(self._names), [f"{name}.keys" for name in self._parameters]
-        forms = [name for f in entry.features for name in (f.name, f"{f.parameter}.{f.key}")]
-        self._alone = {
-            *forms,
-            *(f"{name}.values" for name in forms),
-        }  # the keys of features that aren't packed
-        self._numbers = list(range(len(self._names)))
-        self._spans = lru_cache(64)(self._find_spans)
-        named = [axis for tensor in entry.tensors for axis in tensor.shape] + [f.ids for f in entry.features]
-        tied = {axis for axis in named if named.count(axis) > 1 or isinstance(axis, int)} | {
-            BATCH,
-            *entry.ranges,
-        }
-        self._counted = [(number, f) for number, f in enumerate(entry.features) if f.ids in tied]
+        self._forms = FormReader(entry)
+        self._constrained_features = _constrained_features(entry)
 
     def parse(self, query: Query) -> Batch:
-        if isinstance(query.inputs, list | tuple):
-            inputs = from_records(query.inputs, self._name_set)
-        else:
-            inputs = flatten(query.inputs, "inputs")
-        shared = flatten(query.shared, "shared")
-        axes = _Axes(self._entry.ranges)
-        once: list[str] = []
-        tensors = {spec.name: self._tensor(spec, inputs, shared, axes, once) for spec in self._entry.tensors}
-        bags = self._bags(inputs, shared, axes, once) if self._names else NO_BAGS
-        size = axes.sizes.get(BATCH, (1, ""))[0]
-        ids = len(bags.ids)
-        if once or self._counted:
-            counts = bags.offsets[bags.spans.sum(axis=1)] - bags.offsets[bags.spans[:, 0]]
-            counts *= size // bags.spans[:, 1]  # a shared feature's one bag counts for each example
-            ids = int(counts.sum()) + sum(size * tensors[name].size for name in once if name in tensors)
-            for number, feature in self._counted:
-                axes.check(feature.ids, int(counts[number]), feature.name, "ids")
-        if ids > MAX_IDS:
-            raise LimitError(
-                f"{ids:,} ids, with shared inputs repeated, are over the limit of {MAX_IDS:,} a request."
-            )
-        return Batch(size, tensors, bags, frozenset(once if size > 1 else ()))
+        """Returns the batch that a query stands for, whichever form it is in.
 
-    def _tensor(self, spec: Tensor, inputs: Flat, shared: Flat, axes: "_Axes", once: list[str]) -> Array:
-        name, rank = spec.name, len(spec.shape)
-        if (name in inputs) == (name in shared):
-            if f"{name}.lengths" in inputs:  # how Client sends rows of different lengths
-                raise RequestError(f"'{name}' is not a regular array: pad its rows to one length.")
-            raise _twice(name) if name in inputs else self._missing(name, inputs, shared)
-        array = to_array((inputs if name in inputs else shared)[name], name, spec.dtype, spec.finite)
-        if array.ndim == rank and spec.shape == (BATCH, *array.shape[1:]) and name in inputs:  # as most are
-            axes.check(BATCH, len(array), name, "examples")
-            return array
-        is_shared, given = name in shared and spec.batch == "example", list(array.shape)
-        if is_shared and array.ndim < rank:
-            array = array[None]
-        if array.ndim == rank - 1 and spec.shape[-1] == 1:
-            array = array[..., None]
-        fits = array.ndim == rank and not (is_shared and len(array) != 1)
-        if not fits or any(
-            isinstance(a, int) and a != n for a, n in zip(spec.shape, array.shape, strict=True)
-        ):
-            wanted = ", ".join(map(str, spec.shape[is_shared:]))
-            raise RequestError(f"'{name}' has shape {given}, but the model takes [{wanted}].")
-        for number in range(is_shared, rank):
-            if isinstance(axis := spec.shape[number], str):
-                axes.check(
-                    axis,
-                    array.shape[number],
-                    name,
-                    "examples" if axis == BATCH else f"places on axis {number}",
-                )
-        if is_shared:
-            once.append(name)
-        return array
-
-    def _bags(self, inputs: Flat, shared: Flat, axes: "_Axes", once: list[str]) -> Bags:
-        keys = inputs.keys()
-        if not (shared or self._weighted) and keys >= self._name_set and keys.isdisjoint(self._keyed):
-            values = [inputs[name] for name in self._names]
-            if plain := read_plain_lists(values):
-                axes.check(BATCH, len(values[0]), self._names[0], "examples")
-                return plain
-        pieces: list[Bags] = []
-        found: list[int] = []  # the feature that each of the pieces' spans is
-        for flat in (inputs, shared) if shared else (inputs,):
-            for name, numbers, bags in self._pieces(flat, flat is shared):
-                count = int(bags.spans[0, 1])
-                if flat is not shared:
-                    axes.check(BATCH, count, name, "examples")
-                elif count == 1:
-                    once += [self._names[number] for number in numbers]
-                else:
-                    raise RequestError(f"'{name}' is shared, so it takes one bag, not {count}.")
-                pieces.append(bags)
-                found += numbers
-        if found == self._numbers:
-            return join(pieces)
-        for number, name in enumerate(self._names) if sorted(found) != self._numbers else ():
-            if found.count(number) != 1:
-                raise _twice(name) if number in found else self._missing(name, inputs, shared)
-        joined = join(pieces)
-        return joined._replace(spans=joined.spans[np.argsort(found)])
-
-    def _pieces(self, flat: Flat, shared: bool) -> list[tuple[str, list[int], Bags]]:
-        pieces = []
-        for parameter in self._parameters:
-            if f"{parameter}.keys" in flat:
-                keys, bags = read_keyed(flat, parameter, parameter in self._weighted)
-                numbers, spans = self._spans(parameter, keys, (len(bags.offsets) - 1) // len(keys))
-                for number in numbers if parameter in self._weighted else ():
-                    check_weighted(bags, self._entry.features[number])
-                if numbers:
-                    pieces.append((parameter, numbers, Bags(bags.ids, bags.weights, bags.offsets, spans)))
-        for number, feature in () if self._alone.isdisjoint(flat) else enumerate(self._entry.features):
-            if name := _given_as(feature, flat):
-                pieces.append((name, [number], read_feature(flat, name, feature, shared)))
-        return pieces
-
-    def _find_spans(self, parameter: str, keys: tuple[str, ...], size: int) -> tuple[list[int], Ints]:
-        places = {key: place for place, key in enumerate(keys)}
-        mine = [
-            (n, f) for n, f in enumerate(self._entry.features) if f.parameter == parameter and f.key in places
-        ]
-        return [n for n, _ in mine], np.array([[places[f.key] * size, size] for _, f in mine], np.int64)
-
-    def _missing(self, name: str, inputs: Flat, shared: Flat) -> RequestError:
-        known = {*self._names, *(tensor.name for tensor in self._entry.tensors)}
-        sent = [key.removesuffix(".values") for key in (*inputs, *shared)]
-        for flat in (inputs, shared):
-            packed = (flat.get(f"{p}.keys") for p in self._parameters)  # not yet checked
-            sent += [str(key) for keys in packed if isinstance(keys, list | tuple) for key in keys]
-        guess = nearest(name, (key for key in sent if key not in known))
-        hint = f"The nearest key sent is {shown(guess)}." if guess else "`describe` lists the inputs."
-        return RequestError(f"The input '{name}' is missing. {hint}")
+        Raises:
+            RequestError: The query is not one that the entry takes.
+            LimitError: The query has too many examples or ids.
+        """
+        request = self._forms.read(query)
+        return check_request(request, self._entry, self._constrained_features)
 
 
-def _given_as(feature: Feature, flat: Flat) -> str | None:
-    for name in (feature.name, f"{feature.parameter}.{feature.key}"):
-        if f"{feature.parameter}.keys" in flat and name != feature.name:
-            break
-        if name in flat or (f"{name}.values" in flat and f"{name}.keys" not in flat):
-            return name
-    return None
+def check_request(request: CanonicalRequest, entry: Entry, constrained_features: dict[int, Feature]) -> Batch:
+    """Checks a request's shapes, axes and limits.
+
+    Args:
+        request: The request, in canonical form.
+        entry: The entry that it is for.
+        constrained_features: The features whose number of ids the entry constrains, by their positions.
+
+    Raises:
+        RequestError: A size is not one that the entry takes, or two inputs disagree about one.
+        LimitError: The request has too many examples or ids.
+    """
+    axes = _AxisSizes(entry.ranges)
+
+    tensors = {}
+    for spec in entry.tensors:
+        shared = spec.name in request.shared
+        array = _in_model_shape(request.tensors[spec.name], spec, shared)
+        _check_named_axes(array, spec, shared, axes)
+        tensors[spec.name] = array
+
+    for group in request.groups:
+        if not group.shared:
+            axes.check(BATCH, group.bag_count, group.name, "examples")
+        elif group.bag_count != 1:
+            raise RequestError(f"'{group.name}' is shared, so it takes one bag, not {group.bag_count}.")
+    size = axes.sizes.get(BATCH, 1)
+
+    id_count = len(request.bags.ids)
+    if request.shared or constrained_features:  # Few requests need their ids counted feature by feature.
+        id_counts = _id_counts(request.bags, size)
+        for position, feature in constrained_features.items():
+            _check_id_count(feature, int(id_counts[position]), axes)
+        id_count = int(id_counts.sum())
+        for name, array in tensors.items():
+            if name in request.shared:
+                id_count += size * array.size
+    if id_count > MAX_IDS:
+        raise LimitError(
+            f"{id_count:,} ids, with shared inputs repeated, are over the limit of {MAX_IDS:,} a request."
+        )
+
+    if size == 1:  # One example has nothing to share.
+        return Batch(size, tensors, request.bags, frozenset())
+    return Batch(size, tensors, request.bags, frozenset(request.shared))
 
 
-def _twice(name: str) -> RequestError:
-    return RequestError(f"'{name}' is given twice. Send it once, in 'inputs' or in 'shared'.")
-
-
-class _Axes:
-    """The size of each named axis in one request, and the input that first gave it."""
+class _AxisSizes:
+    """The size of each named axis in one request. The first input that has an axis sets its size."""
 
     def __init__(self, ranges: dict[str, tuple[int, int]]) -> None:
+        self.sizes: dict[str, int] = {}
+        self._set_by: dict[str, str] = {}
         self._ranges = ranges
-        self.sizes: dict[Axis, tuple[int, str]] = {}
 
-    def check(self, axis: Axis, size: int, name: str, unit: str) -> None:
-        known, first = (
-            (axis, "the model") if isinstance(axis, int) else self.sizes.setdefault(axis, (size, name))
-        )
-        if size != known:
-            other = first if isinstance(axis, int) else f"'{first}'"
-            raise RequestError(f"'{name}' has {size} {unit}, but must match the {known} of {other}.")
+    def check(self, axis: str, size: int, name: str, unit: str, may_be_empty: bool = False) -> None:
+        """Checks the size that the input `name` gives an axis. `unit` is what error messages count it in."""
+        if axis in self.sizes:
+            if size != self.sizes[axis]:
+                raise RequestError(
+                    f"'{name}' has {size} {unit}, but must match the {self.sizes[axis]} "
+                    f"of '{self._set_by[axis]}'."
+                )
+            return
+
         if axis == BATCH and size > MAX_EXAMPLES:
             raise LimitError(f"'{name}' has {size:,} examples, over the limit of {MAX_EXAMPLES:,} a request.")
-        if size == 0 and unit != "ids":
+        if size == 0 and not may_be_empty:
             raise RequestError(f"'{name}' has no {unit}.")
-        if isinstance(axis, str) and axis in self._ranges:
+        if axis in self._ranges:
             low, high = self._ranges[axis]
             if not low <= size <= high:
                 raise RequestError(f"'{name}' has {size} {unit}, but the model takes {low} to {high}.")
+        self.sizes[axis] = size
+        self._set_by[axis] = name
+
+
+def _in_model_shape(sent: Array, spec: Tensor, shared: bool) -> Array:
+    """Adds the axes that a caller may leave out: a shared input's batch axis, and a last axis of size 1."""
+    rank = len(spec.shape)
+    array = sent
+    if shared and array.ndim < rank:
+        array = array[np.newaxis]
+    if array.ndim == rank - 1 and spec.shape[-1] == 1:
+        array = array[..., np.newaxis]
+
+    if array.ndim != rank or (shared and len(array) != 1):
+        raise _wrong_shape(sent, spec, shared)
+    for number, axis in enumerate(spec.shape):
+        if isinstance(axis, int) and array.shape[number] != axis:
+            raise _wrong_shape(sent, spec, shared)
+    return array
+
+
+def _wrong_shape(sent: Array, spec: Tensor, shared: bool) -> RequestError:
+    axes = spec.shape[1:] if shared else spec.shape
+    wanted = ", ".join(map(str, axes))
+    return RequestError(f"'{spec.name}' has shape {list(sent.shape)}, but the model takes [{wanted}].")
+
+
+def _check_named_axes(array: Array, spec: Tensor, shared: bool, axes: _AxisSizes) -> None:
+    for number, axis in enumerate(spec.shape):
+        if isinstance(axis, int):
+            continue
+        if shared and number == 0:  # Its one example says nothing about the size of the batch.
+            continue
+        unit = "examples" if axis == BATCH else f"places on axis {number}"
+        axes.check(axis, array.shape[number], spec.name, unit)
+
+
+def _id_counts(bags: Bags, batch_size: int) -> Ints:
+    """Returns each feature's number of ids. A shared feature's one bag counts once for each example."""
+    first_bags, bag_counts = bags.spans.T
+    ids_sent = bags.offsets[first_bags + bag_counts] - bags.offsets[first_bags]
+    id_counts: Ints = ids_sent * (batch_size // bag_counts)
+    return id_counts
+
+
+def _check_id_count(feature: Feature, count: int, axes: _AxisSizes) -> None:
+    if isinstance(feature.ids, str):
+        axes.check(feature.ids, count, feature.name, "ids", may_be_empty=True)
+    elif count != feature.ids:
+        raise RequestError(
+            f"'{feature.name}' has {count} ids, but must match the {feature.ids} of the model."
+        )
+
+
+def _constrained_features(entry: Entry) -> dict[int, Feature]:
+    """Returns, by position, the features whose number of ids is fixed, limited, or tied to another axis."""
+    uses: Counter[Axis] = Counter(feature.ids for feature in entry.features)
+    for tensor in entry.tensors:
+        uses.update(tensor.shape)
+
+    constrained = {}
+    for position, feature in enumerate(entry.features):
+        axis = feature.ids
+        if isinstance(axis, int) or axis in entry.ranges or axis == BATCH or uses[axis] > 1:
+            constrained[position] = feature
+    return constrained

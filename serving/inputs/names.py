@@ -1,92 +1,168 @@
-"""A request's inputs by dotted name, however they were nested."""
+"""Gives each of a request's inputs a dotted name, however the caller nested them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from tierserve.common.errors import LimitError, RequestError, shown
+from tierserve.serving.folder.manifest import FeaturePart
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_NESTING
 
-Flat = dict[str, Any]  # a request's values by dotted name
-_LEAVES = (list, np.ndarray, int, float, str, type(None))
-_LEAF_TYPES = frozenset(_LEAVES)
+FlatInputs = dict[str, object]  # Unchecked values by dotted name: {"a": {"b": 1}} becomes {"a.b": 1}.
+
+_LEAF_TYPES = (list, np.ndarray, int, float, str, type(None))
+_EXACT_LEAF_TYPES = frozenset(_LEAF_TYPES)
+_PARTS_BY_NAME = {part.value: part for part in FeaturePart}
 
 
-def flatten(inputs: Any, field: str) -> Flat:
-    flat: Flat = {}
+class PartNames(Struct, frozen=True):
+    """The dotted names under which a request gives the parts of one feature, or of a KeyedJaggedTensor."""
+
+    values: str
+    lengths: str
+    weights: str
+    keys: str  # Only a KeyedJaggedTensor has keys.
+
+
+@lru_cache(maxsize=16_384)
+def part_names(name: str) -> PartNames:
+    """Returns the names of an input's parts, such as 'user.values' for 'user'."""
+    return PartNames(
+        values=f"{name}.{FeaturePart.VALUES}",
+        lengths=f"{name}.{FeaturePart.LENGTHS}",
+        weights=f"{name}.{FeaturePart.WEIGHTS}",
+        keys=f"{name}.keys",
+    )
+
+
+def split_part(name: str) -> tuple[str, FeaturePart | None]:
+    """Returns the input and the part that a name stands for. The part is None for a whole input."""
+    owner, _, last_word = name.rpartition(".")
+    if last_word in _PARTS_BY_NAME:
+        return owner, _PARTS_BY_NAME[last_word]
+    return name, None
+
+
+def flatten(inputs: object, field: str) -> FlatInputs:
+    """Returns the leaves of nested inputs by their dotted names.
+
+    Args:
+        inputs: Anything that `fields_of` can open, or None for no inputs.
+        field: What error messages call `inputs`.
+
+    Raises:
+        RequestError: The inputs have no names, give one name twice, or are nested too deeply.
+    """
     if inputs is None:
-        return flat
-    if (fields := inputs if type(inputs) is dict else fields_of(inputs)) is None:
+        return {}
+    fields = inputs if type(inputs) is dict else fields_of(inputs)
+    if fields is None:
         raise RequestError(f"'{field}' must map input names to values, not be {shown(inputs)}.")
-    if _LEAF_TYPES.issuperset(map(type, fields.values())) and set(map(type, fields)) == {str}:
+    # Most JSON requests are flat already, and these two tests need no loop in Python.
+    if _EXACT_LEAF_TYPES.issuperset(map(type, fields.values())) and set(map(type, fields)) == {str}:
         return dict(fields)
-    _add(flat, "", fields, 0)
+    flat: FlatInputs = {}
+    _add_leaves(flat, fields, prefix="", depth=0)
     return flat
 
 
-def _add(flat: Flat, prefix: str, values: Mapping[Any, Any], depth: int) -> None:
+def _add_leaves(flat: FlatInputs, fields: Mapping[str, object], prefix: str, depth: int) -> None:
     if depth > MAX_NESTING:
         raise LimitError(f"The inputs are nested too deeply; the limit is {MAX_NESTING} levels.")
-    for key, value in values.items():
+    for key, value in fields.items():
         name = f"{prefix}{key}"
-        fields = None if isinstance(value, _LEAVES) else fields_of(value)
-        if fields is not None:
-            _add(flat, name + ".", fields, depth + 1)
-        elif name in flat:
+        if not isinstance(value, _LEAF_TYPES):
+            inner_fields = fields_of(value)
+            if inner_fields is not None:
+                _add_leaves(flat, inner_fields, f"{name}.", depth + 1)
+                continue
+        if name in flat:
             raise RequestError(f"{shown(name)} is given twice.")
-        else:
-            flat[name] = value
+        flat[name] = value
 
 
-def fields_of(value: Any) -> Mapping[Any, Any] | None:
-    """What a mapping, jagged tensor, dataclass or named tuple holds."""
-    if hasattr(value, "weights_or_none"):  # TorchRec's jagged tensors, known without importing it
-        fields = {"values": value.values(), "lengths": value.lengths(), "weights": value.weights_or_none()}
-        if hasattr(value, "keys"):
-            if value.variable_stride_per_key():
-                raise RequestError("Every key needs one bag for each example. Send the others as `shared`.")
-            fields["keys"] = value.keys()
-        return {name: part for name, part in fields.items() if part is not None}
+def is_jagged_tensor(value: object) -> bool:
+    """Tells whether `value` is a JaggedTensor or a KeyedJaggedTensor, without importing TorchRec."""
+    return hasattr(value, "weights_or_none")
+
+
+def fields_of(value: object) -> Mapping[str, object] | None:
+    """Returns the fields of a jagged tensor, mapping, dataclass or named tuple, and None for all else."""
+    if is_jagged_tensor(value):
+        return _jagged_tensor_fields(value)
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value._asdict() if hasattr(value, "_asdict") else None
+    if hasattr(value, "_asdict"):
+        fields: Mapping[str, object] = value._asdict()
+        return fields
+    return None
 
 
-def from_records(records: list[Any] | tuple[Any, ...], bag_names: set[str]) -> Flat:
-    """One mapping for each example, turned into one list for each input."""
+def _jagged_tensor_fields(tensor: Any) -> dict[str, object]:
+    fields = {"values": tensor.values(), "lengths": tensor.lengths()}
+    weights = tensor.weights_or_none()
+    if weights is not None:
+        fields["weights"] = weights
+    if hasattr(tensor, "keys"):
+        if tensor.variable_stride_per_key():
+            raise RequestError("Every key needs one bag for each example. Send the others as `shared`.")
+        fields["keys"] = tensor.keys()
+    return fields
+
+
+def flatten_records(records: Sequence[object], feature_names: Sequence[str]) -> FlatInputs:
+    """Turns one record for each example into one list for each input.
+
+    Args:
+        records: Each example's inputs, nested in any way.
+        feature_names: The model's features. A record may give one as its values and weights.
+
+    Raises:
+        RequestError: There are no records or too many, or `flatten` refuses one.
+    """
     if len(records) > MAX_EXAMPLES:
         raise LimitError(f"{len(records):,} examples are over the limit of {MAX_EXAMPLES:,} a request.")
-    rows = [_with_bags(flatten(record, f"inputs[{n}]"), bag_names) for n, record in enumerate(records)]
-    if not rows:
+    if not records:
         raise RequestError("'inputs' has no examples.")
-    return _Columns(rows)
+    feature_of_values = {part_names(name).values: name for name in feature_names}
+    rows = []
+    for number, record in enumerate(records):
+        row = flatten(record, f"inputs[{number}]")
+        # Flattening took each {"values", "weights"} apart, but a column needs its bags whole.
+        for name in row.keys() & feature_of_values.keys():
+            feature = feature_of_values[name]
+            row[feature] = {"values": row.pop(name), "weights": row.pop(part_names(feature).weights, [])}
+        rows.append(row)
+    return _RecordColumns(rows)
 
 
-def _with_bags(row: Flat, bag_names: set[str]) -> Flat:
-    for name in [key.removesuffix(".values") for key in row if key.endswith(".values")]:
-        if name in bag_names:
-            row[name] = {"values": row.pop(f"{name}.values"), "weights": row.pop(f"{name}.weights", [])}
-    return row
+class _RecordColumns(FlatInputs):
+    """Builds columns on demand, so that only the inputs which the model reads must be in every record."""
 
-
-class _Columns(dict[str, Any]):
-    """Made on demand, so that only the inputs which the model reads have to be in every record."""
-
-    def __init__(self, rows: list[Flat]) -> None:
-        super().__init__((name, None) for row in rows for name in row)
+    def __init__(self, rows: list[FlatInputs]) -> None:
+        super().__init__()
         self._rows = rows
+        for row in rows:
+            self.update(dict.fromkeys(row))
 
-    def __getitem__(self, name: str) -> list[Any]:
-        for number, row in enumerate(self._rows):
+    def __getitem__(self, name: str) -> list[object]:
+        column: list[object] = []
+        for row in self._rows:
             if name not in row:
                 raise RequestError(
-                    f"Example {number} has no {shown(name)}. For an empty bag, send [] or null."
+                    f"Example {len(column)} has no {shown(name)}. For an empty bag, send [] or null."
                 )
-        return [row[name] for row in self._rows]
+            column.append(row[name])
+        return column
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+    def get(self, name: str, default: object = None) -> object:
+        """The `get` of a dict would not call `__getitem__`."""
+        if name in self:
+            return self[name]
+        return default

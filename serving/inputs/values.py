@@ -1,9 +1,10 @@
-"""Numbers as people send them: lists, arrays, tensors, decimal strings, 7.0 for 7."""
+"""Turns numbers into typed arrays. They come as lists, arrays, tensors, decimal strings, or 7.0 for 7."""
 
 import math
 import re
 from array import array as typed_array
-from typing import Any
+from itertools import chain
+from typing import Any, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
@@ -13,130 +14,205 @@ from tierserve.serving.messages import MAX_NESTING
 from tierserve.tables.formats import Ints
 
 Array = npt.NDArray[Any]
-_INTEGER = re.compile(r"\s*([+-]?[0-9]{1,30})(?:\.0*)?\s*")
-_DECIMAL = re.compile(r"\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
-_NUMBERS = frozenset({float, int, bool})
+
+_INTEGER_TEXT = re.compile(r"\s*(?P<digits>[+-]?[0-9]{1,30})(?:\.0*)?\s*")
+_DECIMAL_TEXT = re.compile(r"\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
+_MAX_DECIMAL_CHARACTERS = 99
+_NUMBER_TYPES = frozenset({float, int, bool})
+_SEQUENCE_TYPES = (list, tuple)
 _INT64 = np.dtype(np.int64)
-_DTYPES = {name: np.dtype(name) for name in ("float16", "float32", "float64")}
+_FLOAT_DTYPES = {name: np.dtype(name) for name in ("float16", "float32", "float64")}
 
 
 def to_numpy(value: Any) -> Any:
-    """A torch tensor as an array; anything else as it is."""
+    """Returns a torch tensor as an array, and anything else as it is. It doesn't import torch."""
     if not hasattr(value, "detach"):
         return value
     try:
         return value.numpy()
-    except (RuntimeError, TypeError):  # it needs a gradient, is on a GPU, or is bfloat16
-        value = value.detach().cpu()
-        return (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+    except (RuntimeError, TypeError):  # The tensor needs a gradient, is on a GPU, or is bfloat16.
+        tensor = value.detach().cpu()
+    if str(tensor.dtype) == "torch.bfloat16":
+        tensor = tensor.float()
+    return tensor.numpy()
+
+
+def is_sequence(value: object) -> TypeGuard[list[object]]:
+    """Tells whether `value` is a list, a tuple, or an array or tensor with at least one axis."""
+    return isinstance(value, _SEQUENCE_TYPES) or getattr(value, "ndim", 0) > 0
 
 
 def for_kernel(array: Array) -> Array:
-    """Numba compiles a kernel anew for a read-only, strided or unaligned array."""
-    return array if array.flags.carray else np.array(array, order="C")
+    """Copies a read-only, strided or unaligned array, for which Numba would compile a kernel anew."""
+    if array.flags.carray:
+        return array
+    return np.array(array, order="C")
 
 
-def to_ids(value: Any, name: str) -> Ints:
-    """Exact 64-bit integers, of any shape. An unsigned id keeps its bits."""
+def to_array(value: object, name: str, dtype: str, finite: bool = True) -> Array:
+    """Returns `value` as an array of any dtype. The arguments are those of `to_floats`.
+
+    Raises:
+        RequestError: The value is not a regular array of numbers that the dtype can hold.
+    """
+    if dtype in _FLOAT_DTYPES:
+        return to_floats(value, name, dtype, finite)
+    exact = to_floats(value, name, "float64") if dtype == "bool" else to_ids(value, name)
+    array = exact.astype(dtype, copy=False)
+    if array is not exact:
+        changed = exact[array != exact]
+        if changed.size:
+            raise RequestError(f"'{name}': {changed[0]} doesn't fit this {dtype} input.")
+    return array
+
+
+def to_ids(value: object, name: str) -> Ints:
+    """Returns `value` as exact 64-bit integers, of any shape. An unsigned id keeps its bits.
+
+    Args:
+        value: A number, an array, a tensor or nested lists.
+        name: What error messages call the value.
+
+    Raises:
+        RequestError: The value is not a regular array of whole numbers that fit 64 bits.
+    """
     value = to_numpy(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-        return for_kernel(value.astype(_INT64, copy=False))
-    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-        exact = (np.abs(value) <= 2 ** (np.finfo(value.dtype).nmant + 1)) & (value == np.rint(value))
-        if not exact.all():
-            raise _not_an_id(value[~exact].flat[0].item(), name)
-        return for_kernel(value.astype(np.int64))
-    items, shape = _flatten(value, name)
-    try:
-        if set(map(type, items)) <= {int}:
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "iu":
+            return for_kernel(value.astype(_INT64, copy=False))
+        if value.dtype.kind == "f":
+            return _ids_from_floats(value, name)
+    items, shape = _items_and_shape(value, name)
+    if set(map(type, items)) <= {int}:
+        try:
             return np.array(items, np.int64).reshape(shape)
-    except OverflowError:
-        pass
+        except OverflowError:
+            pass  # An id is unsigned or too large, so each needs a closer look.
     return np.array([_to_id(item, name) for item in items], np.int64).reshape(shape)
 
 
-def _to_id(item: Any, name: str) -> int:
-    number = item = to_numpy(item).item() if getattr(item, "shape", None) == () else item
-    if isinstance(item, str) and (match := _INTEGER.fullmatch(item)):
-        number = int(match[1])
+def _ids_from_floats(floats: Array, name: str) -> Ints:
+    largest_exact = 2 ** (np.finfo(floats.dtype).nmant + 1)
+    is_exact = (np.abs(floats) <= largest_exact) & (floats == np.rint(floats))
+    if not is_exact.all():
+        raise _not_an_id(floats[~is_exact].flat[0].item(), name)
+    return for_kernel(floats.astype(np.int64))
+
+
+def _to_id(item: object, name: str) -> int:
+    if getattr(item, "shape", None) == ():  # It is a scalar of NumPy's or torch's.
+        item = to_numpy(item).item()
+    number = item
+    if isinstance(item, str):
+        match = _INTEGER_TEXT.fullmatch(item)
+        if match:
+            number = int(match["digits"])
     elif isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
         number = int(item)
     if type(number) is not int or not -(2**63) <= number < 2**64:
         raise _not_an_id(item, name)
-    return number - 2**64 if number >= 2**63 else number
+    if number >= 2**63:
+        return number - 2**64
+    return number
 
 
-def _not_an_id(item: Any, name: str) -> RequestError:
+def _not_an_id(item: object, name: str) -> RequestError:
     if isinstance(item, float) and item.is_integer():
         return RequestError(
             f"'{name}': {item!r} is too large to be exact as a float. Send an integer or a string."
         )
-    text = "that number" if isinstance(item, int) and abs(item) > 10**80 else shown(item)
-    return RequestError(f"'{name}': {text} is not a whole number that fits 64 bits.")
+    if isinstance(item, int) and abs(item) > 10**80:  # Python refuses to print a very long integer.
+        return RequestError(f"'{name}': that number is not a whole number that fits 64 bits.")
+    return RequestError(f"'{name}': {shown(item)} is not a whole number that fits 64 bits.")
 
 
-def to_floats(value: Any, name: str, dtype: str = "float32", finite: bool = True) -> Array:
-    value = to_numpy(value)
-    if not (isinstance(value, np.ndarray) and value.dtype.kind in "iufb"):
-        items, shape = _flatten(value, name)
-        if not _NUMBERS.issuperset(map(type, items)):
-            items = [_to_float(item, name, finite) for item in items]
-        try:
-            code = "f" if dtype == "float32" else "d"
-            value = np.ndarray(shape, code, typed_array(code, items))
-        except OverflowError:
-            raise RequestError(f"'{name}' holds a number too large for {dtype}.") from None
-    if value.dtype != _DTYPES[dtype]:
+def to_floats(value: object, name: str, dtype: str = "float32", finite: bool = True) -> Array:
+    """Returns `value` as floats, of any shape.
+
+    Args:
+        value: A number, an array, a tensor or nested lists.
+        name: What error messages call the value.
+        dtype: 'float16', 'float32' or 'float64'.
+        finite: Whether NaN and infinity are refused. If they are not, None stands for NaN.
+
+    Raises:
+        RequestError: The value is not a regular array of such numbers.
+    """
+    array: Array = to_numpy(value)
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iufb":
+        array = _floats_from_lists(array, name, dtype, finite)
+    if array.dtype != _FLOAT_DTYPES[dtype]:
         with np.errstate(over="ignore"):
-            value = value.astype(dtype)
-    if (
-        finite and not math.isfinite(np.vdot(value, value)) and not np.isfinite(value).all()
-    ):  # the first is quick
-        place = "".join(f"[{index}]" for index in np.argwhere(~np.isfinite(value))[0])
-        raise RequestError(f"'{name}'{place} is NaN, infinite or too large for {dtype}. Send finite numbers.")
-    return for_kernel(value)
+            array = array.astype(dtype)
+    # The sum of squares is the quickest test. It can overflow though, so it only calls for a closer look.
+    if finite and not math.isfinite(np.vdot(array, array)):
+        _check_finite(array, name, dtype)
+    return for_kernel(array)
 
 
-def _to_float(item: Any, name: str, finite: bool) -> float:
-    item = to_numpy(item).item() if getattr(item, "shape", None) == () else item
+def _floats_from_lists(value: object, name: str, dtype: str, finite: bool) -> Array:
+    items, shape = _items_and_shape(value, name)
+    if not _NUMBER_TYPES.issuperset(map(type, items)):
+        items = [_to_float(item, name, finite) for item in items]
+    type_code = "f" if dtype == "float32" else "d"
+    try:
+        return np.ndarray(shape, type_code, buffer=typed_array(type_code, items))
+    except OverflowError:
+        raise RequestError(f"'{name}' holds a number too large for {dtype}.") from None
+
+
+def _to_float(item: object, name: str, finite: bool) -> float:
+    if getattr(item, "shape", None) == ():  # It is a scalar of NumPy's or torch's.
+        item = to_numpy(item).item()
     if item is None and not finite:
-        return float("nan")
-    if isinstance(item, str) and len(item) < 100 and _DECIMAL.fullmatch(item):
+        return math.nan
+    if isinstance(item, str) and len(item) <= _MAX_DECIMAL_CHARACTERS and _DECIMAL_TEXT.fullmatch(item):
         return float(item)
     if isinstance(item, int | float):
         return item
     raise RequestError(f"'{name}': {shown(item)} is not a number.")
 
 
-def to_array(value: Any, name: str, dtype: str, finite: bool = True) -> Array:
-    if dtype.startswith("float"):
-        return to_floats(value, name, dtype, finite)
-    exact = to_floats(value, name, "float64") if dtype == "bool" else to_ids(value, name)
-    array = exact.astype(dtype, copy=False)
-    if array is not exact and (array != exact).any():
-        raise RequestError(f"'{name}': {exact[array != exact].flat[0]} doesn't fit this {dtype} input.")
-    return array
+def _check_finite(array: Array, name: str, dtype: str) -> None:
+    is_finite = np.isfinite(array)
+    if is_finite.all():
+        return
+    first_wrong = np.argwhere(~is_finite)[0]
+    place = "".join(f"[{index}]" for index in first_wrong)
+    raise RequestError(f"'{name}'{place} is NaN, infinite or too large for {dtype}. Send finite numbers.")
 
 
-def _flatten(value: Any, name: str) -> tuple[list[Any], list[int]]:
-    """The leaves and shape of nested lists, which must be regular."""
-    items = [value]
+def _items_and_shape(value: object, name: str) -> tuple[list[Any], list[int]]:
+    """Returns the innermost items of nested lists, and their shape. The lists must be regular."""
+    items: list[Any] = [value]
     shape: list[int] = []
-    while len(items) == 1 and type(items[0]) is list and len(shape) < MAX_NESTING:  # nothing to compare yet
+    # While a level is one list alone, there are no lengths to compare.
+    while len(items) == 1 and type(items[0]) is list and len(shape) < MAX_NESTING:
         items = items[0]
         shape.append(len(items))
-    while items and (isinstance(items[0], list | tuple | range) or getattr(items[0], "ndim", 0) > 0):
-        if set(map(type, items)) != {list}:
-            items = [_as_list(item) for item in items]
-        sizes = {len(item) if isinstance(item, list) else -1 for item in items}
-        if len(sizes) > 1 or len(shape) == MAX_NESTING:
-            raise RequestError(f"'{name}' is not a regular array: pad its rows to one length.")
-        shape.append(sizes.pop())
-        items = items[0] if len(items) == 1 else [leaf for item in items for leaf in item]
+
+    while items and (is_sequence(items[0]) or isinstance(items[0], range)):
+        rows = items
+        if set(map(type, rows)) != {list}:
+            rows = [_as_list(row, name) for row in rows]
+        lengths = set(map(len, rows))
+        if len(lengths) > 1 or len(shape) == MAX_NESTING:
+            raise irregular_array(name)
+        shape.append(lengths.pop())
+        items = rows[0] if len(rows) == 1 else list(chain.from_iterable(rows))
     return items, shape
 
 
-def _as_list(item: Any) -> Any:
-    return (
-        item.tolist() if hasattr(item, "tolist") else list(item) if isinstance(item, tuple | range) else item
-    )
+def _as_list(row: object, name: str) -> list[object]:
+    if hasattr(row, "tolist"):
+        row = row.tolist()
+    elif isinstance(row, tuple | range):
+        row = list(row)
+    if not isinstance(row, list):
+        raise irregular_array(name)
+    return row
+
+
+def irregular_array(name: str) -> RequestError:
+    """Returns the error for an array whose rows differ in length."""
+    return RequestError(f"'{name}' is not a regular array: pad its rows to one length.")

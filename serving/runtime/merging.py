@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierserve.serving.inputs.batch import NO_BAGS, Batch
+from tierserve.serving.inputs.batch import Batch
+from tierserve.serving.inputs.forms import NO_BAGS
 from tierserve.serving.inputs.values import Array
 from tierserve.serving.runtime.boundary import Output
 from tierserve.tables.kernels.bags import merge

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's infer messages: a JSON header, then the bytes of its binary tensors."""
+"""The Open Inference Protocol's infer messages: a JSON header, and then the bytes of its binary tensors."""
 
 import math
 from collections.abc import Sequence
@@ -7,63 +7,87 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-import numpy.typing as npt
+from msgspec import Meta, Struct
 
 from tierserve.common.errors import LimitError, RequestError, choices, shown
+from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.serving.wire import text
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_TENSORS = 20_000
-MAX_STRINGS = 1_000_000  # elements of BYTES tensors in one message
+MAX_STRINGS = 1_000_000  # This limits the elements of all the BYTES tensors in one message.
+STRING_PREFIX_BYTES = 4  # In binary data, each string follows its length.
 
-DTYPES: dict[str, np.dtype[Any]] = {
+# The protocol's datatypes that NumPy has too.
+DTYPES: dict[str, np.dtype[np.generic]] = {
     "BOOL": np.dtype("?"),
-    **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
-    **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
-    **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    "INT8": np.dtype("<i1"),
+    "INT16": np.dtype("<i2"),
+    "INT32": np.dtype("<i4"),
+    "INT64": np.dtype("<i8"),
+    "UINT8": np.dtype("<u1"),
+    "UINT16": np.dtype("<u2"),
+    "UINT32": np.dtype("<u4"),
+    "UINT64": np.dtype("<u8"),
+    "FP16": np.dtype("<f2"),
+    "FP32": np.dtype("<f4"),
+    "FP64": np.dtype("<f8"),
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-_STORED = {**DTYPES, "BF16": np.dtype("<u2"), "BYTES": np.dtype(object)}
+# Every datatype that can be read, with the dtype that first holds its data.
+_READ_DTYPES: dict[str, np.dtype[np.generic]] = {**DTYPES, "BF16": np.dtype("<u2"), "BYTES": np.dtype(object)}
+# For each kind of dtype, the Python types that its data may have in JSON.
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
+_ALIGNMENT_BYTES = 8
+_MAX_LENGTH_DIGITS = 19
 
-Array = npt.NDArray[Any]
-Size = Annotated[int, msgspec.Meta(ge=0)]
+Size = Annotated[int, Meta(ge=0)]
 
 
-class TensorParameters(msgspec.Struct, omit_defaults=True, frozen=True):
+class TensorParameters(Struct, omit_defaults=True, frozen=True):
     binary_data_size: Size | None = None
-    json: bool = False  # ours: the one element of this BYTES tensor is a request in plain JSON
+    json: bool = False  # This is our extension: the tensor's one string is a request in plain JSON.
 
 
-class WireTensor(msgspec.Struct, omit_defaults=True):
+class WireTensor(Struct, omit_defaults=True):
+    """A tensor as a header lists it. Its numbers are either in `data`, or in the bytes after the header."""
+
     name: str
     datatype: str
-    shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=8)]
+    shape: Annotated[tuple[Size, ...], Meta(max_length=8)]
     parameters: TensorParameters | None = None
     data: list[Any] | None = None
 
+    @property
+    def binary_size(self) -> int | None:
+        """How many of the bytes after the header are this tensor's, or None if its data is JSON."""
+        if self.parameters is None:
+            return None
+        return self.parameters.binary_data_size
 
-class OutputParameters(msgspec.Struct):
+
+class OutputParameters(Struct):
     binary_data: bool | None = None
     classification: int = 0
 
 
-class RequestedOutput(msgspec.Struct):
+class RequestedOutput(Struct):
     name: str
     parameters: OutputParameters | None = None
 
 
-class InferRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    inputs: Annotated[list[WireTensor], msgspec.Meta(max_length=MAX_TENSORS)]
-    outputs: Annotated[list[RequestedOutput], msgspec.Meta(max_length=MAX_TENSORS)] | None = None
-    parameters: dict[str, Any] | None = None
-    id: Annotated[str, msgspec.Meta(max_length=1000)] | None = None
-    model_name: str | None = None  # some clients repeat these two from the URL
+class InferRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    inputs: Annotated[list[WireTensor], Meta(max_length=MAX_TENSORS)]
+    outputs: Annotated[list[RequestedOutput], Meta(max_length=MAX_TENSORS)] | None = None
+    parameters: dict[str, object] | None = None
+    id: Annotated[str, Meta(max_length=1000)] | None = None
+    # Some clients repeat these two from the URL.
+    model_name: str | None = None
     model_version: str | None = None
 
 
-class InferResponse(msgspec.Struct, omit_defaults=True):
+class InferResponse(Struct, omit_defaults=True):
     model_name: str
     outputs: list[WireTensor]
     parameters: dict[str, Any]
@@ -71,47 +95,90 @@ class InferResponse(msgspec.Struct, omit_defaults=True):
 
 
 def binary_tensor(name: str, array: Array) -> WireTensor:
+    """Returns the header's entry for an array that is sent as binary data."""
     return WireTensor(name, DATATYPES[array.dtype], array.shape, TensorParameters(array.nbytes))
 
 
+def json_tensor(name: str, array: Array) -> WireTensor:
+    """Returns the header's entry for an array that is sent within the header."""
+    return WireTensor(name, DATATYPES[array.dtype], array.shape, data=array.ravel().tolist())
+
+
 def join(header: InferRequest | InferResponse, parts: Sequence[Array | bytes]) -> tuple[bytes, int]:
-    """A message's body, and the length of its header. Spaces pad the header, to align the tensors."""
+    """Returns a message's body, and the length of its header. Spaces pad the header to align the tensors."""
     head = msgspec.json.encode(header)
-    head += b" " * (-len(head) % 8)
-    buffers: list[Any] = [part if isinstance(part, bytes) else np.ascontiguousarray(part) for part in parts]
-    return b"".join([head, *buffers]), len(head)
+    head += b" " * (-len(head) % _ALIGNMENT_BYTES)
+    buffers: list[Any] = [head]
+    for part in parts:
+        if isinstance(part, bytes):
+            buffers.append(part)
+        else:
+            buffers.append(np.ascontiguousarray(part))
+    return b"".join(buffers), len(head)
 
 
 def split(body: bytes, header_length: str) -> tuple[bytes, memoryview]:
-    if not (header_length.isdecimal() and len(header_length) < 20 and 0 < int(header_length) <= len(body)):
+    """Returns a message's header and its binary data. `header_length` is the value of LENGTH_HEADER."""
+    length = 0
+    if header_length.isdecimal() and len(header_length) <= _MAX_LENGTH_DIGITS:
+        length = int(header_length)
+    if not 0 < length <= len(body):
         raise RequestError(
             f"{LENGTH_HEADER} is {shown(header_length)}, but it must be the length of the JSON "
             f"that starts this body of {len(body):,} bytes."
         )
-    return body[: int(header_length)], memoryview(body)[int(header_length) :]
+    return body[:length], memoryview(body)[length:]
+
+
+def check_request_size(body: bytes) -> None:
+    """Raises LimitError if a request's body, in any form, is too large."""
+    if len(body) > MAX_BODY_BYTES:
+        raise LimitError(f"The request has {len(body):,} bytes; the limit is {MAX_BODY_BYTES:,}. Split it.")
 
 
 def check_tensors(tensors: list[WireTensor], binary_bytes: int) -> None:
-    """All that can be told from a header, and the number of bytes after it."""
-    if sum(_extent(tensor) for tensor in tensors if tensor.datatype == "BYTES") > MAX_STRINGS:
+    """Checks all that can be told from a header and from the number of bytes after it.
+
+    Raises:
+        RequestError: A tensor's datatype is unknown, or the sizes don't add up.
+        LimitError: There are too many elements or strings.
+    """
+    strings = sum(_extent(tensor) for tensor in tensors if tensor.datatype == "BYTES")
+    if strings > MAX_STRINGS:
         raise LimitError(f"The limit is {MAX_STRINGS:,} strings a request. Send ids as INT64 or UINT64.")
-    offset = 0
+
+    bytes_used = 0
     for tensor in tensors:
-        size = tensor.parameters.binary_data_size if tensor.parameters else None
-        _check(tensor, size, binary_bytes - offset)
-        offset += size or 0
-    if offset != binary_bytes:
+        if tensor.datatype not in _READ_DTYPES:
+            hint = choices(tensor.datatype, _READ_DTYPES)
+            raise _wrong(tensor, f"has datatype {shown(tensor.datatype)}. {hint}")
+        if _extent(tensor) > MAX_BODY_BYTES:
+            raise LimitError(f"Tensor {shown(tensor.name)} is over the limit of {MAX_BODY_BYTES:,} elements.")
+        size = tensor.binary_size
+        if (size is None) == (tensor.data is None):
+            raise _wrong(tensor, 'needs either "data" or the parameter "binary_data_size".')
+        if size is not None:
+            _check_binary_size(tensor, size, binary_bytes - bytes_used)
+            bytes_used += size
+
+    if bytes_used != binary_bytes:
         raise RequestError(
             f"The body has {binary_bytes:,} bytes after its JSON, but the tensors' binary_data_size "
-            f"add up to {offset:,}."
+            f"add up to {bytes_used:,}."
         )
 
 
 def read_tensors(tensors: list[WireTensor], binary: memoryview) -> list[Any]:
-    """Each checked tensor's value: an array, over `binary` where possible, or nested lists of strings."""
-    values, offset = [], 0
+    """Returns the value of each tensor that `check_tensors` has passed.
+
+    Numbers become an array, which shares the memory of `binary` where it can. Strings become nested lists,
+    and a tensor that holds JSON becomes that JSON's value.
+    """
+    values = []
+    offset = 0
     for tensor in tensors:
-        if (size := tensor.parameters.binary_data_size if tensor.parameters else None) is None:
+        size = tensor.binary_size
+        if size is None:
             values.append(_from_json(tensor))
         else:
             values.append(_from_binary(tensor, binary[offset : offset + size]))
@@ -120,7 +187,7 @@ def read_tensors(tensors: list[WireTensor], binary: memoryview) -> list[Any]:
 
 
 def _extent(tensor: WireTensor) -> int:
-    """Its number of elements, but an empty axis doesn't hide a huge one."""
+    """Returns the number of elements without counting empty axes, since one could hide a huge axis."""
     return math.prod(filter(None, tensor.shape))
 
 
@@ -128,75 +195,81 @@ def _wrong(tensor: WireTensor, problem: str) -> RequestError:
     return RequestError(f"Tensor {shown(tensor.name)} {problem}")
 
 
-def _check(tensor: WireTensor, size: int | None, bytes_left: int) -> None:
-    if tensor.datatype not in _STORED:
-        raise _wrong(tensor, f"has datatype {shown(tensor.datatype)}. {choices(tensor.datatype, _STORED)}")
-    if _extent(tensor) > MAX_BODY_BYTES:
-        raise LimitError(f"Tensor {shown(tensor.name)} is over the limit of {MAX_BODY_BYTES:,} elements.")
-    if (size is None) == (tensor.data is None):
-        raise _wrong(tensor, 'needs either "data" or the parameter "binary_data_size".')
-    if size is None:
-        return
+def _check_binary_size(tensor: WireTensor, size: int, bytes_left: int) -> None:
     if size > bytes_left:
         raise _wrong(
             tensor,
             f"has binary_data_size {shown(size)}, but {bytes_left:,} bytes are left. "
             f"Check the sizes and the {LENGTH_HEADER} header.",
         )
-    needed = math.prod(tensor.shape) * _STORED[tensor.datatype].itemsize
-    if tensor.datatype != "BYTES" and size != needed:
+    if tensor.datatype == "BYTES":  # Only reading the strings tells their size.
+        return
+    needed = math.prod(tensor.shape) * _READ_DTYPES[tensor.datatype].itemsize
+    if size != needed:
         raise _wrong(
             tensor, f"has {size:,} bytes, but {tensor.datatype} {list(tensor.shape)} takes {needed:,}."
         )
 
 
-def _from_binary(tensor: WireTensor, data: memoryview) -> Any:
+def _from_binary(tensor: WireTensor, data: memoryview) -> object:
     if tensor.datatype == "BYTES":
-        return _strings(tensor, data)
-    array = np.frombuffer(data, _STORED[tensor.datatype])
-    if tensor.datatype == "BF16":
+        return _strings_from_binary(tensor, data)
+    array: Array = np.frombuffer(data, _READ_DTYPES[tensor.datatype])
+    if tensor.datatype == "BF16":  # A bfloat16 is the upper half of a float32.
         array = (array.astype(np.uint32) << 16).view(np.float32)
-    elif tensor.datatype == "BOOL":
+    elif tensor.datatype == "BOOL":  # Any byte but 0 is true, while NumPy expects 0 or 1.
         array = array.view(np.uint8) != 0
-    return (array if array.flags.aligned else array.copy()).reshape(tensor.shape)
+    if not array.flags.aligned:
+        array = array.copy()
+    return array.reshape(tensor.shape)
 
 
-def _strings(tensor: WireTensor, data: memoryview) -> Any:
-    items, offset = [], 0
+def _strings_from_binary(tensor: WireTensor, data: memoryview) -> object:
+    items = []
+    offset = 0
     for _ in range(math.prod(tensor.shape)):
-        start = offset + 4
-        offset = start + int.from_bytes(data[offset:start], "little")
+        start = offset + STRING_PREFIX_BYTES
+        length = int.from_bytes(data[offset:start], "little")
+        offset = start + length
         items.append(bytes(data[start:offset]))
     if offset != len(data):
         raise _wrong(tensor, f"must hold {len(items):,} strings, each after its length in 4 bytes.")
     if tensor.parameters and tensor.parameters.json:
         return text.loads(b"".join(items))
-    return np.array([item.decode(errors="replace") for item in items], object).reshape(tensor.shape).tolist()
+    strings = [item.decode(errors="replace") for item in items]
+    return np.array(strings, object).reshape(tensor.shape).tolist()
 
 
-def _from_json(tensor: WireTensor) -> Any:
+def _from_json(tensor: WireTensor) -> object:
     if tensor.datatype == "BF16":
         raise _wrong(tensor, "is BF16, which has no JSON form. Send it as binary data, or as FP32.")
-    dtype, items = _STORED[tensor.datatype], _flattened(tensor)
-    if not set(map(type, items)) <= (allowed := _JSON_TYPES[dtype.kind]):
-        stray = next(item for item in items if type(item) not in allowed)
+    dtype = _READ_DTYPES[tensor.datatype]
+    items = _flat_data(tensor)
+    allowed_types = _JSON_TYPES[dtype.kind]
+    if not set(map(type, items)) <= allowed_types:
+        stray = next(item for item in items if type(item) not in allowed_types)
         raise _wrong(tensor, f"is {tensor.datatype}, but holds {shown(stray)}.")
+
     try:
-        if items and dtype.kind in "iu":  # NumPy 1 wraps around without a word
-            for item in min(items), max(items):
-                item.to_bytes(dtype.itemsize, signed=dtype.kind == "i")
+        if items and dtype.kind in "iu":
+            # NumPy 1 wraps a large integer around silently, while `to_bytes` raises OverflowError.
+            for extreme in (min(items), max(items)):
+                extreme.to_bytes(dtype.itemsize, signed=dtype.kind == "i")
         with np.errstate(over="raise"):
             array = np.array(items, dtype).reshape(tensor.shape)
     except (OverflowError, FloatingPointError):
         raise _wrong(tensor, f"holds a number that {tensor.datatype} can't. Use a wider datatype.") from None
-    return array.tolist() if tensor.datatype == "BYTES" else array
+
+    if tensor.datatype == "BYTES":
+        return array.tolist()
+    return array
 
 
-def _flattened(tensor: WireTensor) -> list[Any]:
-    """The protocol takes data either flat or nested as its shape says."""
+def _flat_data(tensor: WireTensor) -> list[Any]:
+    """Returns a tensor's JSON data as one list. The protocol takes it flat, or nested as its shape says."""
     items = tensor.data or []
-    for size in tensor.shape[1:]:
-        if set(map(type, items)) == {list} and set(map(len, items)) == {size}:
+    for row_length in tensor.shape[1:]:
+        if set(map(type, items)) == {list} and set(map(len, items)) == {row_length}:
             items = list(chain.from_iterable(items))
     if len(items) != math.prod(tensor.shape):
         raise _wrong(tensor, f"has data that doesn't fill its shape {list(tensor.shape)}.")

@@ -1,78 +1,90 @@
 """The client's side: arrays and long lists of numbers go as binary tensors, and all else as plain JSON.
 
-Nothing here knows the model or judges a value. The server does, so Client and Predictor agree.
+Nothing here knows the model or judges a value. Only the server does, so Client and Predictor agree.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from tierserve.common.errors import LimitError, RequestError
-from tierserve.serving.inputs.names import fields_of, flatten
-from tierserve.serving.inputs.values import to_numpy
+from tierserve.serving.inputs.names import FlatInputs, fields_of, flatten, part_names, split_part
+from tierserve.serving.inputs.values import Array, to_numpy
 from tierserve.serving.messages import MAX_NESTING, Prediction
 from tierserve.serving.wire import frames, text
-from tierserve.serving.wire.frames import Array, InferRequest, InferResponse, TensorParameters, WireTensor
+from tierserve.serving.wire.frames import InferRequest, InferResponse, TensorParameters, WireTensor
 
-_SHORT_LIST = 64  # below this many items, a tensor's own header costs more than the list as text
-_JAGGED_PARTS = ("values", "lengths", "weights")
-
-Message = tuple[bytes, int]  # the body, and the length of its header
+_MIN_BINARY_ITEMS = 64  # For a shorter list, a tensor's own header costs more than the list does as text.
 
 
-def pack_predict(inputs: Any, shared: Any, entry: Any, min_version: Any = None) -> Message:
+class PackedRequest(NamedTuple):
+    """An infer request, ready to POST."""
+
+    body: bytes
+    header_length: int
+
+
+def pack_predict(inputs: object, shared: object, entry: object, min_version: object = None) -> PackedRequest:
+    """Packs the arguments of `Client.predict`.
+
+    Raises:
+        RequestError: The inputs give a name twice, or hold something that can't be sent.
+    """
     arrays: dict[str, Array] = {}
-    if fields_of(inputs):
-        leaves, inputs = flatten(inputs, "inputs"), {}
-        for name, leaf in leaves.items():
-            if (array := _as_array(leaf)) is not None:
-                arrays[name] = array
-            elif jagged := _as_jagged(name, leaves):
-                arrays.update(jagged)
-            else:
-                inputs[name] = leaf
+    if fields_of(inputs):  # Records, and inputs with no names at all, go whole as JSON.
+        inputs, arrays = _split_inputs(flatten(inputs, "inputs"))
     return _pack({"inputs": inputs, "shared": shared, "entry": entry, "min_version": min_version}, arrays)
 
 
-def pack_write(fields: Mapping[str, Any]) -> Message:
+def pack_write(fields: Mapping[str, object]) -> PackedRequest:
+    """Packs the fields of a write, a read or a rollback. An array is named by its place: `upsert.0.ids`.
+
+    Raises:
+        RequestError: The fields hold something that can't be sent.
+    """
     arrays: dict[str, Array] = {}
-
-    def without_arrays(prefix: str, part: Any) -> Any:
-        if not isinstance(part, Mapping):
-            return part
-        found = {key: array for key, value in part.items() if (array := _as_array(value)) is not None}
-        arrays.update({f"{prefix}{key}": array for key, array in found.items()})
-        return {key: value for key, value in part.items() if key not in found}
-
-    rest = dict(fields)
-    changes = {
-        kind: [without_arrays(f"{kind}.{i}.", change) for i, change in enumerate(rest.pop(kind))]
-        for kind in ("upsert", "delete")
-        if isinstance(rest.get(kind), list | tuple)
-    }
-    return _pack(without_arrays("", rest) | changes, arrays)
+    other_fields = dict(fields)
+    change_lists = {}
+    for kind in ("upsert", "delete"):
+        changes = fields.get(kind)
+        if isinstance(changes, list | tuple):
+            del other_fields[kind]
+            change_lists[kind] = _move_arrays_of_changes(changes, kind, arrays)
+    return _pack(_move_arrays(other_fields, "", arrays) | change_lists, arrays)
 
 
 def unpack(body: bytes, header_length: str | None) -> Prediction:
+    """Reads an infer response. Without a `header_length`, the whole body is its header.
+
+    Raises:
+        RequestError: The body is not an infer response.
+        KeyError: The response has no version, so it is not from a tierserve model.
+    """
     head, binary = frames.split(body, header_length or str(len(body)))
     response = text.loads_as(head, InferResponse)
     frames.check_tensors(response.outputs, len(binary))
     values = frames.read_tensors(response.outputs, binary)
-    outputs = {tensor.name: value.copy() for tensor, value in zip(response.outputs, values, strict=True)}
+    outputs = {}
+    for tensor, value in zip(response.outputs, values, strict=True):
+        outputs[tensor.name] = value.copy()  # An array over the body's bytes would be read-only.
     return Prediction(outputs, response.parameters["version"])
 
 
-def dumps(fields: Mapping[str, Any]) -> bytes:
-    """A request's fields as JSON, without those that are None."""
+def dumps(fields: Mapping[str, object]) -> bytes:
+    """Returns a request's fields as JSON, without those that are None.
+
+    Raises:
+        RequestError: The fields hold something that JSON can't, or are nested without end.
+    """
     given = {name: value for name, value in fields.items() if value is not None}
     try:
         encoded = _ENCODER.encode(given)
-        if b"null" in encoded:  # msgspec writes NaN as null, which the server would take for an empty bag
-            encoded = json.dumps(given, default=_plain, separators=(",", ":")).encode()
+        if b"null" in encoded:  # msgspec writes NaN as null, which the server would take for an empty bag.
+            encoded = json.dumps(given, default=_to_json_types, separators=(",", ":")).encode()
     except RecursionError:
         raise LimitError(f"The request is nested too deeply; the limit is {MAX_NESTING} levels.") from None
     except (TypeError, ValueError, OverflowError) as error:
@@ -80,71 +92,126 @@ def dumps(fields: Mapping[str, Any]) -> bytes:
     return encoded
 
 
-def _pack(fields: Mapping[str, Any], arrays: dict[str, Array]) -> Message:
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # widest first keeps them all aligned
+def _pack(fields: Mapping[str, object], arrays: dict[str, Array]) -> PackedRequest:
+    """Makes a tensor of each array, and one last tensor whose only string is the fields as JSON."""
+    tensors = []
+    parts: list[Array | bytes] = []
+    # With the widest dtypes first, every array stays aligned.
+    for name in sorted(arrays, key=lambda name: -arrays[name].itemsize):
+        tensors.append(frames.binary_tensor(name, arrays[name]))
+        parts.append(arrays[name])
+
     encoded = dumps(fields)
-    tensors = [frames.binary_tensor(name, arrays[name]) for name in names]
-    tensors.append(WireTensor("request", "BYTES", (1,), TensorParameters(4 + len(encoded), json=True)))
-    parts: list[Array | bytes] = [
-        *(arrays[name] for name in names),
-        len(encoded).to_bytes(4, "little"),
-        encoded,
-    ]
-    return frames.join(InferRequest(tensors, parameters={"binary_data_output": True}), parts)
+    prefix = len(encoded).to_bytes(frames.STRING_PREFIX_BYTES, "little")
+    parameters = TensorParameters(binary_data_size=len(prefix) + len(encoded), json=True)
+    tensors.append(WireTensor("request", "BYTES", (1,), parameters))
+    parts += [prefix, encoded]
+
+    header = InferRequest(tensors, parameters={"binary_data_output": True})
+    return PackedRequest(*frames.join(header, parts))
 
 
-def _as_jagged(name: str, leaves: Mapping[str, Any]) -> dict[str, Array]:
-    """A long list of bags of ids as values and lengths, unless it has other parts that go by its layout."""
-    bags = leaves[name]
-    if not isinstance(bags, list) or len(bags) < _SHORT_LIST or set(map(type, bags)) != {list}:
-        return {}
-    if name.rpartition(".")[2] in _JAGGED_PARTS or any(f"{name}.{part}" in leaves for part in _JAGGED_PARTS):
-        return {}
-    values = _numbers(list(chain.from_iterable(bags)))
-    if values is None or values.dtype.kind != "i":
-        return {}
-    return {f"{name}.values": values, f"{name}.lengths": np.fromiter(map(len, bags), np.int64, len(bags))}
+def _split_inputs(inputs: FlatInputs) -> tuple[FlatInputs, dict[str, Array]]:
+    """Returns the inputs that go as JSON, and the arrays that the others become."""
+    json_inputs = {}
+    arrays = {}
+    for name, value in inputs.items():
+        array = _as_array(value)
+        if array is not None:
+            arrays[name] = array
+            continue
+        parts = _as_values_and_lengths(name, inputs)
+        if parts is not None:
+            arrays.update(parts)
+        else:
+            json_inputs[name] = value
+    return json_inputs, arrays
 
 
-def _as_array(value: Any) -> Array | None:
-    """`value` as an array that the protocol can carry, if that loses nothing."""
+def _move_arrays_of_changes(changes: Sequence[object], kind: str, arrays: dict[str, Array]) -> list[object]:
+    remaining = []
+    for index, change in enumerate(changes):
+        if isinstance(change, Mapping):  # Anything else is left for the server to refuse.
+            change = _move_arrays(change, f"{kind}.{index}.", arrays)
+        remaining.append(change)
+    return remaining
+
+
+def _move_arrays(fields: Mapping[str, object], prefix: str, arrays: dict[str, Array]) -> dict[str, object]:
+    """Adds the fields that can go as tensors to `arrays`, under `prefix`, and returns the other fields."""
+    remaining = {}
+    for name, value in fields.items():
+        array = _as_array(value)
+        if array is None:
+            remaining[name] = value
+        else:
+            arrays[f"{prefix}{name}"] = array
+    return remaining
+
+
+def _as_values_and_lengths(name: str, inputs: FlatInputs) -> dict[str, Array] | None:
+    """Returns a long list of bags of ids as two arrays by name, or None for any other input."""
+    bags = inputs[name]
+    if not isinstance(bags, list) or len(bags) < _MIN_BINARY_ITEMS or set(map(type, bags)) != {list}:
+        return None
+    # Parts of one feature, such as bags and their weights, are laid out alike, and must stay so.
+    _, part = split_part(name)
+    names = part_names(name)
+    if part is not None or names.values in inputs or names.lengths in inputs or names.weights in inputs:
+        return None
+    ids = _numbers_as_array(list(chain.from_iterable(bags)))
+    if ids is None or ids.dtype.kind != "i":
+        return None
+    return {names.values: ids, names.lengths: np.fromiter(map(len, bags), np.int64, len(bags))}
+
+
+def _as_array(value: object) -> Array | None:
+    """Returns `value` as an array that the protocol can carry, or None if it had better go as JSON."""
     if isinstance(value, list):
-        return _regular(value) if len(value) >= _SHORT_LIST else None
-    value = to_numpy(value)
-    if type(value) is np.ndarray and value.dtype in frames.DATATYPES:
-        return value
+        if len(value) < _MIN_BINARY_ITEMS:
+            return None
+        if set(map(type, value)) == {list}:
+            return _rows_as_array(value)
+        return _numbers_as_array(value)
+    array = to_numpy(value)
+    if type(array) is np.ndarray and array.dtype in frames.DATATYPES:
+        return array
     return None
 
 
-def _regular(items: list[Any]) -> Array | None:
-    if set(map(type, items)) != {list}:
-        return _numbers(items)
-    if len(set(map(len, items))) > 1:
+def _rows_as_array(rows: list[list[object]]) -> Array | None:
+    if len(set(map(len, rows))) > 1:
         return None
-    array = _numbers(list(chain.from_iterable(items)))
-    return None if array is None else array.reshape(len(items), -1)
+    array = _numbers_as_array(list(chain.from_iterable(rows)))
+    if array is None:
+        return None
+    return array.reshape(len(rows), -1)
 
 
-def _numbers(items: list[Any]) -> Array | None:
-    """Not a mixture, in which a float would round a 64-bit id."""
-    kinds = set(map(type, items))
-    if kinds == {float}:
+def _numbers_as_array(items: list[object]) -> Array | None:
+    """Takes only floats or only int64. In an array of both, a 64-bit id would be rounded."""
+    types = set(map(type, items))
+    if types == {float}:
         return np.array(items, np.float64)
+    if types != {int}:
+        return None
     try:
-        return np.array(items, np.int64) if kinds == {int} else None
+        return np.array(items, np.int64)
     except OverflowError:
         return None
 
 
-def _plain(value: Any) -> Any:
+def _to_json_types(value: object) -> object:
+    """Converts what JSON encoders don't know: arrays, tensors, ranges and anything that has fields."""
     value = to_numpy(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, range):
         return list(value)
-    if (parts := fields_of(value)) is not None:
-        return dict(parts)
+    fields = fields_of(value)
+    if fields is not None:
+        return dict(fields)
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-_ENCODER = msgspec.json.Encoder(enc_hook=_plain)
+_ENCODER = msgspec.json.Encoder(enc_hook=_to_json_types)

@@ -1,10 +1,8 @@
-"""JSON from anyone: its size is checked before it becomes Python objects, and integers stay exact."""
+"""Reads JSON from anyone. Its size is checked before it becomes Python objects, and integers stay exact."""
 
-import codecs
 import json
 import re
 from collections import Counter
-from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from typing import Any, TypeVar
@@ -15,55 +13,65 @@ import numpy as np
 from tierserve.common.errors import LimitError, RequestError, shown
 from tierserve.serving.messages import MAX_NESTING
 
-MAX_CONTAINERS = 4_000_000  # two bytes of JSON can cost a worker 60 of memory
+MAX_CONTAINERS = 4_000_000  # An empty list is two bytes of JSON, and 60 bytes of a worker's memory.
 
 T = TypeVar("T")
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}":'))
-_SMALL_OUTLINE = 8192
+# A text's outline is its brackets, quotes and colons, without all else.
+_NOT_IN_OUTLINE = bytes(set(range(256)) - set(b'[]{}":'))
+_MAX_CACHED_OUTLINE_BYTES = 8192
 _STRING = re.compile(rb'"[^"]*"')
-_STEPS = bytes.maketrans(b'[{]}:"', b"\x01\x01\xff\xff\x00\x00")  # as int8: +1, -1, 0
+# Read as int8, an opening bracket becomes +1, a closing bracket -1, and the rest 0.
+_DEPTH_CHANGES = bytes.maketrans(b'[{]}:"', b"\x01\x01\xff\xff\x00\x00")
+_ERROR_POSITION = re.compile(r"\(byte (?P<offset>\d+)\)")
+_EXCERPT_BYTES = 30
+_NOT_UTF8 = "The JSON is not valid UTF-8. Save or send it as UTF-8."
 
 
-def loads(text: bytes) -> Any:
-    """Any JSON value. Raises RequestError unless `text` has exactly one meaning."""
-    text = _as_utf8(text)
-    keys = _checked_keys(text)
+def loads(body: bytes) -> Any:
+    """Returns any JSON value. The body may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+
+    Raises:
+        RequestError: The body is not JSON, or an object in it has a key twice.
+        LimitError: It holds too many lists and objects, or nests them too deeply.
+    """
+    try:
+        # JSON starts with ASCII, so its first bytes tell the encoding for certain.
+        text = body.decode(json.detect_encoding(body)).encode()
+    except UnicodeError:
+        raise RequestError(_NOT_UTF8) from None
+    key_count = _check_size_and_count_keys(text)
     try:
         value = _decode(text, Any)
-    except RequestError as error:
-        value = _with_non_finite(text, error)
-    if not _has_keys(value, keys):
-        json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=str)
+    except RequestError:
+        value = _decode_with_non_finite(text)
+        if value is None:
+            raise
+    # Decoders silently keep the last of two equal keys. If a key is lost, a slow second reading finds it.
+    if not _has_all_keys(value, key_count):
+        json.loads(text, object_pairs_hook=_refuse_repeated_keys, parse_int=str)
     return value
 
 
-def loads_as(text: bytes, kind: type[T]) -> T:
-    _checked_keys(text)
-    value: T = _decode(text, kind)
+def loads_as(text: bytes, schema: type[T]) -> T:
+    """Returns UTF-8 JSON as the type `schema`, within the same limits as `loads`."""
+    _check_size_and_count_keys(text)
+    value: T = _decode(text, schema)
     return value
 
 
-def _as_utf8(text: bytes) -> bytes:
-    encoding = json.detect_encoding(text)
-    if encoding == "utf-8":
-        return text
-    try:
-        return codecs.decode(text, encoding).encode()
-    except UnicodeError:
-        raise RequestError("This is not JSON text. Send JSON in UTF-8.") from None
-
-
-def _checked_keys(text: bytes) -> int:
-    """How many keys the text has, if its size and depth are within the limits."""
-    if b"\\" in text:
+def _check_size_and_count_keys(text: bytes) -> int:
+    if b"\\" in text:  # An escaped quote doesn't end its string.
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    outline = text.translate(None, _NOT_STRUCTURE)
-    return _check_small_outline(outline) if len(outline) < _SMALL_OUTLINE else _check_outline(outline)
+    outline = text.translate(None, _NOT_IN_OUTLINE)
+    if len(outline) < _MAX_CACHED_OUTLINE_BYTES:
+        return _check_outline_cached(outline)
+    return _check_outline(outline)
 
 
 def _check_outline(outline: bytes) -> int:
-    # Dropping adjacent quotes leaves the regular expression only the strings that hold brackets.
+    """Checks the number and the depth of an outline's containers, and returns its number of keys."""
+    # Dropping adjacent quotes leaves the regular expression only the strings that hold brackets or colons.
     structure = _STRING.sub(b"", outline.replace(b'""', b""))
     containers = structure.count(b"[") + structure.count(b"{")
     if containers > MAX_CONTAINERS:
@@ -72,58 +80,75 @@ def _check_outline(outline: bytes) -> int:
             'Send fewer examples, or features as {"values", "lengths"}.'
         )
     if containers > MAX_NESTING:
-        steps = np.frombuffer(structure.translate(_STEPS), np.int8)
-        if steps.cumsum(dtype=np.int32).max() > MAX_NESTING:
+        depth_changes = np.frombuffer(structure.translate(_DEPTH_CHANGES), np.int8)
+        if depth_changes.cumsum(dtype=np.int32).max() > MAX_NESTING:
             raise LimitError(f"The JSON is nested too deeply; the limit is {MAX_NESTING} levels.")
     return structure.count(b":")
 
 
-_check_small_outline = lru_cache(256)(_check_outline)  # requests differ in their numbers, seldom in outline
+# Requests differ in their numbers, but seldom in their outline.
+_check_outline_cached = lru_cache(maxsize=256)(_check_outline)
 
 
-def _decode(text: bytes, kind: Any) -> Any:
+def _decode(text: bytes, schema: object) -> Any:
     try:
-        return msgspec.json.decode(text, type=kind)
+        return msgspec.json.decode(text, type=schema)
     except UnicodeError:
-        raise RequestError("The JSON is not valid UTF-8. Save or send it as UTF-8.") from None
+        raise RequestError(_NOT_UTF8) from None
     except msgspec.ValidationError as error:
         raise RequestError(f"The JSON has a wrong value: {error}.") from None
     except msgspec.DecodeError as error:
-        raise RequestError(f"This is not valid JSON: {_explained(text, str(error))}") from None
+        raise RequestError(f"This is not valid JSON: {_with_excerpt(error, text)}") from None
 
 
-def _explained(text: bytes, reason: str) -> str:
-    reason = reason.removeprefix("JSON is malformed: ")
-    if not (position := re.search(r"\(byte (\d+)\)", reason)):
+def _with_excerpt(error: msgspec.DecodeError, text: bytes) -> str:
+    """Returns msgspec's reason, with the text around the position that it names."""
+    reason = str(error).removeprefix("JSON is malformed: ")
+    position = _ERROR_POSITION.search(reason)
+    if position is None:
         return f"{reason}."
-    start = max(int(position[1]) - 15, 0)
-    near = text[start : start + 30].decode(errors="replace")
-    return f"{reason}, near {shown(near)}."
+    start = max(int(position["offset"]) - _EXCERPT_BYTES // 2, 0)
+    excerpt = text[start : start + _EXCERPT_BYTES].decode(errors="replace")
+    return f"{reason}, near {shown(excerpt)}."
 
 
-def _with_non_finite(text: bytes, refusal: RequestError) -> Any:
-    """Python writes NaN and Infinity. A model that doesn't take them refuses them by the input's name."""
-    if b"NaN" in text or b"Infinity" in text:
-        with suppress(ValueError):
-            value = json.loads(text)
-            msgspec.json.encode(value)  # refuses the lone surrogates that `json` lets by
-            return value
-    raise refusal
+def _decode_with_non_finite(text: bytes) -> object | None:
+    """Reads the NaN and Infinity that Python writes, or returns None if they were not the only fault.
+
+    A model that doesn't take such numbers refuses them later, and can then name the input.
+    """
+    if b"NaN" not in text and b"Infinity" not in text:
+        return None
+    try:
+        value: object = json.loads(text)
+        msgspec.json.encode(value)  # This refuses the lone surrogates that `json` lets by.
+    except ValueError:
+        return None
+    return value
 
 
-def _has_keys(value: Any, keys: int) -> bool:
-    """Judges a list by its first item, so it can count too few, which only costs a second look."""
+def _has_all_keys(value: object, key_count: int) -> bool:
+    """Tells whether the objects in `value` have `key_count` keys in all.
+
+    For speed, it enters only the lists that start with an object. So it can count too few keys, which
+    costs no more than a second reading.
+    """
+    keys_found = 0
     level = [value]
     while level:
-        objects = [each for each in level if type(each) is dict]
-        if not (keys := keys - sum(map(len, objects))):
+        objects = [item for item in level if type(item) is dict]
+        keys_found += sum(map(len, objects))
+        if keys_found == key_count:
             return True
-        lists = [each for each in level if type(each) is list and each and type(each[0]) is dict]
-        level = list(chain(*lists, *map(dict.values, objects)))
+        next_level = list(chain.from_iterable(map(dict.values, objects)))
+        for item in level:
+            if type(item) is list and item and type(item[0]) is dict:
+                next_level += item
+        level = next_level
     return False
 
 
-def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+def _refuse_repeated_keys(pairs: list[tuple[str, object]]) -> None:
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
             raise RequestError(f"The key {shown(key)} appears {count} times in one JSON object. Keep one.")

@@ -1,0 +1,83 @@
+"""Every form of one request must give the canonical request that is written out here."""
+
+import numpy as np
+import pytest
+
+from tests.support.entries import entry_taking, feature
+from tierserve.common.errors import RequestError
+from tierserve.serving.folder.manifest import Tensor
+from tierserve.serving.inputs.forms import FormReader
+from tierserve.serving.messages import Query
+
+DENSE = Tensor("dense", "float32", ("batch", 2), "example")
+PLAIN = FormReader(entry_taking([DENSE], [feature("user"), feature("item")]))
+WEIGHTED = FormReader(entry_taking(features=[feature("tags", "scored", weighted=True)]))
+ROWS = [[0.5, 1], [2, 3]]
+BAGS = {"user": [[7], [9]], "item": [[1, 2], []]}
+
+
+def bags_of(request, position):
+    """One feature's ids, bag by bag, read straight from the arrays."""
+    first, count = request.bags.spans[position]
+    offsets = request.bags.offsets
+    return [request.bags.ids[offsets[bag] : offsets[bag + 1]].tolist() for bag in range(first, first + count)]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"dense": ROWS, **BAGS},
+        {"dense": np.array(ROWS), "user": np.array([7, 9], np.uint8), "item": [("1", 2.0), None]},
+        {"dense": ROWS, "sparse": BAGS},
+        {"dense": ROWS, "user": [7, 9], "item.values": [1, 2], "item.lengths": [2, 0]},
+        {
+            "dense": ROWS,
+            "sparse": {
+                "keys": ["item", "x", "user"],
+                "values": [1, 2, 5, 7, 9],
+                "lengths": [2, 0, 0, 1, 1, 1],
+            },
+        },
+        {"dense": ROWS, "user": [7, 9], "sparse": {"keys": ["item"], "values": [1, 2], "lengths": [2, 0]}},
+        [
+            {"dense": ROWS[0], "user": 7, "item": {"values": [1, 2]}},
+            {"dense": ROWS[1], "user": 9, "item": []},
+        ],
+    ],
+)
+def test_every_form_gives_the_same_canonical_request(inputs):
+    request = PLAIN.read(Query(inputs))
+    assert request.tensors["dense"].dtype == np.float32 and request.tensors["dense"].tolist() == ROWS
+    assert [bags_of(request, 0), bags_of(request, 1)] == [BAGS["user"], BAGS["item"]]
+    assert request.shared == set()
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"tags": {"values": [3, 4, 5], "lengths": [2, 1], "weights": [0.5, 1, 2]}},
+        {"tags": [[3, 4], [5]], "tags.weights": [[0.5, 1], [2]]},
+        {"tags": [{"values": [3, 4], "weights": [0.5, 1]}, {"values": 5, "weights": 2}]},
+        {"scored": {"keys": ["tags"], "values": [3, 4, 5], "lengths": [2, 1], "weights": [0.5, 1, 2]}},
+        [{"tags": {"values": [3, 4], "weights": [0.5, 1]}}, {"tags": {"values": [5], "weights": [2]}}],
+    ],
+)
+def test_weights_follow_their_ids_in_every_form(inputs):
+    request = WEIGHTED.read(Query(inputs))
+    assert bags_of(request, 0) == [[3, 4], [5]]
+    assert request.bags.weights.tolist() == [0.5, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "inputs", [{"tags": [[3]]}, {"scored": {"keys": ["tags"], "values": [3], "lengths": [1]}}]
+)
+def test_a_weighted_feature_needs_weights(inputs):
+    with pytest.raises(RequestError, match="'tags' is a weighted feature"):
+        WEIGHTED.read(Query(inputs))
+
+
+@pytest.mark.parametrize("bag", [[7, 8], [[7, 8]], np.array([7, 8]), {"values": [7, 8]}])
+def test_a_shared_feature_is_one_bag(bag):
+    request = PLAIN.read(Query({"item": BAGS["item"]}, shared={"user": bag, "dense": [1, 2]}))
+    assert bags_of(request, 0) == [[7, 8]]
+    assert request.shared == {"user", "dense"}
