@@ -1,4 +1,4 @@
-"""replica.json: it marks a state as a replica's, and tells the predicting workers whether it keeps up."""
+"""replica.json marks a state as a replica's, and tells the predicting workers whether it keeps up."""
 
 from pathlib import Path
 
@@ -14,38 +14,57 @@ NAME = "replica.json"
 STARTING = "This replica is still catching up with its stream."
 
 
-class Origin(msgspec.Struct, frozen=True):
-    """What a stream is made with. Message n is version `base` + n."""
+class StreamOrigin(msgspec.Struct, frozen=True):
+    """What identifies a stream. It is chosen as the stream is created, and kept in its description."""
 
-    id: str  # random: tells a stream from a later one of the same name
-    base: int
+    id: str  # random, to tell a stream from a later one of the same name
+    base: int  # The stream's message n is version `base` + n.
 
 
-class Status(msgspec.Struct, frozen=True):
+class ReplicaStatus(msgspec.Struct, frozen=True):
+    """The content of replica.json."""
+
     format: int
-    streams: dict[str, Origin]  # by export
-    fault: str | None  # why the replica isn't ready
+    streams: dict[str, StreamOrigin]  # the stream that this state has followed for each export
+    fault: str | None  # why the replica isn't ready, or None if it is
 
 
-def read_status(state: Path) -> Status:
+def read_status(state: Path) -> ReplicaStatus:
+    """Returns a state's status. Without a replica.json, it is that of a replica that is just starting."""
+    path = state / NAME
     try:
-        return decode_versioned(state / NAME, (state / NAME).read_bytes(), Status, FORMAT)
+        data = path.read_bytes()
     except FileNotFoundError:
-        return Status(FORMAT, {}, STARTING)
+        return ReplicaStatus(FORMAT, streams={}, fault=STARTING)
+    return decode_versioned(path, data, ReplicaStatus, FORMAT)
 
 
-def update_status(state: Path, **fields: object) -> None:
-    """The caller holds the state's lock."""
-    status = msgspec.structs.replace(read_status(state), **fields)
+def record_fault(state: Path, fault: str | None) -> None:
+    """Records why the replica isn't ready, or with None that it is. The caller holds the state's lock."""
+    status = read_status(state)
+    _write_status(state, msgspec.structs.replace(status, fault=fault))
+
+
+def record_origin(state: Path, export: str, origin: StreamOrigin) -> None:
+    """Records which stream the replica follows for an export. The caller holds the state's lock."""
+    status = read_status(state)
+    status.streams[export] = origin
+    _write_status(state, status)
+
+
+def _write_status(state: Path, status: ReplicaStatus) -> None:
     Disk().replace_file(state / NAME, msgspec.json.encode(status))
 
 
 def check_following(state: Path) -> None:
-    if fault := read_status(state).fault:
+    """Raises UnavailableError, with the reason, unless the replica is ready."""
+    fault = read_status(state).fault
+    if fault:
         raise UnavailableError(fault)
 
 
 def check_not_replica(state: Path) -> None:
+    """Raises ConflictError if the state is a replica's, and so must take no local write."""
     if (state / NAME).exists():
         raise ConflictError(
             f"{state} is a replica's state, and a local write would fork it from the others. Give --updates, "
@@ -54,8 +73,12 @@ def check_not_replica(state: Path) -> None:
 
 
 def check_deployable(follower: LogFollower) -> None:
-    """A stream's versions are fixed, so a replica can't return to one that it has passed."""
-    state, export = follower.store.updates.state, follower.store.updates.export
+    """Raises ConflictError if deploying this export would take a replica back to an earlier version.
+
+    A single host would go on from its highest version, but a stream's versions are fixed.
+    """
+    state = follower.store.updates.state
+    export = follower.store.updates.export
     if export in read_status(state).streams and follower.version > follower.log.version:
         raise ConflictError(
             f"A replica can't go back to export {export}: its stream is at version "

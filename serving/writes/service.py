@@ -1,152 +1,122 @@
-"""The write side: the one writer of a state folder, for whichever export is current."""
+"""The write service of a single host: it checks write requests and commits them to the local log."""
 
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
 
 from tierserve.common.errors import RequestError, TierserveError, UnavailableError
-from tierserve.serving.folder.describe import describe
-from tierserve.serving.folder.generations import manifest_stamp, read_manifest
 from tierserve.serving.folder.manifest import Manifest
-from tierserve.serving.folder.replica_status import check_not_replica
-from tierserve.serving.folder.row_store import row_store
-from tierserve.serving.inputs.writes import (
-    MAX_WRITE_BYTES,
-    check_export,
-    logged_bytes,
-    parse_read,
-    parse_rollback,
-    parse_write,
-)
+from tierserve.serving.inputs.writes import check_export, parse_rollback, parse_write
 from tierserve.serving.settings import Settings
+from tierserve.serving.writes.current import CurrentWriter
+from tierserve.serving.writes.frames import PendingWrite, commit_frame, cut_into_frames
 from tierserve.tables.formats import Floats
-from tierserve.tables.lookup import read
-from tierserve.tables.store.changes import Write
-from tierserve.tables.store.compaction import Policy
-from tierserve.tables.store.disk import Disk
-from tierserve.tables.store.state import lock_state, unlock_state
-from tierserve.tables.store.writer import Writer
+from tierserve.tables.store.writer import WriteResult
+
+_INTERRUPTED = "The write was interrupted, and may not have been applied. Send it again."
 
 
-@dataclass
-class _Waiting:
-    request: Any
-    result: int | TierserveError | None = None
+@dataclass(kw_only=True)
+class _QueuedRequest(PendingWrite):
+    """A caller's request. Its `write` is filled in when its turn comes."""
+
+    request: object
 
 
 class WriteService:
+    """Applies writes and rollbacks to a model folder's state. It is thread-safe.
+
+    It becomes the state's one writer at its first use, and stays so until it is closed.
+    """
+
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._policy = Policy(settings.rollback_bytes)
-        self._busy = threading.Lock()
-        self._waiting: list[_Waiting] = []  # at most one call's requests for each thread
-        self._state_lock: BinaryIO | None = None
-        self._opened: tuple[Manifest, Writer] | None = None
-        self._stamp: object = None
+        self._current = CurrentWriter(settings)
+        self._queue: list[_QueuedRequest] = []  # It holds at most one call's requests for each thread.
         self._rows_written = 0
 
     def open(self) -> None:
-        """Become the writer now, with the kernels that a read needs compiled."""
-        with self._busy:
-            manifest, writer = self._current()
-            read(writer.view, *parse_read(manifest, manifest.tables[0].name, []))
+        """Becomes the writer at once, so that the first request neither waits for that nor fails at it."""
+        self._current.warm_up()
 
-    def apply_many(self, requests: Sequence[Any]) -> list[int | TierserveError]:
-        """Each request's version once it is durable, or why none of it was applied."""
-        mine = [_Waiting(request) for request in requests]
-        self._waiting.extend(mine)
-        with self._busy:  # whoever gets here first commits for every waiting thread, with one sync
-            taken = self._waiting[:]
-            del self._waiting[: len(taken)]
-            try:
-                self._commit(taken)
-            except TierserveError as error:
-                for waiting in taken:
-                    waiting.result = error if waiting.result is None else waiting.result
-        lost = UnavailableError("The write was interrupted, and may not have been applied. Send it again.")
-        return [lost if waiting.result is None else waiting.result for waiting in mine]
+    def apply_many(self, requests: Sequence[object]) -> list[WriteResult]:
+        """Applies write requests in order, each whole or not at all.
 
-    def rollback(self, to: Any, export: Any = None) -> int:
-        to = parse_rollback(to)
-        with self._busy:
-            manifest, writer = self._current()
+        Whichever thread gets the lock commits the requests of every thread that is waiting for it. So they
+        share a sync, and the other threads find their results ready when their own turn comes.
+
+        Args:
+            requests: Unchecked requests, in the form that `parse_write` takes.
+
+        Returns:
+            For each request, its version once it is durable, or the error that says why none of it was
+            applied.
+        """
+        own_requests = [_QueuedRequest(request=request) for request in requests]
+        self._queue.extend(own_requests)
+        with self._current.lock:
+            self._commit_queue()
+        results: list[WriteResult] = []
+        for queued in own_requests:
+            if queued.result is None:  # Another thread took it, and met Ctrl-C or an unexpected error.
+                results.append(UnavailableError(_INTERRUPTED))
+            else:
+                results.append(queued.result)
+        return results
+
+    def _commit_queue(self) -> None:
+        # Other threads add to the queue without the lock, so only the part that was copied is removed.
+        taken = self._queue.copy()
+        del self._queue[: len(taken)]
+        if not taken:
+            return
+        try:
+            manifest, writer = self._current.get()
+            for frame in cut_into_frames(_parse_each(manifest, taken)):
+                self._rows_written += commit_frame(writer, frame)
+        except TierserveError as error:
+            for queued in taken:
+                if queued.result is None:
+                    queued.result = error
+
+    def rollback(self, to: object, export: object = None) -> int:
+        """Makes the rows of an earlier version the next version, and returns that new version.
+
+        Args:
+            to: The version to return to, unchecked.
+            export: If given, the rollback is refused unless this export is being served.
+
+        Raises:
+            RequestError: That version is not kept, or another export is being served.
+            UnavailableError: The state folder can't be written.
+        """
+        version = parse_rollback(to)
+        with self._current.lock:
+            manifest, writer = self._current.get()
             check_export(manifest, export)
-            return writer.rollback(to)
+            return writer.rollback(version)
 
-    def read(self, table: Any, ids: Any) -> tuple[Floats, int]:
-        with self._busy:
-            manifest, writer = self._current()
-            return read(writer.view, *parse_read(manifest, table, ids)), writer.follower.version
+    def read(self, table: object, ids: object) -> tuple[Floats, int]:
+        """Returns the rows of these ids, and the version that they are from."""
+        return self._current.read(table, ids)
 
-    def describe(self) -> dict[str, Any]:
-        with self._busy:
-            manifest, writer = self._current()
-            return describe(manifest, writer.follower.version)
+    def describe(self) -> dict[str, object]:
+        """Returns the model's description, with the latest version."""
+        return self._current.describe()
 
-    def counters(self) -> dict[str, Any]:
-        follower = self._opened[1].follower if self._opened else None
-        return {
-            "rows_written": self._rows_written,
-            "log_bytes": follower.store.updates.log_bytes() if follower else 0,
-            "version": follower.version if follower else 0,
-        }
+    def counters(self) -> dict[str, int]:
+        """Returns the totals and gauges for the metrics."""
+        return {"rows_written": self._rows_written, **self._current.counters()}
 
     def close(self) -> None:
-        with self._busy:
-            self._close_writer()
-            if self._state_lock:
-                unlock_state(self._state_lock)
-                self._state_lock = None
+        """Waits for any compaction to end, and frees the state folder for another writer."""
+        self._current.close()
 
-    def _commit(self, requests: list[_Waiting]) -> None:
-        if not requests:
-            return
-        manifest, writer = self._current()
-        frame: list[tuple[_Waiting, Write]] = []
-        size = 0
-        for waiting in requests:
-            try:
-                frame.append((waiting, parse_write(manifest, waiting.request)))
-                size += logged_bytes(frame[-1][1])
-            except RequestError as error:
-                waiting.result = error
-            if frame and (size > MAX_WRITE_BYTES or waiting is requests[-1]):
-                self._commit_frame(writer, frame)
-                frame, size = [], 0
 
-    def _commit_frame(self, writer: Writer, frame: list[tuple[_Waiting, Write]]) -> None:
-        before = writer.follower.version
-        for (waiting, write), result in zip(frame, writer.commit([write for _, write in frame]), strict=True):
-            waiting.result = result
-            if isinstance(result, int) and result > before:
-                self._rows_written += sum(
-                    len(change.rows) for change in write.changes if change.rows is not None
-                )
-
-    def _current(self) -> tuple[Manifest, Writer]:
-        stamp = manifest_stamp(self._settings.folder_path)
-        if self._opened and stamp == self._stamp:
-            self._opened[1].follower.refresh(wait=False)
-            return self._opened
-        manifest = read_manifest(self._settings.folder_path)
-        if not self._settings.updates:
-            check_not_replica(self._settings.state_path)
-        self._state_lock = self._state_lock or lock_state(self._settings.state_path, Disk())
-        if self._opened and self._opened[0].export == manifest.export:  # placement is nothing to a writer
-            writer = self._opened[1]
-        else:
-            self._close_writer()
-            try:
-                writer = Writer(row_store(manifest, self._settings), self._policy)
-            except OSError as error:
-                raise UnavailableError(
-                    f"Can't open the update log: {error}. Free some space or check the disk."
-                ) from None
-        self._opened, self._stamp = (manifest, writer), stamp
-        return self._opened
-
-    def _close_writer(self) -> None:
-        if self._opened:
-            self._opened[1].close()
-            self._opened = None
+def _parse_each(manifest: Manifest, requests: list[_QueuedRequest]) -> Iterator[_QueuedRequest]:
+    """Yields each sound request with its `write`. A request that is refused gets its error as its result."""
+    for queued in requests:
+        try:
+            queued.write = parse_write(manifest, queued.request)
+        except RequestError as error:
+            queued.result = error
+            continue
+        yield queued

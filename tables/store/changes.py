@@ -14,74 +14,138 @@ from tierserve.tables.store.view import View
 
 
 class Change(NamedTuple):
+    """An upsert or a delete of some ids of one table."""
+
     table: str
     ids: Ints
-    rows: Bytes | None  # quantized. None: delete the ids.
+    rows: Bytes | None  # quantized; None to delete the ids
     slots: Ints | None = None  # for a managed-collision table: where the trainer has these rows
 
 
+class StreamStamp(NamedTuple):
+    """The version and time that a replicas' stream gave a write, which every replica logs it under."""
+
+    version: int
+    time: float
+
+
+class StoredRows(NamedTuple):
+    """Rows and id-map cells as the log stores them, so that they need no routing."""
+
+    keys: Ints
+    rows: Bytes  # end to end, in the keys' order
+
+
 class Write(NamedTuple):
+    """One request, which is applied whole or not at all.
+
+    Attributes:
+        changes: Its upserts and deletes, in the order in which they apply.
+        id: The caller's name for it. A request with the same id is applied only once.
+        stamp: On a replica, its version and time. Otherwise the writer chooses them.
+        stored: What a replica's rollback has in place of `changes`. It must be the last write of its frame.
+    """
+
     changes: list[Change]
     id: str | None = None
-    stamp: tuple[int, float] | None = None  # its version and time, where a replica's stream has set them
-    stored: tuple[Ints, Bytes] | None = None  # or keys and rows, routed already: a replica's rollback
+    stamp: StreamStamp | None = None
+    stored: StoredRows | None = None
+
+    @property
+    def row_count(self) -> int:
+        """How many rows it upserts."""
+        count = 0
+        for change in self.changes:
+            if change.rows is not None:
+                count += len(change.rows)
+        return count
 
     def digest(self) -> int:
+        """Returns a hash of the changes, which tells a retry from another write that reuses its id."""
         digest = xxhash.xxh3_64()
-        for table, *arrays in self.changes:
-            digest.update(table.encode())
-            for array in arrays:
-                digest.update(b"-" if array is None else array.data)
+        for change in self.changes:
+            digest.update(change.table.encode())
+            for array in (change.ids, change.rows, change.slots):
+                if array is None:
+                    digest.update(b"-")
+                else:
+                    digest.update(array.data)
         return digest.intdigest()
 
 
 class Router:
-    """Routes the requests of one sync. Each sees the id maps as those before it left them."""
+    """Finds the stored rows that the writes of one frame replace.
+
+    A key-value table's id map gives each id a slot, and the map's cells are stored as rows too. The view
+    has none of the frame yet, so the router keeps the cells that the frame's writes have changed so far:
+    each write sees the id maps as those before it left them.
+    """
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._earlier = new_index(0)
+        # These two are indexes from a cell's key to its new content. A refused write's cells are dropped.
+        self._frame_cells = new_index(0)
+        self._write_cells = new_index(0)
 
-    def warm(self) -> None:
-        """Have the kernels compiled before a request waits for them."""
-        none = np.zeros(0, np.int64)
-        self.route(Write([Change(table.name, none, None) for table in self._view.tables if table.keys]))
+    def warm_up(self) -> None:
+        """Has the kernels compiled before a request waits for them."""
+        no_ids = np.zeros(0, np.int64)
+        deletes = [Change(table.name, no_ids, None) for table in self._view.tables if table.keys]
+        self.route(Write(deletes))
 
     def route(self, write: Write) -> tuple[list[Ints], list[Buffer]]:
-        """The keys and bytes of every row and id-map cell that the request changes, in order."""
-        if write.stored:  # it must be the last of its sync
-            return [write.stored[0]], [write.stored[1]]
-        self._edits = new_index(0)
+        """Returns the keys and the bytes of every row and id-map cell that a write changes, in order.
+
+        Raises:
+            RequestError: A key-value table has no room for a new id.
+        """
+        if write.stored:
+            return [write.stored.keys], [write.stored.rows]
+        self._write_cells = new_index(0)
         keys: list[Ints] = []
         rows: list[Buffer] = []
         for change in write.changes:
-            slots = self._slots(change)
+            row_numbers = self._row_numbers(change)
             if change.rows is not None:
-                keys.append(self._view.layout.parts["first_key"][self._view.numbers[change.table]] + slots)
+                first_key = self._view.layout.parts["first_key"][self._view.numbers[change.table]]
+                keys.append(first_key + row_numbers)
                 rows.append(change.rows)
-        cells, values = entries(self._edits)
-        self._earlier = put_all(self._earlier, cells, values)
-        return [*keys, cells], [*rows, values]
+        cell_keys, cells = entries(self._write_cells)
+        self._frame_cells = put_all(self._frame_cells, cell_keys, cells)
+        keys.append(cell_keys)
+        rows.append(cells)
+        return keys, rows
 
-    def _slots(self, change: Change) -> Ints:
+    def _row_numbers(self, change: Change) -> Ints:
+        """Returns the rows of a change's ids. For a key-value table, it edits the id map to match."""
         table = self._view.table(change.table)
         if not table.keys:
             return change.ids
-        op = (
-            idmap.DELETE
-            if change.rows is None
-            else idmap.FIND_OR_ADD
-            if change.slots is None
-            else idmap.ASSIGN
+        slots = change.slots
+        if slots is None:
+            slots = np.zeros_like(change.ids)  # The kernel fills them in, with -1 where the table is full.
+        self._write_cells = idmap.edit(
+            self._view.layout,
+            self._view.numbers[table.name],
+            self._frame_cells,
+            self._write_cells,
+            _id_map_operation(change),
+            change.ids,
+            slots,
+            table.reserved_rows,
         )
-        slots = np.zeros_like(change.ids) if change.slots is None else change.slots
-        number, reserved = self._view.numbers[table.name], table.reserved_rows
-        self._edits = idmap.edit(
-            self._view.layout, number, self._earlier, self._edits, op, change.ids, slots, reserved
-        )
-        if (slots < 0).any():
+        has_no_slot = slots < 0
+        if has_no_slot.any():
             raise RequestError(
                 f"Table '{table.name}' is full: its capacity is {table.data.rows:,} rows, and id "
-                f"{change.ids[slots < 0][0]} is new. Delete some ids, or export it with a larger capacity."
+                f"{change.ids[has_no_slot][0]} is new. Delete some ids, or export it with a larger capacity."
             )
         return slots
+
+
+def _id_map_operation(change: Change) -> int:
+    if change.rows is None:
+        return idmap.DELETE
+    if change.slots is None:
+        return idmap.FIND_OR_ADD
+    return idmap.ASSIGN

@@ -10,114 +10,170 @@ import numpy as np
 import xxhash
 
 from tierserve.common.errors import ConflictError, RequestError, UnavailableError
-from tierserve.tables.formats import Bytes, Ints
+from tierserve.tables.formats import Ints
 from tierserve.tables.spec import Table, parts_of
-from tierserve.tables.store.changes import Change, Write
+from tierserve.tables.store.changes import Change, StoredRows, Write
 
 FORMAT = 1
 _MAGIC = b"TSWR"
 _HEADER = struct.Struct("<4sHH16sQ")  # magic, format, kind, ticket, checksum of the whole write
 HEADER_BYTES = _HEADER.size
+SEQUENCE_BYTES = 8  # What a commit spends on each chunk that it names.
+_TICKET_BYTES = 16
 
 
 class EnvelopeKind(IntEnum):
-    WHOLE = 0
-    CHUNK = 1
-    COMMIT = 2  # its body is the sequence numbers of its chunks
+    WHOLE = 0  # The body is a whole write.
+    CHUNK = 1  # The body is a piece of a write.
+    COMMIT = 2  # The body is the sequence numbers of a write's chunks.
 
 
 class Envelope(NamedTuple):
-    kind: int
-    ticket: bytes  # random: how the sender knows its own write when it comes back
-    checksum: int
+    """One message of a stream: our header, and a body."""
+
+    kind: int  # an `EnvelopeKind`, unless the message is damaged
+    ticket: bytes  # random, so that the sender knows its own write when that comes back
+    checksum: int  # of the whole write, also in a chunk or a commit
     body: bytes
 
     def pack(self) -> bytes:
+        """Returns the message's bytes."""
         return _HEADER.pack(_MAGIC, FORMAT, self.kind, self.ticket, self.checksum) + self.body
 
     def chunks(self, size_bytes: int) -> list["Envelope"]:
-        starts = range(0, len(self.body), size_bytes)
-        return [self._replace(kind=EnvelopeKind.CHUNK, body=self.body[at : at + size_bytes]) for at in starts]
+        """Cuts a whole write into chunks whose bodies have at most this size."""
+        chunks = []
+        for start in range(0, len(self.body), size_bytes):
+            piece = self.body[start : start + size_bytes]
+            chunks.append(self._replace(kind=EnvelopeKind.CHUNK, body=piece))
+        return chunks
 
     def commit(self, sequences: list[int]) -> "Envelope":
-        return self._replace(kind=EnvelopeKind.COMMIT, body=struct.pack(f"<{len(sequences)}Q", *sequences))
+        """Returns the commit of a whole write whose chunks were stored under these sequence numbers."""
+        body = struct.pack(f"<{len(sequences)}Q", *sequences)
+        return self._replace(kind=EnvelopeKind.COMMIT, body=body)
 
     @property
     def sequences(self) -> tuple[int, ...]:
-        return struct.unpack_from(f"<{len(self.body) // 8}Q", self.body)
+        """The sequence numbers of the chunks that a commit names."""
+        count = len(self.body) // SEQUENCE_BYTES
+        return struct.unpack_from(f"<{count}Q", self.body)
 
 
 def unpack(data: bytes) -> Envelope | None:
-    """None for a message that no replica sent."""
+    """Returns the envelope of a message, or None for a message that no replica sent.
+
+    Raises:
+        UnavailableError: A newer release sent it. Skipping it would fork this replica from the newer ones.
+    """
     if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
         return None
     _, version, kind, ticket, checksum = _HEADER.unpack_from(data)
-    if version > FORMAT:  # skipping it would fork this replica from the newer ones
+    if version > FORMAT:
         raise UnavailableError(
             f"The stream has a message of format {version}; this tierserve reads {FORMAT}. Upgrade it."
         )
     return Envelope(kind, ticket, checksum, data[HEADER_BYTES:])
 
 
-class _Change(msgspec.Struct, array_like=True):
+# A body is MessagePack. These are decoded as bytearrays because the kernels are compiled for writable arrays.
+class _EncodedChange(msgspec.Struct, array_like=True):
     table: str
     ids: bytearray
     rows: bytearray | None
     slots: bytearray | None
 
 
-class _Write(msgspec.Struct, array_like=True):
-    id: bytes | None
-    changes: list[_Change]
-    stored: tuple[bytearray, bytearray] | None
+class _EncodedRows(NamedTuple):
+    keys: bytearray
+    rows: bytearray
+
+
+class _EncodedWrite(msgspec.Struct, array_like=True):
+    id: bytes | None  # not text, since an id may hold a lone surrogate
+    changes: list[_EncodedChange]
+    stored: _EncodedRows | None
     only_after: int | None
 
 
 def encode(write: Write, only_after: int | None = None) -> Envelope:
-    """With `only_after`, the write is refused unless its messages come straight after that version."""
-    name = None if write.id is None else write.id.encode(errors="surrogatepass")
-    fields = name, write.changes, write.stored, only_after
+    """Returns a write as one envelope of any size, with a new ticket.
+
+    Args:
+        write: A checked write.
+        only_after: If given, replicas refuse the write unless its messages come straight after this version.
+    """
+    encoded_id = None
+    if write.id is not None:
+        encoded_id = write.id.encode(errors="surrogatepass")
+    fields = (encoded_id, write.changes, write.stored, only_after)  # in the order of `_EncodedWrite`
     body = msgspec.msgpack.encode(fields, enc_hook=np.ndarray.tobytes)
-    return Envelope(EnvelopeKind.WHOLE, os.urandom(16), xxhash.xxh3_64_intdigest(body), body)
+    return Envelope(EnvelopeKind.WHOLE, os.urandom(_TICKET_BYTES), xxhash.xxh3_64_intdigest(body), body)
 
 
 def decode(body: bytes, checksum: int, tables: tuple[Table, ...], after: int) -> Write:
-    """Whatever this refuses, every replica refuses."""
+    """Returns the write in a body. It depends on no local state, so what it refuses, every replica refuses.
+
+    Args:
+        body: A whole write's bytes.
+        checksum: What its envelope says that they hash to.
+        tables: The export's tables.
+        after: The version that the write's messages come straight after, if no others came between them.
+
+    Raises:
+        ConflictError: The write is a rollback that another write overtook.
+        RequestError: The write is damaged.
+    """
     try:
         if xxhash.xxh3_64_intdigest(body) != checksum:
             raise ValueError("its checksum is wrong")
-        found, by_name = msgspec.msgpack.decode(body, type=_Write), {table.name: table for table in tables}
-        if found.only_after not in (None, after):
+        encoded = msgspec.msgpack.decode(body, type=_EncodedWrite)
+        if encoded.only_after is not None and encoded.only_after != after:
             raise ConflictError(
                 "A write arrived during the rollback, so it was not applied. Stop the writers first."
             )
-        changes = [_change(change, by_name[change.table]) for change in found.changes]
-        name = None if found.id is None else found.id.decode(errors="surrogatepass")
-        return Write(changes, name, stored=found.stored and _stored(*found.stored, tables))
+        return _decode_write(encoded, tables)
     except (ValueError, KeyError, msgspec.DecodeError) as error:
         raise RequestError(f"The write was damaged in the stream ({error}). Send it again.") from None
 
 
-def _change(found: _Change, table: Table) -> Change:
-    """The kernels trust these bounds."""
-    ids = np.frombuffer(found.ids, np.int64)
-    rows = slots = None
+def _decode_write(encoded: _EncodedWrite, tables: tuple[Table, ...]) -> Write:
+    """Checks every size and row number, since the kernels trust them. A reshape checks a size."""
+    tables_by_name = {table.name: table for table in tables}
+    changes = [_decode_change(change, tables_by_name[change.table]) for change in encoded.changes]
+    write_id = None
+    if encoded.id is not None:
+        write_id = encoded.id.decode(errors="surrogatepass")
+    stored = None
+    if encoded.stored is not None:
+        stored = _decode_stored_rows(encoded.stored, tables)
+    return Write(changes, write_id, stored=stored)
+
+
+def _decode_change(encoded: _EncodedChange, table: Table) -> Change:
+    ids = np.frombuffer(encoded.ids, np.int64)
     if not table.keys:
         _check_range(ids, table.data.rows)
-    if found.rows is not None:
-        rows = np.frombuffer(found.rows, np.uint8).reshape(len(ids), table.data.row_bytes)
-    if found.slots is not None:
-        slots = np.frombuffer(found.slots, np.int64).reshape(len(ids))
+    rows = None
+    if encoded.rows is not None:
+        rows = np.frombuffer(encoded.rows, np.uint8).reshape(len(ids), table.data.row_bytes)
+    slots = None
+    if encoded.slots is not None:
+        slots = np.frombuffer(encoded.slots, np.int64).reshape(len(ids))
         _check_range(slots, table.reserved_rows)
     return Change(table.name, ids, rows, slots)
 
 
-def _stored(key_bytes: bytearray, rows: bytearray, tables: tuple[Table, ...]) -> tuple[Ints, Bytes]:
-    keys, parts = np.frombuffer(key_bytes, np.int64), parts_of(tables)
-    ends = np.cumsum([part.rows for part in parts])
-    _check_range(keys, ends[-1])
-    size = np.array([part.row_bytes for part in parts])[np.searchsorted(ends, keys, "right")].sum()
-    return keys, np.frombuffer(rows, np.uint8).reshape(size)
+def _decode_stored_rows(encoded: _EncodedRows, tables: tuple[Table, ...]) -> StoredRows:
+    keys = np.frombuffer(encoded.keys, np.int64)
+    parts = parts_of(tables)
+    part_end_keys = np.cumsum([part.rows for part in parts])
+    _check_range(keys, part_end_keys[-1])
+    part_row_bytes = np.array([part.row_bytes for part in parts])
+    part_of_key = np.searchsorted(part_end_keys, keys, side="right")
+    total_bytes = part_row_bytes[part_of_key].sum()
+    rows = np.frombuffer(encoded.rows, np.uint8).reshape(total_bytes)
+    return StoredRows(keys, rows)
 
 
 def _check_range(numbers: Ints, end: int) -> None:

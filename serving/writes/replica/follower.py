@@ -3,37 +3,64 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import NamedTuple
 
 from tierserve.common.errors import TierserveError, UnavailableError
-from tierserve.serving.folder.manifest import Manifest
-from tierserve.serving.folder.replica_status import STARTING, read_status, update_status
-from tierserve.serving.inputs.writes import MAX_WRITE_BYTES, logged_bytes
-from tierserve.serving.writes.replica.reader import Position, StreamEntry, StreamReader, check_no_local_writes
-from tierserve.serving.writes.replica.stream import TIMEOUT_S, BrokerError, Info, Stream
+from tierserve.serving.folder.replica_status import STARTING, read_status, record_fault
+from tierserve.serving.writes.current import CurrentWriter
+from tierserve.serving.writes.frames import commit_frame, cut_into_frames
+from tierserve.serving.writes.replica.reader import LogEnd, StreamEntry, StreamReader, check_no_local_writes
+from tierserve.serving.writes.replica.stream import TIMEOUT_S, BrokerError, Stream, StreamInfo
 from tierserve.tables.store.changes import Write
-from tierserve.tables.store.writer import Writer
+from tierserve.tables.store.writer import Writer, WriteResult
 
-log = logging.getLogger("tierserve")
-POLL_S = 0.5  # between looks at a quiet stream, and between tries of a broker that is down
-Held = Callable[[], AbstractContextManager[tuple[Manifest, Writer]]]
+logger = logging.getLogger("tierserve")
+POLL_S = 0.5  # The time between looks at a quiet stream, and between tries of a broker that is down.
+
+
+class InDoubtError(UnavailableError):
+    """The stream may hold the write. If it does, every replica applies it."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"The write may or may not be applied: send it again with the same id. {why}")
+        self.why = why
+
+
+class FollowedStream(NamedTuple):
+    """A stream that the latest round followed without an error, so that it is safe to publish to."""
+
+    stream: Stream
+    info: StreamInfo
 
 
 class StreamFollower:
-    """Caught up when constructed, unless the broker is down. `held` lends the current export's writer."""
+    """Follows the stream in rounds. A round fetches the next few messages and commits them to the local log.
 
-    def __init__(self, urls: str, state: Path, held: Held) -> None:
-        self._urls, self._state, self._held = urls, state, held
-        self.tickets: dict[bytes, Future[int | TierserveError]] = {}  # our writes that are on their way
+    The constructor runs rounds until it has caught up, unless the broker is down. A thread then goes on.
+
+    A broker that is down only stops writes. Any other error is also a fault: it is recorded in replica.json,
+    where it fails the predicting workers' readiness checks until a round succeeds.
+
+    Attributes:
+        rows_written: How many rows it has applied, whichever replica they were sent to.
+        error: What stopped the latest round, or None if that succeeded.
+    """
+
+    def __init__(self, urls: str, state: Path, current: CurrentWriter) -> None:
         self.rows_written = 0
-        self.trouble: TierserveError | None = None  # what stopped the latest round
+        self.error: TierserveError | None = None
+        self._urls = urls
+        self._state = state
+        self._current = current
         self._stream: Stream | None = None
         self._reader: StreamReader | None = None
-        self._usable: tuple[Stream, Info] | None = None
-        self._news, self._closed = threading.Event(), threading.Event()
+        self._followed: FollowedStream | None = None
+        self._fault: str | None = STARTING
+        self._expected: dict[bytes, Future[WriteResult]] = {}  # our own writes on their way, by ticket
+        self._wake = threading.Event()
+        self._closed = threading.Event()
         self._round_ended = threading.Condition()
         try:
             self._catch_up()
@@ -45,141 +72,165 @@ class StreamFollower:
 
     @property
     def lag(self) -> int:
-        return self._reader.lag if self._reader else 0
+        """How many of the stream's messages were still to apply when it was last looked at."""
+        if self._reader is None:
+            return 0
+        return self._reader.lag
 
-    def stream_for(self, export: str) -> tuple[Stream, Info]:
-        """To publish to. It waits only just after a deploy, for the new export's stream."""
+    def stream_for(self, export: str) -> FollowedStream:
+        """Returns the stream to publish an export's writes to. It waits only just after a deploy.
 
-        def found() -> tuple[Stream, Info] | None:
-            return self._usable if self._usable and self._usable[0].export == export else None
+        Raises:
+            UnavailableError: That stream is not being followed.
+        """
+
+        def is_settled() -> bool:
+            return self.error is not None or self._followed_stream_of(export) is not None
 
         with self._round_ended:
-            if not (self.trouble or found()):
-                self._news.set()
-                self._round_ended.wait_for(lambda: self.trouble or found(), TIMEOUT_S)
-            if usable := found():
-                return usable
-            raise UnavailableError(f"Nothing was written. {self.trouble or STARTING}")
+            if not is_settled():
+                self._wake.set()
+                self._round_ended.wait_for(is_settled, TIMEOUT_S)
+            followed = self._followed_stream_of(export)
+            if followed is None:
+                raise UnavailableError(f"Nothing was written. {self.error or STARTING}")
+            return followed
+
+    def expect(self, ticket: bytes) -> Future[WriteResult]:
+        """Returns the future result of the write with this ticket. Call it before publishing that write."""
+        future: Future[WriteResult] = Future()
+        self._expected[ticket] = future
+        return future
+
+    def forget(self, ticket: bytes) -> None:
+        """Stops expecting a write, whether or not it has come."""
+        self._expected.pop(ticket, None)
 
     def close(self) -> None:
+        """Ends the thread and the connection. Writes that are still expected are left in doubt."""
         self._closed.set()
-        self._news.set()
+        self._wake.set()
         self._thread.join()
         self._disconnect()
-        self._conclude(None, UnavailableError("This replica was closed."))
+        self._end_round(error=UnavailableError("This replica was closed."))
+
+    def _followed_stream_of(self, export: str) -> FollowedStream | None:
+        if self._followed is not None and self._followed.stream.export == export:
+            return self._followed
+        return None
 
     def _catch_up(self) -> None:
-        with self._held() as (manifest, writer):
-            check_no_local_writes(self._state, manifest.export, _position(writer))
-        former = read_status(self._state).fault
-        self._fault: str | None = STARTING
-        update_status(self._state, fault=former or STARTING)
+        with self._current.lock:
+            manifest, writer = self._current.get()
+            check_no_local_writes(self._state, manifest.export, _log_end(writer))
+        former_fault = read_status(self._state).fault
+        record_fault(self._state, former_fault or STARTING)
+
         self._try_round()
-        while self.lag and not self.trouble:
+        while self.lag and self.error is None:
             self._try_round()
-        if isinstance(self.trouble, BrokerError):  # all that is known is what was known before
-            self._report(None if former == STARTING else former)
-            self.trouble = UnavailableError(self._fault) if self._fault else self.trouble
-        if self.trouble and not isinstance(self.trouble, BrokerError):
-            raise self.trouble
+        if self.error is None:
+            return
+        if not isinstance(self.error, BrokerError):
+            raise self.error
+
+        # With the broker down, this replica is as sound as it was when it last ran.
+        if former_fault == STARTING:
+            former_fault = None
+        self._set_fault(former_fault)
+        if self._fault:
+            raise UnavailableError(self._fault)
 
     def _run(self) -> None:
         while not self._closed.is_set():
-            if self.trouble:
+            if self.error is not None:
                 self._closed.wait(POLL_S)
             elif not self.lag:
-                self._news.wait(POLL_S)
-            self._news.clear()
+                self._wake.wait(POLL_S)
+            self._wake.clear()
             self._try_round()
 
     def _try_round(self) -> None:
         try:
             self._round()
-            if self._fault != STARTING or not self.lag:
-                self._report(None)
-        except Exception as error:  # whatever it is, a replica that stops following must say so
-            trouble = error if isinstance(error, TierserveError) else _unexpected(error)
-            if isinstance(trouble, BrokerError):
-                self._disconnect()
-            else:
-                self._report(str(trouble))
-            if type(trouble) is not type(self.trouble):
-                log.warning("%s Until that ends, this replica takes no writes and its rows age.", trouble)
-            self._conclude(None, trouble)
+            is_still_starting = self._fault == STARTING and self.lag > 0
+            if not is_still_starting:
+                self._set_fault(None)
+        except TierserveError as error:
+            self._fail_round(error)
+        except Exception as error:  # Whatever the cause, a replica that stops following must say so.
+            cause = f"{type(error).__name__}: {error}"
+            self._fail_round(UnavailableError(f"This replica can't apply its stream: {cause}."))
 
     def _round(self) -> None:
-        with self._held() as (manifest, writer):
-            position = _position(writer)
+        with self._current.lock:
+            manifest, writer = self._current.get()
+            log_end = _log_end(writer)
         if self._reader is None or self._reader.export != manifest.export:
             self._disconnect()
-            self._fail_tickets("Another export was deployed here.")
+            self._leave_expected_in_doubt("Another export was deployed here.")
             self._reader = StreamReader(self._state, manifest.export, manifest.tables)
-        stream = self._stream = self._stream or Stream(self._urls, manifest.export, self._news.set)
-        info = self._reader.locate(stream, position)
-        frame: list[StreamEntry] = []
-        size = 0
-        for entry in self._reader.entries(stream, info, position):
-            frame.append(entry)
-            if not isinstance(entry.write, Write):
-                continue
-            size += logged_bytes(entry.write)
-            if size > MAX_WRITE_BYTES or entry.write.stored:
-                self._apply(manifest.export, frame)
-                frame, size = [], 0
-        if frame:
+        if self._stream is None:
+            self._stream = Stream(self._urls, manifest.export, self._wake)
+        info = self._reader.locate(self._stream, log_end)
+        # The entries are fetched without the lock, so that a slow broker holds up no other thread.
+        for frame in cut_into_frames(self._reader.entries(self._stream, info, log_end)):
             self._apply(manifest.export, frame)
-        self._conclude((stream, info), None)
+        self._end_round(followed=FollowedStream(self._stream, info))
 
     def _apply(self, export: str, frame: list[StreamEntry]) -> None:
-        writes = {entry.stamp: entry.write for entry in frame if isinstance(entry.write, Write)}
-        with self._held() as (manifest, writer):
-            if manifest.export != export:
+        with self._current.lock:
+            manifest, writer = self._current.get()
+            if manifest.export != export:  # There was a deploy. The next round turns to the new stream.
                 return
-            results = dict(zip(writes, writer.commit(list(writes.values())), strict=True))
-            if writer.follower.log.version < frame[-1].stamp[0]:  # an empty record keeps our place
-                writer.commit([Write([], stamp=frame[-1].stamp)])
-        for stamp, write in writes.items():
-            if results[stamp] == stamp[0]:
-                self.rows_written += sum(len(c.rows) for c in write.changes if c.rows is not None)
-        for stamp, ticket, content in frame:
-            if waiting := self.tickets.pop(ticket, None):
-                waiting.set_result(content if isinstance(content, TierserveError) else results[stamp])
+            self.rows_written += commit_frame(writer, frame)
+            last_stamp = frame[-1].stamp
+            if writer.follower.log.version < last_stamp.version:
+                # The last message logged nothing, so an empty record keeps our place in the stream.
+                writer.commit([Write([], stamp=last_stamp)])
+        for entry in frame:
+            if entry.result is not None:
+                self._answer(entry.ticket, entry.result)
 
-    def _conclude(self, usable: tuple[Stream, Info] | None, trouble: TierserveError | None) -> None:
+    def _fail_round(self, error: TierserveError) -> None:
+        if isinstance(error, BrokerError):
+            self._disconnect()
+        else:
+            self._set_fault(str(error))
+        if type(error) is not type(self.error):  # One warning does for all the rounds that fail alike.
+            logger.warning("%s Until that ends, this replica takes no writes and its rows age.", error)
+        self._end_round(error=error)
+
+    def _end_round(self, followed: FollowedStream | None = None, error: TierserveError | None = None) -> None:
         with self._round_ended:
-            self._usable, self.trouble = usable, trouble
+            self._followed = followed
+            self.error = error
             self._round_ended.notify_all()
-        if trouble:
-            self._fail_tickets(str(trouble))
+        if error is not None:
+            self._leave_expected_in_doubt(str(error))
 
-    def _fail_tickets(self, why: str) -> None:
-        for ticket in list(self.tickets):
-            if waiting := self.tickets.pop(ticket, None):
-                waiting.set_result(InDoubtError(why))
+    def _leave_expected_in_doubt(self, why: str) -> None:
+        for ticket in list(self._expected):
+            self._answer(ticket, InDoubtError(why))
 
-    def _report(self, fault: str | None) -> None:
-        if fault != self._fault:
-            with contextlib.suppress(OSError):  # the next round tries again
-                update_status(self._state, fault=fault)
-                self._fault = fault
+    def _answer(self, ticket: bytes, result: WriteResult) -> None:
+        """Gives a write's result to the thread that sent it, if that is one of ours and is still waiting."""
+        future = self._expected.pop(ticket, None)
+        if future is not None:
+            future.set_result(result)
+
+    def _set_fault(self, fault: str | None) -> None:
+        if fault == self._fault:
+            return
+        with contextlib.suppress(OSError):  # The next round tries again.
+            record_fault(self._state, fault)
+            self._fault = fault
 
     def _disconnect(self) -> None:
-        if self._stream:
+        if self._stream is not None:
             self._stream.close()
             self._stream = None
 
 
-class InDoubtError(UnavailableError):
-    """The stream may hold the write. If it does, every replica applies it."""
-
-    def __init__(self, why: str) -> None:
-        super().__init__(f"The write may or may not be applied: send it again with the same id. {why}")
-        self.why = why
-
-
-def _position(writer: Writer) -> Position:
-    return Position(writer.follower.log.version, writer.view.time, writer.follower.version)
-
-
-def _unexpected(error: Exception) -> TierserveError:
-    return UnavailableError(f"This replica can't apply its stream: {type(error).__name__}: {error}.")
+def _log_end(writer: Writer) -> LogEnd:
+    return LogEnd(writer.follower.log.version, writer.view.time, state_version=writer.follower.version)

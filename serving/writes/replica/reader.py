@@ -1,146 +1,206 @@
-"""Read a stream from where the local log ends, after checking that the one continues the other.
+"""Reads a stream from where the local log ends, after checking that the stream continues that log.
 
-A record's version is its message's number plus the stream's base, and its time is the broker's stamp on
-that message. So the log alone says where to go on, and whether the stream still has the same past.
+A record's version is its message's sequence number plus the stream's base, and its time is the broker's stamp
+on that message. So the log alone says where to go on, and whether the stream still has the same past.
 """
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from tierserve.common.errors import ConflictError, RequestError, UnavailableError
-from tierserve.serving.folder.replica_status import Origin, read_status, update_status
+from tierserve.serving.folder.replica_status import StreamOrigin, read_status, record_origin
+from tierserve.serving.writes.frames import PendingWrite
 from tierserve.serving.writes.replica.encoding import Envelope, EnvelopeKind, decode, unpack
-from tierserve.serving.writes.replica.stream import WINDOW, Info, Message, Stream
+from tierserve.serving.writes.replica.stream import MAX_IN_FLIGHT, Stream, StreamInfo, StreamMessage
 from tierserve.tables.spec import Table
-from tierserve.tables.store.changes import Write
+from tierserve.tables.store.changes import StreamStamp
 
-# A later export's versions start at a multiple of this: above all that replicas still on the former reach.
+# A later export's versions start at a multiple of this, above any that replicas still on the former reach.
 BASE_STEP = 10**9
 _RESEED = "Restart it with a copy of a healthy replica's state; docs/scaling.md has the steps."
 
 
-class Position(NamedTuple):
-    """The end of one export's local log."""
+class LogEnd(NamedTuple):
+    """Where one export's local log ends."""
 
-    logged: int
-    time: float
-    version: int  # of the state, over all its exports
+    version: int  # of its last record
+    time: float  # of its last record
+    state_version: int  # the highest that the state has reached, over all its exports
 
 
-class StreamEntry(NamedTuple):
-    """One message, ready to apply. A chunk, or a stranger's message, changes nothing."""
+@dataclass(kw_only=True)
+class StreamEntry(PendingWrite):
+    """One message, ready to commit.
 
-    stamp: tuple[int, float]  # version and time
+    A write that could not be decoded has its error as its `result` already. A chunk, or a message that no
+    replica sent, has neither a `write` nor a `result`: it only takes up a version.
+    """
+
+    stamp: StreamStamp
     ticket: bytes = b""
-    write: Write | RequestError | None = None
 
 
-def check_no_local_writes(state: Path, export: str, position: Position) -> None:
-    if position.logged and export not in read_status(state).streams:
+def check_no_local_writes(state: Path, export: str, log_end: LogEnd) -> None:
+    """Raises ConflictError if an export's log has writes that came from no stream."""
+    if log_end.version > 0 and export not in read_status(state).streams:
         raise ConflictError(
-            f"{state} has local writes to export {export}, up to version {position.logged}, which the other "
+            f"{state} has local writes to export {export}, up to version {log_end.version}, which the other "
             "replicas would lack. Give the replica an empty state folder, and send those writes again."
         )
 
 
 class StreamReader:
-    def __init__(self, state: Path, export: str, tables: tuple[Table, ...]) -> None:
-        self.export, self._state, self._tables = export, state, tables
-        self.lag = 0  # messages, as last seen
-        self._origin = read_status(state).streams.get(export)
-        self._checked: Stream | None = None  # the connection over which our last message was found
-        self._doubted = False
+    """Reads one export's stream. It outlives connections: each round passes it the current one.
 
-    def locate(self, stream: Stream, position: Position) -> Info:
-        """The stream as it is now, made if we are the first to need it. Raises unless it is ours."""
-        check_no_local_writes(self._state, self.export, position)
+    Attributes:
+        export: The export whose stream it reads.
+        lag: How many messages were still to apply when it last looked.
+    """
+
+    def __init__(self, state: Path, export: str, tables: tuple[Table, ...]) -> None:
+        self.export = export
+        self.lag = 0
+        self._state = state
+        self._tables = tables
+        self._origin = read_status(state).streams.get(export)  # None until this state has met the stream
+        self._checked_connection: Stream | None = None  # the one over which the stream's past was checked
+        self._past_differs = False  # what the latest such check found
+
+    def locate(self, stream: Stream, log_end: LogEnd) -> StreamInfo:
+        """Returns the stream's present extent and limits. The first replica to need the stream creates it.
+
+        Raises:
+            ConflictError: The local log has writes that came from no stream.
+            UnavailableError: The stream is gone, is not the one that this state has followed, or would make
+                the version fall.
+        """
+        check_no_local_writes(self._state, self.export, log_end)
         info = stream.info()
         if info is None and self._origin is None:
-            base = position.version and (position.version // BASE_STEP + 1) * BASE_STEP
-            stream.create(Origin(os.urandom(16).hex(), base))
+            stream.create(_new_origin(log_end.state_version))
             info = stream.info()
         if info is None:
             raise UnavailableError(
                 f"The broker has no stream {stream.name}, which this replica follows. Check --updates. "
                 "If the stream was deleted, restore it, or export the model again and deploy that."
             )
-        if info.origin is None or self._origin not in (None, info.origin):
+        was_replaced = self._origin is not None and self._origin != info.origin
+        if info.origin is None or was_replaced:
             raise UnavailableError(
                 f"The stream {stream.name} is not the one that this replica follows: it was deleted and made "
                 f"anew, or its description was changed. {_RESEED}"
             )
-        if position.version > max(position.logged, info.origin.base):
+        resumed_version = max(log_end.version, info.origin.base)
+        if log_end.state_version > resumed_version:
             raise UnavailableError(
-                f"{self._state} has reached version {position.version}, and the stream {stream.name} "
-                f"would take it back to {max(position.logged, info.origin.base)}. {_RESEED}"
+                f"{self._state} has reached version {log_end.state_version}, and the stream {stream.name} "
+                f"would take it back to {resumed_version}. {_RESEED}"
             )
         if self._origin is None:
-            update_status(self._state, streams=read_status(self._state).streams | {self.export: info.origin})
+            record_origin(self._state, self.export, info.origin)
             self._origin = info.origin
         return info
 
-    def entries(self, stream: Stream, info: Info, position: Position) -> Iterator[StreamEntry]:
-        """The next few. Large writes are fetched only as they are asked for."""
+    def entries(self, stream: Stream, info: StreamInfo, log_end: LogEnd) -> Iterator[StreamEntry]:
+        """Yields the next few messages after the log's end. Call `locate` first, for `info`.
+
+        A large write's chunks are fetched only when its entry is asked for.
+
+        Raises:
+            UnavailableError: A message that is needed has expired or has a newer format, or the stream's
+                past is not the one that was applied.
+        """
         assert self._origin
         base = self._origin.base
-        applied = max(position.logged - base, 0)
-        self.lag = max(info.last - applied, 0)
-        if info.first > applied + 1:
-            raise self._gone(stream, applied + 1)
-        messages = self._fetch(stream, range(applied + 1, min(info.last, applied + WINDOW) + 1))
-        if applied and (messages or info.last < applied or self._doubted or self._checked is not stream):
-            self._check_past(stream, info, applied, position.time)
-        if position.logged < base:  # so that replicas agree on the version before the first write, too
-            yield StreamEntry((base, time.time()))
+        applied_sequence = max(log_end.version - base, 0)
+        next_sequence = applied_sequence + 1
+        self.lag = max(info.last_sequence - applied_sequence, 0)
+        if info.first_sequence > next_sequence:
+            raise _expired(stream, next_sequence)
+        count = min(self.lag, MAX_IN_FLIGHT)
+        messages = _fetch_all(stream, range(next_sequence, next_sequence + count))
+
+        # Only a quiet stream that has passed the check over this same connection is spared another.
+        is_quiet = info.last_sequence == applied_sequence
+        is_checked = self._checked_connection is stream and not self._past_differs
+        if applied_sequence > 0 and not (is_quiet and is_checked):
+            self._check_past(stream, info, applied_sequence, log_end.time)
+
+        if log_end.version < base:  # Replicas then agree on the version before the first write, too.
+            yield StreamEntry(stamp=StreamStamp(base, time.time()))
         for message in messages:
-            yield self._entry(stream, message, (base + message.sequence, message.time))
+            yield self._entry(stream, message, StreamStamp(base + message.sequence, message.time))
         self.lag -= len(messages)
 
-    def _check_past(self, stream: Stream, info: Info, applied: int, stamped: float) -> None:
-        """A broker that lost messages gives their numbers to new ones."""
-        expired = applied < info.first and not self._doubted
-        if not expired:
-            (found,) = stream.fetch([applied])
-            self._doubted = found is None or found.time != stamped
-            if self._doubted:
-                raise UnavailableError(
-                    f"The stream {stream.name} has lost messages that this replica applied: "
-                    f"its message {applied} is gone or is another one now. {_RESEED}"
-                )
-        self._checked = stream
+    def _check_past(self, stream: Stream, info: StreamInfo, sequence: int, logged_time: float) -> None:
+        """Checks that the last message that was applied is still the same one.
 
-    def _entry(self, stream: Stream, message: Message, stamp: tuple[int, float]) -> StreamEntry:
+        A broker that has lost messages gives their sequence numbers to new ones, but not their times.
+        """
+        has_expired = sequence < info.first_sequence
+        # A message that has expired can't be compared, but its expiry doesn't mend a difference found before.
+        if self._past_differs or not has_expired:
+            (message,) = stream.fetch([sequence])
+            self._past_differs = message is None or message.time != logged_time
+        if self._past_differs:
+            raise UnavailableError(
+                f"The stream {stream.name} has lost messages that this replica applied: "
+                f"its message {sequence} is gone or is another one now. {_RESEED}"
+            )
+        self._checked_connection = stream
+
+    def _entry(self, stream: Stream, message: StreamMessage, stamp: StreamStamp) -> StreamEntry:
         envelope = unpack(message.data)
-        if envelope is None or envelope.kind not in (EnvelopeKind.WHOLE, EnvelopeKind.COMMIT):
-            return StreamEntry(stamp)
-        body = (
-            envelope.body
-            if envelope.kind == EnvelopeKind.WHOLE
-            else self._assemble(stream, message, envelope)
-        )
-        own_messages = 1 if envelope.kind == EnvelopeKind.WHOLE else 1 + len(envelope.sequences)
+        if envelope is None:
+            return StreamEntry(stamp=stamp)
+        if envelope.kind == EnvelopeKind.WHOLE:
+            body = envelope.body
+            message_count = 1
+        elif envelope.kind == EnvelopeKind.COMMIT:
+            body = _join_chunks(stream, envelope, message.sequence)
+            message_count = 1 + len(envelope.sequences)
+        else:
+            return StreamEntry(stamp=stamp)
         try:
-            write = decode(body, envelope.checksum, self._tables, after=stamp[0] - own_messages)
+            write = decode(body, envelope.checksum, self._tables, after=stamp.version - message_count)
         except RequestError as error:
-            return StreamEntry(stamp, envelope.ticket, error)
-        return StreamEntry(stamp, envelope.ticket, write._replace(stamp=stamp))
+            return StreamEntry(stamp=stamp, ticket=envelope.ticket, result=error)
+        return StreamEntry(stamp=stamp, ticket=envelope.ticket, write=write._replace(stamp=stamp))
 
-    def _assemble(self, stream: Stream, message: Message, commit: Envelope) -> bytes:
-        earlier = [sequence for sequence in commit.sequences if 0 < sequence < message.sequence]
-        chunks = (unpack(chunk.data) for chunk in self._fetch(stream, earlier))
-        return b"".join(chunk.body for chunk in chunks if chunk)
 
-    def _fetch(self, stream: Stream, sequences: range | list[int]) -> list[Message]:
-        found = stream.fetch(sequences)
-        if None in found:
-            raise self._gone(stream, sequences[found.index(None)])
-        return [message for message in found if message]
+def _new_origin(state_version: int) -> StreamOrigin:
+    base = 0
+    if state_version > 0:
+        base = (state_version // BASE_STEP + 1) * BASE_STEP
+    return StreamOrigin(id=os.urandom(16).hex(), base=base)
 
-    def _gone(self, stream: Stream, sequence: int) -> UnavailableError:
-        return UnavailableError(
-            f"This replica has fallen behind the retention of the stream {stream.name}: it needs message "
-            f"{sequence}, which is gone. {_RESEED}"
-        )
+
+def _join_chunks(stream: Stream, commit: Envelope, commit_sequence: int) -> bytes:
+    """Returns the write that a commit names. If it names wrong messages, the write's checksum will fail."""
+    earlier_sequences = [sequence for sequence in commit.sequences if 0 < sequence < commit_sequence]
+    pieces = []
+    for message in _fetch_all(stream, earlier_sequences):
+        chunk = unpack(message.data)
+        if chunk is not None:
+            pieces.append(chunk.body)
+    return b"".join(pieces)
+
+
+def _fetch_all(stream: Stream, sequences: Sequence[int]) -> list[StreamMessage]:
+    messages = []
+    for sequence, message in zip(sequences, stream.fetch(sequences), strict=True):
+        if message is None:
+            raise _expired(stream, sequence)
+        messages.append(message)
+    return messages
+
+
+def _expired(stream: Stream, sequence: int) -> UnavailableError:
+    return UnavailableError(
+        f"This replica has fallen behind the retention of the stream {stream.name}: it needs message "
+        f"{sequence}, which is gone. {_RESEED}"
+    )

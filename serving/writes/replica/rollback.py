@@ -1,4 +1,4 @@
-"""A rollback as a write. Replicas keep different snapshots, so the one asked sends the former rows."""
+"""A rollback as a write. Replicas keep different snapshots, so the one that is asked sends the old rows."""
 
 import numpy as np
 
@@ -7,39 +7,59 @@ from tierserve.common.sizes import format_size
 from tierserve.serving.inputs.writes import MAX_WRITE_BYTES
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.locate import read_rows
-from tierserve.tables.store.changes import Write
+from tierserve.tables.store.changes import StoredRows, Write
 from tierserve.tables.store.log import LogReader
 from tierserve.tables.store.replay import past_view
 from tierserve.tables.store.state import Snapshot
 from tierserve.tables.store.writer import Writer
 
 
-def undoing(writer: Writer, to: int) -> Write:
-    """The rows and id-map cells of version `to` that differ now. It suits the present version only."""
-    snapshots, view = writer.restorable(to), writer.view
-    past, written = (
-        past_view(writer.follower.store, snapshots, min(to, view.log_version)),
-        _written_since(writer, snapshots, to),
-    )
-    keys, rows = [], []
-    for number, part in enumerate(view.layout.parts):
-        within = written[(written >= part["first_key"]) & (written < part["first_key"] + part["rows"])]
-        then, now = (read_rows(v.layout, number, within - part["first_key"]) for v in (past, view))
-        differ = (then != now).any(axis=1)
-        keys.append(within[differ])
-        rows.append(then[differ].reshape(-1))
-    if (size := sum(array.nbytes for array in [*keys, *rows])) > MAX_WRITE_BYTES:
+def rollback_write(writer: Writer, to: int) -> Write:
+    """Returns a write that restores each row and id-map cell that differs from what it was at version `to`.
+
+    That write is right only if it is applied straight after the writer's present version.
+
+    Raises:
+        RequestError: That version is not kept.
+        LimitError: The rows are too many for one write.
+    """
+    snapshots = writer.snapshots_reaching(to)
+    present = writer.view
+    past = past_view(writer.follower.store, snapshots, min(to, present.log_version))
+    written_keys = _keys_written_since(writer, snapshots, to)
+
+    keys = []
+    rows = []
+    size_bytes = 0
+    for part_number, part in enumerate(present.layout.parts):
+        first_key = part["first_key"]
+        is_in_part = (written_keys >= first_key) & (written_keys < first_key + part["rows"])
+        row_numbers = written_keys[is_in_part] - first_key
+        past_rows = read_rows(past.layout, part_number, row_numbers)
+        present_rows = read_rows(present.layout, part_number, row_numbers)
+        differs = (past_rows != present_rows).any(axis=1)
+        part_keys = first_key + row_numbers[differs]
+        part_rows = past_rows[differs].reshape(-1)
+        keys.append(part_keys)
+        rows.append(part_rows)
+        size_bytes += part_keys.nbytes + part_rows.nbytes
+    if size_bytes > MAX_WRITE_BYTES:
         raise LimitError(
-            f"Rolling back to version {to} takes {format_size(size)} of rows, over the replicas' limit of "
-            f"{format_size(MAX_WRITE_BYTES)}. Go back in several steps."
+            f"Rolling back to version {to} takes {format_size(size_bytes)} of rows, over the replicas' limit "
+            f"of {format_size(MAX_WRITE_BYTES)}. Go back in several steps."
         )
-    return Write([], stored=(np.concatenate(keys), np.concatenate(rows)))
+    return Write([], stored=StoredRows(np.concatenate(keys), np.concatenate(rows)))
 
 
-def _written_since(writer: Writer, snapshots: list[Snapshot], to: int) -> Ints:
-    start = max(snapshot.version for snapshot in snapshots if snapshot.version <= to)
-    log, end = LogReader(writer.follower.store.updates.folder, start), writer.follower.log.version
-    keys = [record.keys for record in log.read(end) if record.stamp.version > to]
+def _keys_written_since(writer: Writer, snapshots: list[Snapshot], version: int) -> Ints:
+    """Returns the keys in the log after this version, each once and in rising order."""
+    start = max(snapshot.version for snapshot in snapshots if snapshot.version <= version)
+    end = writer.follower.log.version
+    log = LogReader(writer.follower.store.updates.folder, start)
+    keys = [np.zeros(0, np.int64)]  # There may be no such record, and NumPy can't concatenate nothing.
+    for record in log.read(end):
+        if record.stamp.version > version:
+            keys.append(record.keys)
     if log.version < end:
         raise log.damage()
-    return np.unique(np.concatenate([np.zeros(0, np.int64), *keys]))
+    return np.unique(np.concatenate(keys))

@@ -1,121 +1,186 @@
-"""The write side of a replica: a write goes to the stream, and is answered when it has come back."""
+"""The write service of a replica: a write goes to the stream, and is answered once it has come back."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from concurrent.futures import wait
 
 from tierserve.common.errors import LimitError, RequestError, TierserveError, UnavailableError
 from tierserve.common.sizes import format_size
-from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.inputs.writes import check_export, parse_rollback, parse_write
 from tierserve.serving.settings import Settings
-from tierserve.serving.writes.replica.encoding import HEADER_BYTES, Envelope, encode
+from tierserve.serving.writes.current import CurrentWriter
+from tierserve.serving.writes.replica.encoding import HEADER_BYTES, SEQUENCE_BYTES, Envelope, encode
 from tierserve.serving.writes.replica.follower import InDoubtError, StreamFollower
-from tierserve.serving.writes.replica.rollback import undoing
-from tierserve.serving.writes.replica.stream import BrokerError, Info, Stream, addresses
-from tierserve.serving.writes.service import WriteService
-from tierserve.tables.store.writer import Writer
+from tierserve.serving.writes.replica.rollback import rollback_write
+from tierserve.serving.writes.replica.stream import BrokerError, Stream, StreamInfo, public_addresses
+from tierserve.tables.formats import Floats
+from tierserve.tables.store.writer import WriteResult
 
-APPLY_S = 30  # how long a stored write may take to come back
-_SHARE_OF_STREAM = 4  # a write's first chunks must outlast its commit, among other writers' messages
+APPLY_S = 30  # How long a write that the broker has stored may take to come back.
+# One write may fill this share of a stream: its first chunks must outlast its commit, among others' messages.
+_MAX_SHARE_OF_STREAM = 0.25
 
 
-class ReplicaWriteService(WriteService):
-    """It holds the state's lock and follows the stream from its construction until it is closed."""
+class ReplicaWriteService:
+    """Does what `WriteService` does, through a stream that gives all replicas the same writes in one order.
+
+    It holds the state's lock and follows the stream from its construction until it is closed.
+
+    Raises:
+        RequestError: The broker's URL is wrong, or the state has local writes or another writer.
+        UnavailableError: This state can't follow the stream. A broker that is merely down is no error.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
         assert settings.updates
-        addresses(settings.updates)
+        public_addresses(settings.updates)  # It refuses a wrong URL before the state is marked a replica's.
+        self._current = CurrentWriter(settings)
         self._closed = False
         try:
-            self._follower = StreamFollower(settings.updates, settings.state_path, self._held)
+            self._follower = StreamFollower(settings.updates, settings.state_path, self._current)
         except BaseException:
-            super().close()
+            self._current.close()
             raise
 
-    def apply_many(self, requests: Sequence[Any]) -> list[int | TierserveError]:
-        """Each request's version once JetStream has stored it and this replica has applied it."""
-        results: dict[int, int | TierserveError] = {}
+    def open(self) -> None:
+        """Compiles the kernels that a read needs, so that no request waits for them."""
+        self._current.warm_up()
+
+    def apply_many(self, requests: Sequence[object]) -> list[WriteResult]:
+        """Sends write requests to every replica, in order.
+
+        Args:
+            requests: Unchecked requests, in the form that `parse_write` takes.
+
+        Returns:
+            For each request, its version once JetStream has stored it and this replica has applied it, or an
+            error. Only after an `InDoubtError` may the write be applied all the same.
+        """
+        # The keys of these mappings are positions in `requests`.
+        results: dict[int, WriteResult] = {}
         envelopes: dict[int, Envelope] = {}
         try:
-            with self._held() as (manifest, _):
-                pass
-            for number, request in enumerate(requests):
+            with self._current.lock:
+                self._check_not_closed()
+                manifest, _ = self._current.get()
+            for position, request in enumerate(requests):
                 try:
-                    envelopes[number] = encode(parse_write(manifest, request))
+                    envelopes[position] = encode(parse_write(manifest, request))
                 except RequestError as error:
-                    results[number] = error
+                    results[position] = error
             stream, info = self._follower.stream_for(manifest.export)
         except TierserveError as error:
-            return [results.get(number, error) for number in range(len(requests))]
-        last_messages = {}
-        for number, envelope in envelopes.items():
-            try:
-                last_messages[number] = _stage(stream, info, envelope)
-            except TierserveError as error:
-                results[number] = error
-        results.update(zip(last_messages, self._send(stream, list(last_messages.values())), strict=True))
-        return [results[number] for number in range(len(requests))]
+            return [results.get(position, error) for position in range(len(requests))]
 
-    def rollback(self, to: Any, export: Any = None) -> int:
-        with self._held() as (manifest, writer):
+        final_messages: dict[int, Envelope] = {}
+        for position, envelope in envelopes.items():
+            try:
+                final_messages[position] = _fit_into_one_message(stream, info, envelope)
+            except TierserveError as error:
+                results[position] = error
+
+        applied = self._publish_and_wait(stream, list(final_messages.values()))
+        for position, result in zip(final_messages, applied, strict=True):
+            results[position] = result
+        return [results[position] for position in range(len(requests))]
+
+    def rollback(self, to: object, export: object = None) -> int:
+        """Makes the rows of an earlier version the next version on every replica, and returns that version.
+
+        Args:
+            to: The version to return to, unchecked.
+            export: If given, the rollback is refused unless this export is being served.
+
+        Raises:
+            RequestError: That version is not kept or is too far back, another export is being served, or
+                another write came between.
+            UnavailableError: The broker can't be reached. Nothing was changed.
+            TierserveError: The rollback was sent, and it is not known whether the broker stored it.
+        """
+        with self._current.lock:
+            self._check_not_closed()
+            manifest, writer = self._current.get()
             check_export(manifest, export)
-            envelope = encode(undoing(writer, parse_rollback(to)), only_after=writer.follower.log.version)
+            write = rollback_write(writer, parse_rollback(to))
+            envelope = encode(write, only_after=writer.follower.log.version)
         stream, info = self._follower.stream_for(manifest.export)
-        (result,) = self._send(stream, [_stage(stream, info, envelope)])
-        if isinstance(result, InDoubtError):  # not a 503: a second try could undo writes made since
+        final_message = _fit_into_one_message(stream, info, envelope)
+        (result,) = self._publish_and_wait(stream, [final_message])
+        if isinstance(result, InDoubtError):
+            # This is no 503, which invites a retry: a second rollback could undo writes made since.
             raise TierserveError(f"The rollback may or may not be applied: check the rows. {result.why}")
         if isinstance(result, TierserveError):
             raise result
         return result
 
-    def counters(self) -> dict[str, Any]:
-        follower = self._follower
-        own = {"lag": follower.lag, "following": int(follower.trouble is None)}
-        return super().counters() | own | {"rows_written": follower.rows_written}
+    def read(self, table: object, ids: object) -> tuple[Floats, int]:
+        """Returns this replica's rows of these ids, and the version that they are from."""
+        return self._current.read(table, ids)
+
+    def describe(self) -> dict[str, object]:
+        """Returns the model's description, with the latest version that this replica has applied."""
+        return self._current.describe()
+
+    def counters(self) -> dict[str, int]:
+        """Returns the totals and gauges for the metrics."""
+        return {
+            "rows_written": self._follower.rows_written,
+            **self._current.counters(),
+            "lag": self._follower.lag,
+            "following": int(self._follower.error is None),
+        }
 
     def close(self) -> None:
+        """Stops following the stream for good, and frees the state folder for another writer."""
         self._follower.close()
         self._closed = True
-        super().close()
+        self._current.close()
 
-    @contextmanager
-    def _held(self) -> Iterator[tuple[Manifest, Writer]]:
-        with self._busy:
-            if self._closed:  # or it would take the state's lock again
-                raise UnavailableError("This replica is closed. Make a new one.")
-            yield self._current()
+    def _check_not_closed(self) -> None:
+        """Asking for the writer after `close` would take the state's lock again."""
+        if self._closed:
+            raise UnavailableError("This replica is closed. Make a new one.")
 
-    def _send(self, stream: Stream, envelopes: list[Envelope]) -> list[int | TierserveError]:
-        waiting: dict[bytes, Future[int | TierserveError]] = {each.ticket: Future() for each in envelopes}
-        self._follower.tickets.update(waiting)
-        why = f"It is stored, but this replica hasn't reached it in {APPLY_S} s."
+    def _publish_and_wait(self, stream: Stream, envelopes: list[Envelope]) -> list[WriteResult]:
+        """Publishes each write's final message. Returns the results that the follower gets for them."""
+        futures = [self._follower.expect(envelope.ticket) for envelope in envelopes]
+        why_in_doubt = f"It is stored, but this replica hasn't reached it in {APPLY_S} s."
         try:
             stream.publish([envelope.pack() for envelope in envelopes])
-            stream.ring()
-            wait(waiting.values(), APPLY_S)
+            stream.wake_replicas()
+            wait(futures, APPLY_S)
         except BrokerError as error:
-            why = str(error)
+            why_in_doubt = str(error)
         finally:
-            for ticket in waiting:
-                self._follower.tickets.pop(ticket, None)
-        return [future.result() if future.done() else InDoubtError(why) for future in waiting.values()]
+            for envelope in envelopes:
+                self._follower.forget(envelope.ticket)
+        results: list[WriteResult] = []
+        for future in futures:
+            if future.done():
+                results.append(future.result())
+            else:
+                results.append(InDoubtError(why_in_doubt))
+        return results
 
 
-def _stage(stream: Stream, info: Info, envelope: Envelope) -> Envelope:
-    """The one message that makes the write happen. If the write is larger, its chunks are stored first."""
-    room_bytes = info.message_bytes - HEADER_BYTES
-    if len(envelope.body) <= room_bytes:
+def _fit_into_one_message(stream: Stream, info: StreamInfo, envelope: Envelope) -> Envelope:
+    """Returns the one message that makes a write happen, without publishing it.
+
+    That is the write itself if it is small enough. A larger write is published here in chunks, which change
+    nothing by themselves, and the message is the commit that names them.
+    """
+    body_bytes = len(envelope.body)
+    room_bytes = info.max_message_bytes - HEADER_BYTES
+    if body_bytes <= room_bytes:
         return envelope
-    limit_bytes = int(min(info.kept_bytes / _SHARE_OF_STREAM, room_bytes // 8 * room_bytes))
-    if len(envelope.body) > limit_bytes:
+    max_chunks = room_bytes // SEQUENCE_BYTES  # The commit must name them all in one message.
+    limit_bytes = int(min(info.retained_bytes * _MAX_SHARE_OF_STREAM, max_chunks * room_bytes))
+    if body_bytes > limit_bytes:
         raise LimitError(
-            f"This write takes {format_size(len(envelope.body))}, and the limits of the stream {stream.name} "
+            f"This write takes {format_size(body_bytes)}, and the limits of the stream {stream.name} "
             f"allow {format_size(limit_bytes)}. Send it in parts, or raise those limits."
         )
     try:
-        return envelope.commit(stream.publish([chunk.pack() for chunk in envelope.chunks(room_bytes)]))
+        sequences = stream.publish([chunk.pack() for chunk in envelope.chunks(room_bytes)])
     except BrokerError as error:
         raise UnavailableError(f"Nothing was written. {error}") from None
+    return envelope.commit(sequences)

@@ -1,16 +1,17 @@
-"""One export's JetStream stream, over one connection, with blocking calls. Nothing else knows NATS.
+"""One export's JetStream stream, over one connection, with blocking calls. No other file knows NATS.
 
-Messages are fetched by number, so the broker keeps no consumer and the local log is the only position.
-A lost connection is never resumed: the broker that comes back may have lost what this one told us.
+Messages are fetched by sequence number, so the broker keeps no consumer and the local log is the only
+position. A lost connection is never resumed: the broker that comes back may have lost what this one told us.
 """
 
 import asyncio
 import contextlib
+import math
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import NamedTuple, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 import nats.errors
@@ -20,202 +21,271 @@ from nats.js.api import StorageType, StreamConfig
 from nats.js.errors import APIError, NotFoundError
 
 from tierserve.common.errors import RequestError, UnavailableError
-from tierserve.serving.folder.replica_status import Origin
+from tierserve.serving.folder.replica_status import StreamOrigin
 
-T = TypeVar("T")
 TIMEOUT_S = 5
-WINDOW = 32  # messages in flight; with MESSAGE_BYTES, well under the 64 MB at which NATS drops a client
-MESSAGE_BYTES = 512 << 10
-RETENTION_S = 7 * 24 * 3600  # of a stream that we make
-_GLANCE_S = 0.05
-_NAME_IN_USE = 10058
+# The product of these two stays well under the 64 MB of backlog at which NATS drops a client.
+MAX_IN_FLIGHT = 32
+MAX_MESSAGE_BYTES = 512 << 10
+RETENTION_S = 7 * 24 * 3600  # How long a stream that we create keeps its messages.
+_CONNECTION_CHECK_S = 0.05  # How often a call that is waiting checks that its connection is alive.
+_STREAM_NAME_IN_USE = 10058  # JetStream's error code
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
 
 
 class BrokerError(UnavailableError):
     """The broker is down or refuses. That says nothing against the rows that this replica has."""
 
 
-class Message(NamedTuple):
+class StreamMessage(NamedTuple):
     sequence: int
-    time: float  # the broker's, when it stored it
+    time: float  # when the broker stored it, by the broker's clock
     data: bytes
 
 
-class Info(NamedTuple):
-    origin: Origin | None  # None if no replica made the stream
-    first: int
-    last: int
-    message_bytes: int  # the most that we put in one
-    kept_bytes: float  # the stream's limit, in such messages
+class StreamInfo(NamedTuple):
+    """A stream's identity, extent and limits at one moment."""
+
+    origin: StreamOrigin | None  # None if no replica created the stream
+    first_sequence: int
+    last_sequence: int
+    max_message_bytes: int  # the most that we put in one message
+    retained_bytes: float  # how much the stream keeps of messages of that size; infinite if it has no limit
 
 
-def addresses(urls: str) -> str:
-    """The servers without their credentials: all that a message or a log may show."""
+def public_addresses(urls: str) -> str:
+    """Returns the brokers' URLs without their credentials, which is all that a message or a log may show.
+
+    Args:
+        urls: One URL, or several with commas between.
+
+    Raises:
+        RequestError: A URL is wrong. The message doesn't quote it, since it may hold a password.
+    """
+    addresses = []
+    for url in _split_urls(urls):
+        parts = _parse_broker_url(url)
+        if parts is None:
+            raise RequestError(
+                "--updates must be nats://HOST:PORT or tls://HOST:PORT, or several with commas between. "
+                "USER:PASSWORD@ or TOKEN@ may stand before HOST."
+            )
+        _, _, host_and_port = parts.netloc.rpartition("@")
+        addresses.append(f"{parts.scheme}://{host_and_port}")
+    return ",".join(addresses)
+
+
+def _split_urls(urls: str) -> list[str]:
+    return [url.strip() for url in urls.split(",")]
+
+
+def _parse_broker_url(url: str) -> SplitResult | None:
+    """Returns None for a URL that can't be a broker's."""
     try:
-        parts = [urlsplit(url.strip()) for url in urls.split(",")]
-        if all(p.scheme in ("nats", "tls") and p.hostname and p.port != 0 and not any(p[2:]) for p in parts):
-            return ",".join(f"{p.scheme}://{p.netloc.rpartition('@')[2]}" for p in parts)
+        parts = urlsplit(url)
+        port = parts.port
     except ValueError:
-        pass
-    raise RequestError(
-        "--updates must be nats://HOST:PORT or tls://HOST:PORT, or several with commas between. "
-        "USER:PASSWORD@ or TOKEN@ may stand before HOST."
-    )
+        return None
+    if parts.scheme not in ("nats", "tls") or not parts.hostname or port == 0:
+        return None
+    if parts.path or parts.query or parts.fragment:
+        return None
+    return parts
 
 
 class Stream:
-    """Thread-safe. `on_news` is called when a replica has published, and when the connection ends."""
+    """A connection to the broker, for one export's stream. It is thread-safe.
 
-    def __init__(self, urls: str, export: str, on_news: Callable[[], None]) -> None:
-        self.export, self.name = export, f"tierserve-{export}"
-        self._subject, self._bell = f"tierserve.{export}.writes", f"tierserve.{export}.bell"
-        self._shown, self._on_news = addresses(urls), on_news
-        self._client, self._last_error = Client(), ""
-        self._js = self._client.jetstream(timeout=TIMEOUT_S)
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(lambda *_: None)  # nats-py's tasks die noisily; our calls report it
-        self._open = threading.Lock()  # no call starts once `close` has
+    nats-py is asynchronous, so its event loop runs in a thread of its own, and each method waits for it.
+
+    Args:
+        urls: The brokers, with commas between.
+        export: The export whose stream this is.
+        wake: An event to set when any replica has published, and when the connection ends.
+
+    Raises:
+        BrokerError: From the constructor and from any call, if the broker is down or refuses.
+    """
+
+    def __init__(self, urls: str, export: str, wake: threading.Event) -> None:
+        self.export = export
+        self.name = f"tierserve-{export}"
+        self._writes_subject = f"tierserve.{export}.writes"
+        self._wake_subject = f"tierserve.{export}.bell"
+        self._public_addresses = public_addresses(urls)
+        self._wake = wake
+        self._last_error = ""
+        self._client = Client()
+        self._jetstream = self._client.jetstream(timeout=TIMEOUT_S)
         self._closing = False
+        self._closing_lock = threading.Lock()  # It keeps a call from starting once `close` has.
+        self._loop = asyncio.new_event_loop()
+        # nats-py's tasks die noisily when the connection ends, and our calls report that anyway.
+        self._loop.set_exception_handler(lambda *_: None)
         self._thread = threading.Thread(target=self._loop.run_forever, name="tierserve-nats", daemon=True)
         self._thread.start()
         try:
-            self._call(self._connect, [[url.strip() for url in urls.split(",")]])
+            self._call(self._connect, _split_urls(urls))
         except BaseException:
             self.close()
             raise
 
-    def info(self) -> Info | None:
-        """None if there is no such stream."""
-        return self._call(self._info, [self.name])[0]
+    def info(self) -> StreamInfo | None:
+        """Returns the stream's present state, or None if the broker has no such stream."""
+        return self._call(self._info, self.name)
 
-    def create(self, origin: Origin) -> None:
-        """Unless another replica has just done so."""
-        self._call(self._create, [origin])
+    def create(self, origin: StreamOrigin) -> None:
+        """Creates the stream, unless another replica has just done so."""
+        self._call(self._create, origin)
 
-    def fetch(self, sequences: Sequence[int]) -> list[Message | None]:
-        """None for each that the stream doesn't hold."""
-        return self._call(self._fetch, sequences)
+    def fetch(self, sequences: Sequence[int]) -> list[StreamMessage | None]:
+        """Returns the messages with these sequence numbers, with None for each that the stream lacks."""
+        return self._call_for_each(self._fetch, sequences)
 
     def publish(self, messages: Sequence[bytes]) -> list[int]:
-        """In order. Returns their sequence numbers once JetStream has stored them."""
-        return self._call(self._publish, messages)
+        """Publishes messages in order. Returns their sequence numbers once JetStream has stored them."""
+        return self._call_for_each(self._publish, messages)
 
-    def ring(self) -> None:
-        """Spare the replicas the wait for their next poll."""
-        self._on_news()
+    def wake_replicas(self) -> None:
+        """Spares every replica, this one too, the wait for its next poll. It never fails."""
+        self._wake.set()
         with contextlib.suppress(BrokerError):
-            self._call(self._client.publish, [self._bell])
+            self._call(self._client.publish, self._wake_subject)
 
     def close(self) -> None:
-        with self._open:
+        """Ends the connection and its thread. Calls that are under way raise BrokerError."""
+        with self._closing_lock:
             self._closing = True
         asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
 
-    def _call(self, step: Callable[..., Awaitable[T]], arguments: Sequence[object]) -> list[T]:
-        results: list[T] = []
+    def _call(self, operation: Callable[[Argument], Awaitable[Result]], argument: Argument) -> Result:
+        (result,) = self._call_for_each(operation, [argument])
+        return result
+
+    def _call_for_each(
+        self, operation: Callable[[Argument], Awaitable[Result]], arguments: Sequence[Argument]
+    ) -> list[Result]:
+        """Runs an operation in the event loop for each argument, a bounded number at a time, and waits."""
+        results: list[Result] = []
         try:
-            for start in range(0, len(arguments), WINDOW):
-                with self._open:
+            for start in range(0, len(arguments), MAX_IN_FLIGHT):
+                with self._closing_lock:
                     if self._closing:
                         raise nats.errors.ConnectionClosedError
-                    work = self._together(step, arguments[start : start + WINDOW])
-                    future = asyncio.run_coroutine_threadsafe(work, self._loop)
+                    coroutine = self._gather(operation, arguments[start : start + MAX_IN_FLIGHT])
+                    future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
                 results += future.result()
         except APIError as error:
             reason = error.description or "JetStream is not enabled, or has no leader"
-            raise BrokerError(f"The broker at {self._shown} refuses: {reason}.") from None
+            raise BrokerError(f"The broker at {self._public_addresses} refuses: {reason}.") from None
         except (nats.errors.Error, OSError, CancelledError) as error:
             reason = self._last_error or str(error) or "no answer"
-            raise BrokerError(f"Can't reach the broker at {self._shown} ({reason}).") from None
+            raise BrokerError(f"Can't reach the broker at {self._public_addresses} ({reason}).") from None
         return results
 
-    async def _together(self, step: Callable[..., Awaitable[T]], arguments: Iterable[object]) -> list[T]:
-        """nats-py would let requests on a dead connection run into their timeouts."""
-        tasks = [asyncio.ensure_future(step(argument)) for argument in arguments]
-        work, deadline_s = asyncio.gather(*tasks), self._loop.time() + TIMEOUT_S
+    # All the methods below run in the event loop.
+
+    async def _gather(
+        self, operation: Callable[[Argument], Awaitable[Result]], arguments: Sequence[Argument]
+    ) -> list[Result]:
+        """Fails as soon as the connection is dead, where nats-py would let each request time out."""
+        tasks = [asyncio.ensure_future(operation(argument)) for argument in arguments]
+        gathered = asyncio.gather(*tasks)
+        deadline = self._loop.time() + TIMEOUT_S
         try:
-            while not (await asyncio.wait([work], timeout=_GLANCE_S))[0]:
-                if self._client.is_closed:  # its closed_cb is skipped if the socket was reset
+            while True:
+                done, _ = await asyncio.wait([gathered], timeout=_CONNECTION_CHECK_S)
+                if done:
+                    return gathered.result()
+                if self._client.is_closed:  # We must poll: nats-py skips `closed_cb` if the socket was reset.
                     raise nats.errors.ConnectionClosedError
-                if self._loop.time() > deadline_s:
+                if self._loop.time() > deadline:
                     raise nats.errors.TimeoutError
-            return work.result()
         finally:
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(work, *tasks, return_exceptions=True)
+            await asyncio.gather(gathered, *tasks, return_exceptions=True)
 
     async def _connect(self, urls: list[str]) -> None:
-        async def on_error(error: Exception) -> None:  # the default one logs a traceback
+        async def on_error(error: Exception) -> None:  # nats-py's default would log a traceback.
             self._last_error = str(error)
 
-        async def on_end() -> None:
-            self._on_news()
+        async def on_closed() -> None:
+            self._wake.set()
 
-        async def on_bell(_: Msg) -> None:
-            self._on_news()
+        async def on_wake_message(_: Msg) -> None:
+            self._wake.set()
 
         await self._client.connect(
             urls,
             name="tierserve",
             error_cb=on_error,
-            closed_cb=on_end,
+            closed_cb=on_closed,
             allow_reconnect=False,
             connect_timeout=1,
-            max_reconnect_attempts=1,  # of each server, in this call
+            max_reconnect_attempts=1,  # This bounds the tries of each broker within this first connect.
             reconnect_time_wait=0,
         )
         self._last_error = ""
-        await self._client.subscribe(self._bell, cb=on_bell)
+        await self._client.subscribe(self._wake_subject, cb=on_wake_message)
 
     async def _close(self) -> None:
         with contextlib.suppress(nats.errors.Error, OSError):
-            await asyncio.wait_for(self._client.close(), 1)
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
+            await asyncio.wait_for(self._client.close(), timeout=1)
+        other_tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in other_tasks:
             task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+        await asyncio.gather(*other_tasks, return_exceptions=True)
 
-    async def _info(self, name: str) -> Info | None:
+    async def _info(self, name: str) -> StreamInfo | None:
         try:
-            found = await self._js.stream_info(name)
+            info = await self._jetstream.stream_info(name)
         except NotFoundError:
             return None
-        config, origin = found.config, None
-        with contextlib.suppress(msgspec.DecodeError):
-            origin = msgspec.json.decode(config.description or "", type=Origin)
-        size = int(min(MESSAGE_BYTES, self._client.max_payload, _limit(config.max_msg_size)))
-        kept = min(_limit(config.max_bytes), _limit(config.max_msgs) * size)
-        return Info(origin, found.state.first_seq, found.state.last_seq, size, kept)
+        config = info.config
+        try:
+            origin = msgspec.json.decode(config.description or "", type=StreamOrigin)
+        except msgspec.DecodeError:
+            origin = None
+        message_bytes = int(min(MAX_MESSAGE_BYTES, self._client.max_payload, _limit(config.max_msg_size)))
+        retained_bytes = min(_limit(config.max_bytes), _limit(config.max_msgs) * message_bytes)
+        return StreamInfo(origin, info.state.first_seq, info.state.last_seq, message_bytes, retained_bytes)
 
-    async def _create(self, origin: Origin) -> None:
+    async def _create(self, origin: StreamOrigin) -> None:
         config = StreamConfig(
             name=self.name,
             description=msgspec.json.encode(origin).decode(),
-            subjects=[self._subject],
+            subjects=[self._writes_subject],
             storage=StorageType.FILE,
             max_age=RETENTION_S,
         )
         try:
-            await self._js.add_stream(config)
+            await self._jetstream.add_stream(config)
         except APIError as error:
-            if error.err_code != _NAME_IN_USE:
+            if error.err_code != _STREAM_NAME_IN_USE:
                 raise
 
-    async def _fetch(self, sequence: int) -> Message | None:
+    async def _fetch(self, sequence: int) -> StreamMessage | None:
         try:
-            found = await self._js.get_msg(self.name, sequence)  # not "direct": a lagging peer could answer
+            # This asks the stream's leader. With `direct=True`, a peer that lags could answer.
+            message = await self._jetstream.get_msg(self.name, sequence)
         except NotFoundError:
             return None
-        assert found.time
-        return Message(sequence, found.time.timestamp(), found.data or b"")
+        assert message.time
+        return StreamMessage(sequence, message.time.timestamp(), message.data or b"")
 
     async def _publish(self, data: bytes) -> int:
-        return (await self._js.publish(self._subject, data)).seq
+        acknowledgement = await self._jetstream.publish(self._writes_subject, data)
+        return acknowledgement.seq
 
 
 def _limit(setting: int | None) -> float:
-    return setting if setting and setting > 0 else float("inf")
+    """Returns one of a stream's limits as a number. JetStream writes no limit as 0 or -1."""
+    if setting is None or setting <= 0:
+        return math.inf
+    return setting

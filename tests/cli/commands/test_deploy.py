@@ -15,7 +15,7 @@ from tierserve.common.errors import ConflictError, FolderError, RequestError, Un
 from tierserve.export import export
 from tierserve.serving import Predictor
 from tierserve.serving.folder.generations import files_of, manifest_stamp, read_manifest
-from tierserve.serving.writes import service
+from tierserve.serving.writes import current
 
 
 @pytest.fixture(scope="module")
@@ -83,9 +83,8 @@ def test_a_write_that_straddles_a_deploy_does_not_make_the_version_fall(model, s
     stamp = manifest_stamp(served)
     deploy(served, new)
     switched(model, served)
-    monkeypatch.setattr(
-        service, "manifest_stamp", lambda _: stamp
-    )  # the writer looked just before the deploy
+    # The writer looked just before the deploy.
+    monkeypatch.setattr(current, "manifest_stamp", lambda _: stamp)
     version = model.write("users", [2], rows_of([-2]))
     prediction = model.predict(inputs([2]))
     assert (prediction.outputs["output"][0, 0], prediction.version) == (102, version)

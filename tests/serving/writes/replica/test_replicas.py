@@ -19,7 +19,7 @@ from tierserve.serving.http.endpoints import PredictEndpoint
 from tierserve.serving.inputs.writes import parse_write
 from tierserve.serving.settings import Settings
 from tierserve.serving.writes.replica.encoding import encode
-from tierserve.serving.writes.replica.rollback import undoing
+from tierserve.serving.writes.replica.rollback import rollback_write
 from tierserve.tables.store.compaction import Policy
 
 pytestmark = pytest.mark.cluster
@@ -48,7 +48,7 @@ def test_concurrent_writes_give_what_one_host_gives_in_version_order(replica, fo
     b = replica("b")
     with monkeypatch.context() as patch:  # only one of the two compacts
         patch.setattr(
-            "tierserve.serving.writes.service.Policy", lambda window: Policy(window, tail_requests=25)
+            "tierserve.serving.writes.current.Policy", lambda window: Policy(window, tail_requests=25)
         )
         a = replica("a")
 
@@ -97,7 +97,7 @@ def test_refusals_and_repeats_are_the_same_on_every_replica(replica, folder):
 def test_an_old_id_is_forgotten_at_the_same_version_however_messages_are_batched(
     replica, folder, monkeypatch
 ):
-    monkeypatch.setattr("tierserve.tables.store.writer.REMEMBERED_REQUESTS", 3)
+    monkeypatch.setattr("tierserve.tables.store.request_ids.REMEMBERED_REQUESTS", 3)
     a = replica("a")
     for number in [0, 1, 2, 3, 4, 0, 5, 0, 1, 6, 7, 8, 0]:
         a.apply(id=str(number), upsert=[{"table": "user", "ids": [1], "values": rows(number)}])
@@ -126,7 +126,7 @@ def test_chunks_do_nothing_until_their_commit_even_across_a_restart(replica, bro
 def test_a_rollback_is_the_same_on_replicas_that_keep_different_snapshots(replica, folder, monkeypatch):
     rng, a = np.random.default_rng(0), replica("a")
     with monkeypatch.context() as patch:
-        patch.setattr("tierserve.serving.writes.service.Policy", lambda _: Policy(0, tail_requests=2))
+        patch.setattr("tierserve.serving.writes.current.Policy", lambda _: Policy(0, tail_requests=2))
         forgetful = replica("forgetful")
     versions = [forgetful.apply(**random_write(rng)) for _ in range(20)]
     with pytest.raises(RequestError, match="versions kept"):
@@ -146,9 +146,9 @@ def test_a_rollback_that_another_write_overtakes_is_refused(replica, folder, mon
 
     def overtaken(*arguments):
         b.write("item", [501], rows(2))
-        return undoing(*arguments)
+        return rollback_write(*arguments)
 
-    monkeypatch.setattr("tierserve.serving.writes.replica.service.undoing", overtaken)
+    monkeypatch.setattr("tierserve.serving.writes.replica.service.rollback_write", overtaken)
     with pytest.raises(ConflictError, match="Stop the writers"):
         a.rollback(0)
     assert reach(b, 3).read("item", [500, 501])[:, 0].tolist() == [1, 2]

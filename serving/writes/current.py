@@ -1,0 +1,114 @@
+"""The writer of whichever export is current, and the locks that make it the only one."""
+
+import threading
+from typing import BinaryIO
+
+from tierserve.common.errors import UnavailableError
+from tierserve.serving.folder.describe import describe
+from tierserve.serving.folder.generations import manifest_stamp, read_manifest
+from tierserve.serving.folder.manifest import Manifest
+from tierserve.serving.folder.replica_status import check_not_replica
+from tierserve.serving.folder.row_store import row_store
+from tierserve.serving.inputs.writes import parse_read
+from tierserve.serving.settings import Settings
+from tierserve.tables.formats import Floats
+from tierserve.tables.lookup import read
+from tierserve.tables.store.compaction import Policy
+from tierserve.tables.store.disk import Disk
+from tierserve.tables.store.state import lock_state, unlock_state
+from tierserve.tables.store.writer import Writer
+
+
+class CurrentWriter:
+    """Opens the writer of a model folder's current export at its first use, and another after each deploy.
+
+    From that first use until `close`, it holds the state folder's file lock against other processes.
+
+    Attributes:
+        lock: Guards the writer against this process's other threads. Hold it while calling `get` and using
+            the writer. The other methods don't need it held.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.lock = threading.Lock()
+        self._settings = settings
+        self._policy = Policy(settings.rollback_bytes)
+        self._state_lock: BinaryIO | None = None
+        self._writer: Writer | None = None
+        self._manifest: Manifest | None = None
+        self._manifest_stamp: object = None
+
+    def get(self) -> tuple[Manifest, Writer]:
+        """Returns the folder's current manifest and its export's writer. The caller holds `lock`.
+
+        Raises:
+            ConflictError: Another process is the writer, or a single host was given a replica's state.
+            FolderError: The model folder or the log is damaged.
+            UnavailableError: The state folder can't be written.
+        """
+        stamp = manifest_stamp(self._settings.folder_path)
+        if self._manifest is not None and self._writer is not None and stamp == self._manifest_stamp:
+            self._writer.follower.refresh(wait=False)
+            return self._manifest, self._writer
+        manifest = read_manifest(self._settings.folder_path)
+        if not self._settings.updates:
+            check_not_replica(self._settings.state_path)
+        if self._state_lock is None:
+            self._state_lock = lock_state(self._settings.state_path, Disk())
+        # A reshard keeps the export, and so the writer: placement means nothing to it.
+        if self._manifest is not None and self._manifest.export != manifest.export:
+            self._close_writer()
+        if self._writer is None:
+            self._writer = self._open_writer(manifest)
+        self._manifest = manifest
+        self._manifest_stamp = stamp
+        return manifest, self._writer
+
+    def warm_up(self) -> None:
+        """Opens the writer and compiles the kernels that a read needs, so that no request waits for them."""
+        with self.lock:
+            manifest, writer = self.get()
+            table, no_ids = parse_read(manifest, manifest.tables[0].name, [])
+            read(writer.view, table, no_ids)
+
+    def read(self, table_name: object, ids: object) -> tuple[Floats, int]:
+        """Returns the rows of these ids, and the version that they are from."""
+        with self.lock:
+            manifest, writer = self.get()
+            table, checked_ids = parse_read(manifest, table_name, ids)
+            return read(writer.view, table, checked_ids), writer.follower.version
+
+    def describe(self) -> dict[str, object]:
+        """Returns the model's description, with the latest version."""
+        with self.lock:
+            manifest, writer = self.get()
+            return describe(manifest, writer.follower.version)
+
+    def counters(self) -> dict[str, int]:
+        """Returns the log's size and version. It takes no lock, so that metrics never wait for a write."""
+        writer = self._writer
+        if writer is None:
+            return {"log_bytes": 0, "version": 0}
+        follower = writer.follower
+        return {"log_bytes": follower.store.updates.log_bytes(), "version": follower.version}
+
+    def close(self) -> None:
+        """Closes the writer and frees the state folder for another. A later `get` would take it again."""
+        with self.lock:
+            self._close_writer()
+            if self._state_lock is not None:
+                unlock_state(self._state_lock)
+                self._state_lock = None
+
+    def _open_writer(self, manifest: Manifest) -> Writer:
+        try:
+            return Writer(row_store(manifest, self._settings), self._policy)
+        except OSError as error:
+            raise UnavailableError(
+                f"Can't open the update log: {error}. Free some space or check the disk."
+            ) from None
+
+    def _close_writer(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
