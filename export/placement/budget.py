@@ -1,4 +1,4 @@
-"""What a placement takes of each device's memory, with all its workers."""
+"""What a placement takes of each device's memory, with all its workers, and whether that fits."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,89 +7,105 @@ from typing import NamedTuple
 from tierserve.common.errors import ExportError
 from tierserve.common.sizes import format_size
 from tierserve.export.capture.captured import Captured
+from tierserve.export.placement.syntax import display_name
+from tierserve.tables.devices import CPU, Device, DeviceKind
 from tierserve.tables.kernels.cache import OVERHEAD_BYTES, WAYS
 from tierserve.tables.spec import Table
 
-Needs = Mapping[str, Counter[str]]  # bytes by device, and by what they are for
+_GPU_SHARD_ALIGNMENT_BYTES = 16
+
+# For each device, the bytes that it needs for each purpose, such as "rows" or "id maps".
+MemoryNeeds = Mapping[Device, Counter[str]]
 
 
-class _Holding(NamedTuple):
-    """How a kind of device holds a shard in memory."""
+class MemoryBudget(NamedTuple):
+    """The memory that a plan may use, and what uses it besides the tables."""
 
-    per_worker: bool
-    align_bytes: int
-
-
-_HOLDINGS = {"cuda": _Holding(True, 16), "cpu": _Holding(False, 1)}
-
-
-class Host(NamedTuple):
-    """What a plan is made for."""
-
-    limits: Mapping[str, int]  # bytes, for the devices that have a budget
+    limits: Mapping[Device, int]  # in bytes, for the devices that have a budget
     workers: int
-    dense_device: str
-    dense_bytes: int
+    dense_device: Device
+    dense_bytes: int  # of one worker's copy of the dense weights
 
-    def cost(self, device: str, size: int) -> int:
-        """Of a shard of this size. On a device that isn't memory, nothing."""
-        if not (holding := _HOLDINGS.get(device.partition(":")[0])):
-            return 0
-        return (size + -size % holding.align_bytes) * (self.workers if holding.per_worker else 1)
+    def shard_cost(self, device: Device, shard_bytes: int) -> int:
+        """Return the bytes of the device's memory that a shard of this size takes."""
+        if device.kind is DeviceKind.CPU:
+            return shard_bytes  # All workers share one mapping.
+        if device.kind is DeviceKind.CUDA:
+            padding = -shard_bytes % _GPU_SHARD_ALIGNMENT_BYTES
+            return self.workers * (shard_bytes + padding)  # Each worker holds a copy.
+        return 0  # The SSD and other hosts have no budget.
 
-    def needs(self, tables: Iterable[Table], cache_bytes: int) -> Needs:
-        needs: dict[str, Counter[str]] = defaultdict(Counter, {device: Counter() for device in self.limits})
+    def needs(self, tables: Iterable[Table], cache_bytes: int) -> MemoryNeeds:
+        """Add up what these tables' shards, their id maps, the SSD caches and the dense weights take."""
+        needs: dict[Device, Counter[str]] = defaultdict(Counter)
+        for device in self.limits:
+            needs[device] = Counter()  # A budget is reported even if nothing uses it.
         needs[self.dense_device]["dense weights"] = self.workers * self.dense_bytes
         for table in tables:
             for shard in table.shards:
-                if cost := self.cost(shard.device, shard.rows * table.data.row_bytes):
-                    needs[shard.device]["rows"] += cost
+                cost = self.shard_cost(shard.location, shard.rows * table.data.row_bytes)
+                if cost:
+                    needs[shard.location]["rows"] += cost
             if table.keys:
-                needs["cpu"]["id maps"] += table.keys.cells.size
-            if table.bytes_on("ssd"):
-                needs["cpu"]["SSD caches"] = self.workers * cache_bytes
+                needs[CPU]["id maps"] += table.keys.cells.size
+            if table.bytes_on(DeviceKind.SSD):
+                needs[CPU]["SSD caches"] = self.workers * cache_bytes
         return needs
 
-    def check(self, needs: Needs) -> None:
-        problems = [
-            f"{title(device)} is short by {format_size(total - limit)} ({total - limit:,} bytes): it has "
-            f"{format_size(limit)}, and needs {_itemized(needs[device])}."
-            for device, limit in self.limits.items()
-            if (total := needs[device].total()) > limit
-        ]
+    def check(self, needs: MemoryNeeds) -> None:
+        """Raise an ExportError that names every device whose needs are over its limit."""
+        problems = []
+        for device, limit in self.limits.items():
+            total = needs[device].total()
+            shortfall = total - limit
+            if shortfall > 0:
+                problems.append(
+                    f"{display_name(device)} is short by {format_size(shortfall)} ({shortfall:,} bytes): "
+                    f"it has {format_size(limit)}, and needs {format_size(total)}{_breakdown(needs[device])}."
+                )
         if problems:
             raise ExportError(
-                f"The plan doesn't fit, with {self._workers}. {' '.join(problems)} Raise the budget, or ask "
-                "for fewer workers, a smaller cache, or fewer rows in that memory."
+                f"The plan doesn't fit, with {self._workers_in_words()}. {' '.join(problems)} Raise the "
+                "budget, or ask for fewer workers, a smaller cache, or fewer rows in that memory."
             )
 
-    def summary(self, needs: Needs) -> list[str]:
+    def summary(self, needs: MemoryNeeds) -> list[str]:
+        """Return a line for each device that says how much of it is used, and for what."""
         lines = []
-        for device, parts in needs.items():
-            limit = f" of {format_size(self.limits[device])}" if device in self.limits else ""
-            lines.append(f"{title(device)} with {self._workers}: {_itemized(parts, limit)}.")
+        for device, by_purpose in needs.items():
+            used = format_size(by_purpose.total())
+            if device in self.limits:
+                used += f" of {format_size(self.limits[device])}"
+            lines.append(
+                f"{display_name(device)} with {self._workers_in_words()}: {used}{_breakdown(by_purpose)}."
+            )
         return lines
 
-    @property
-    def _workers(self) -> str:
-        return f"{self.workers} worker{'s' * (self.workers > 1)}"
+    def _workers_in_words(self) -> str:
+        if self.workers == 1:
+            return "1 worker"
+        return f"{self.workers} workers"
 
 
-def title(device: str) -> str:
-    return {"cpu": "RAM", "ssd": "SSD"}.get(device, device)
-
-
-def dense_bytes(captured: Iterable[Captured]) -> int:
-    """Each entry loads its own copy of the weights that it uses."""
-    weights = [(node, value) for each in captured for node, value in each.graph().weights.items()]
-    return sum(getattr(value, "nbytes", 0) for node, value in weights if node.users)
+def dense_bytes(entries: Iterable[Captured]) -> int:
+    """Return the size of the dense weights in one worker. Each entry loads its own copy of those it uses."""
+    total = 0
+    for entry in entries:
+        for node, weight in entry.graph().weights.items():
+            if node.users:
+                total += getattr(weight, "nbytes", 0)
+    return total
 
 
 def smallest_cache_bytes(tables: Iterable[Table]) -> int:
-    """A cache has at least one set for each size of row."""
-    return sum(WAYS * (size + OVERHEAD_BYTES) for size in {table.data.row_bytes for table in tables})
+    """Return the size of the smallest SSD cache, which has one set of WAYS rows for each size of row."""
+    row_sizes = {table.data.row_bytes for table in tables}
+    return sum(WAYS * (row_bytes + OVERHEAD_BYTES) for row_bytes in row_sizes)
 
 
-def _itemized(parts: Counter[str], limit: str = "") -> str:
-    items = ", ".join(f"{what} {format_size(size)}" for what, size in parts.most_common() if size)
-    return format_size(parts.total()) + limit + (f" ({items})" if items else "")
+def _breakdown(by_purpose: Counter[str]) -> str:
+    """Return text such as ' (rows 10 KB, id maps 2 KB)', or none if nothing is needed."""
+    items = [f"{purpose} {format_size(size)}" for purpose, size in by_purpose.most_common() if size]
+    if not items:
+        return ""
+    return f" ({', '.join(items)})"

@@ -1,65 +1,139 @@
-"""A plan: where everything lies and why, and its TOML file. docs/placement.md describes the file."""
+"""A plan, which says where everything lies and why, and its TOML file. docs/placement.md describes it."""
 
+import io
 import json
 import os
 import re
 import textwrap
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from tierserve.common.errors import ExportError, choices, shown
-from tierserve.export.placement.syntax import text_of
+import msgspec
+from msgspec import Struct
+
+from tierserve.common.errors import ExportError, RequestError, choices, shown
+from tierserve.common.text import decode_text
+from tierserve.export.placement.syntax import format_placement
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.tables.spec import Shard
 
 VERSION = 1
 MAX_PLAN_BYTES = 4 << 20
-_FIELDS = {"version": (int,), "device": (str,), "cache": (str, int), "tables": (dict,)}
-_TABLE_FIELDS = {"placement": (str,), "buckets": (int,)}
-_KINDS = {int: "a whole number, without quotes", str: "text in quotes", dict: "a [section]"}
+
 _HEADER = """\
 # A tierserve plan. Edit it, and pass it to export or reshard with --plan.
 # A placement lists tiers from bucket 0, each with a number of buckets or a percentage.
 # The last takes the rest."""
+_COMMENT_WIDTH = 78
+_NO_BREAK_SPACE = "\xa0"
+_DOS_END_OF_FILE = "\x1a"
 
 
 class Plan(NamedTuple):
-    device: str  # of the dense part
-    cache_bytes: int
-    shards: Mapping[str, tuple[Shard, ...]]
+    """Where the dense part and every table lie."""
+
+    device: str  # of the dense part, in the form that a manifest stores
+    cache_bytes: int  # each worker's SSD row cache
+    shards: Mapping[str, tuple[Shard, ...]]  # by table
     reasons: Mapping[str, str] = {}  # for the tables that the planner placed
-    summary: tuple[str, ...] = ()
+    summary: tuple[str, ...] = ()  # sentences about the plan as a whole, such as each device's memory use
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Plan":
-        return cls(manifest.device, manifest.cache_bytes, {t.name: t.shards for t in manifest.tables})
+        """Return the plan that a generation follows. It has no reasons, since manifests keep none."""
+        shards = {table.name: table.shards for table in manifest.tables}
+        return cls(manifest.device, manifest.cache_bytes, shards)
 
     def explanation(self) -> list[str]:
-        return [*self.summary, *(f"{name}: {reason}" for name, reason in self.reasons.items())]
+        """Return the summary, and then a line for each table that the planner placed."""
+        reasons = [f"{name}: {reason}" for name, reason in self.reasons.items()]
+        return [*self.summary, *reasons]
 
     def save(self, path: Path) -> None:
+        """Write the plan as a TOML file, which `export(plan=...)` and `--plan` read.
+
+        Args:
+            path: The file to write. Missing folders are made.
+
+        Raises:
+            ExportError: The file can't be written.
+        """
+        file = path.expanduser()
         try:
-            path.expanduser().parent.mkdir(parents=True, exist_ok=True)
-            path.expanduser().write_text("\n".join(self._lines()) + "\n", encoding="utf-8")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(_to_toml(self), encoding="utf-8")
         except OSError as error:
             raise ExportError(
                 f"Can't save the plan to {path}: {error.strerror}. `tierserve inspect --save-plan` saves a "
                 "folder's plan at any time."
             ) from None
 
-    def _lines(self) -> Iterator[str]:
-        yield _HEADER
-        yield f"version = {VERSION}"
-        yield f"device = {_quoted(self.device)}  # of the dense part"
-        yield f"cache = {_quoted(_exact_size(self.cache_bytes))}  # each worker's SSD row cache"
-        for name, shards in self.shards.items():
-            yield ""
-            yield from (f"# {line}" for line in textwrap.wrap(self.reasons.get(name, ""), 78))
-            yield f"[tables.{_quoted(name)}]"
-            yield f"buckets = {sum(shard.buckets for shard in shards)}"
-            yield f"placement = {_quoted(text_of(shards))}"
+
+def _to_toml(plan: Plan) -> str:
+    """Write the text line by line, since TOML libraries write no comments."""
+    lines = [
+        _HEADER,
+        f"version = {VERSION}",
+        f"device = {_quoted(plan.device)}  # of the dense part",
+        f"cache = {_quoted(_exact_size(plan.cache_bytes))}  # each worker's SSD row cache",
+    ]
+    for name, shards in plan.shards.items():
+        lines.append("")
+        for comment in textwrap.wrap(plan.reasons.get(name, ""), _COMMENT_WIDTH):
+            lines.append(f"# {comment}")
+        lines.append(f"[tables.{_quoted(name)}]")
+        lines.append(f"buckets = {sum(shard.buckets for shard in shards)}")
+        lines.append(f"placement = {_quoted(format_placement(shards))}")
+    return "\n".join(lines) + "\n"
+
+
+def _quoted(text: str) -> str:
+    """Return a TOML string.
+
+    It is a JSON string with two more escapes: TOML forbids a raw DEL, and a raw no-break space would be
+    read back as a plain one.
+    """
+    quoted = json.dumps(text, ensure_ascii=False)
+    return quoted.replace("\x7f", r"\u007f").replace(_NO_BREAK_SPACE, r"\u00a0")
+
+
+def _exact_size(size: int) -> str:
+    """Write a size in the largest unit that needs no rounding."""
+    for unit, unit_bytes in (("GB", 1 << 30), ("MB", 1 << 20), ("KB", 1 << 10)):
+        if size % unit_bytes == 0:
+            return f"{size // unit_bytes}{unit}"
+    return f"{size}B"
+
+
+class _TopSection(Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings above the first table."""
+
+    version: int
+    device: str | None = None
+    cache: str | int | None = None
+    tables: dict[str, object] = {}  # Each is converted on its own, so that an error can name its table.
+
+
+class _TableSection(Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings under [tables.NAME]."""
+
+    placement: str
+    buckets: int | None = None
+
+
+_Section = TypeVar("_Section", _TopSection, _TableSection)
+
+# What errors say that each setting must be.
+_EXPECTED = {
+    "version": "a whole number, without quotes",
+    "device": "text in quotes",
+    "cache": "text in quotes",
+    "tables": "a [section]",
+    "placement": "text in quotes",
+    "buckets": "a whole number, without quotes",
+}
 
 
 class PlanFile(NamedTuple):
@@ -67,36 +141,27 @@ class PlanFile(NamedTuple):
 
     device: str | None = None
     cache: str | int | None = None
-    placement: Mapping[str, str] = {}
-    buckets: Mapping[str, int | None] = {}
+    placement: Mapping[str, str] = {}  # by glob of the tables' names
+    buckets: Mapping[str, int | None] = {}  # by the same globs
 
 
 def read_plan(path: str | os.PathLike[str]) -> PlanFile:
-    document = _parse(Path(path).expanduser())
-    version = document.get("version")
-    if version is None:
-        raise ExportError(f"{path} states no version. Put `version = {VERSION}` on its first line.")
-    if type(version) is int and version != VERSION:
-        raise ExportError(
-            f"{path} is a plan of version {version}, and this tierserve reads version {VERSION}. "
-            "Upgrade tierserve, or save the plan again."
-        )
-    _check_fields(str(path), document, _FIELDS)
-    tables = document.get("tables", {})
-    for name, fields in tables.items():
-        place = f"{path}, table {shown(name)}"
-        if not isinstance(fields, dict):
-            raise ExportError(f"{place}: give it a section, [tables.NAME], with a `placement` line.")
-        if fields and all(isinstance(value, dict) for value in fields.values()):
-            raise ExportError(f'{place}: a name with dots needs quotes, as in [tables."a.b"].')
-        _check_fields(place, fields, _TABLE_FIELDS)
-        if "placement" not in fields:
-            raise ExportError(f'{place}: it has no placement. Add a line such as `placement = "cpu"`.')
-    placement, buckets = ({n: fields.get(key) for n, fields in tables.items()} for key in _TABLE_FIELDS)
-    return PlanFile(document.get("device"), document.get("cache"), placement, buckets)
+    """Read a plan file and check its form. Its devices, sizes and placements are parsed where they apply."""
+    file = Path(path).expanduser()
+    document = _parse_toml(file, _read_text(file))
+    _check_version(str(path), document.get("version"))
+    top = _convert(str(path), document, _TopSection)
+
+    placement = {}
+    buckets = {}
+    for name, settings in top.tables.items():
+        table = _table_section(f"{path}, table {shown(name)}", settings)
+        placement[name] = table.placement
+        buckets[name] = table.buckets
+    return PlanFile(top.device, top.cache, placement, buckets)
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_PLAN_BYTES + 1)
@@ -104,33 +169,75 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ExportError(f"Can't read the plan {path}: {error.strerror}.") from None
     if len(data) > MAX_PLAN_BYTES:
         raise ExportError(f"{path} is too large for a plan: the limit is {MAX_PLAN_BYTES:,} bytes.")
-    # Windows editors add a byte-order mark or save UTF-16. A name in another encoding matches no table.
-    text = data.decode(json.detect_encoding(data), "replace").rstrip("\x1a").replace("\xa0", " ")
-    lines = re.split(r"\r\n?|\n", text)
+    # A plan starts with ASCII, as JSON does, so its first bytes show UTF-16 even without a byte-order mark.
+    encoding = json.detect_encoding(data)
     try:
-        return tomllib.loads("\n".join(lines))
+        return decode_text(data, encoding)
+    except RequestError:
+        return data.decode(encoding, "replace")  # A comment in another encoding does no harm.
+
+
+def _parse_toml(path: Path, text: str) -> dict[str, object]:
+    # TOML forbids three things that editors and pasting leave in a plan, and that a user can't see.
+    text = text.replace(_NO_BREAK_SPACE, " ").rstrip(_DOS_END_OF_FILE)
+    text = io.StringIO(text, newline=None).read()  # A lone CR ends a line too.
+    try:
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        at = re.search(r"\(at line (\d+), column \d+\)$", str(error))
-        line = lines[int(at[1]) - 1 if at else -1]
         raise ExportError(
-            f'{path} is not valid TOML: {error}: {shown(line)}. A setting looks like `placement = "cpu"`, '
-            "with straight quotes."
+            f"{path} is not valid TOML: {error}: {shown(_line_at_fault(text, error))}. A setting looks like "
+            '`placement = "cpu"`, with straight quotes.'
         ) from None
 
 
-def _check_fields(place: str, fields: Mapping[str, Any], known: Mapping[str, tuple[type, ...]]) -> None:
-    for name, value in fields.items():
-        if name not in known:
-            advice = "Move it above the first table." if name in _FIELDS else choices(name, known)
-            raise ExportError(f"{place}: unknown setting {shown(name)}. {advice}")
-        if type(value) not in known[name]:
-            raise ExportError(f"{place}: `{name}` must be {_KINDS[known[name][0]]}, not {shown(value)}.")
+def _line_at_fault(text: str, error: Exception) -> str:
+    """Before Python 3.14, tomllib gives the line's number only in its message, and none at the file's end."""
+    lines = text.split("\n")
+    position = re.search(r"\(at line (?P<line>\d+), column \d+\)$", str(error))
+    if position is None:
+        return lines[-1]
+    return lines[int(position["line"]) - 1]
 
 
-def _quoted(text: str) -> str:
-    return re.sub("[\x7f\xa0]", lambda c: f"\\u{ord(c[0]):04x}", json.dumps(text, ensure_ascii=False))
+def _check_version(place: str, version: object) -> None:
+    """This comes before the other checks, since another version may have other settings."""
+    if version is None:
+        raise ExportError(f"{place} states no version. Put `version = {VERSION}` on its first line.")
+    if type(version) is int and version != VERSION:
+        raise ExportError(
+            f"{place} is a plan of version {version}, and this tierserve reads version {VERSION}. "
+            "Upgrade tierserve, or save the plan again."
+        )
 
 
-def _exact_size(size: int) -> str:
-    unit, shift = next((u, s) for u, s in (("GB", 30), ("MB", 20), ("KB", 10), ("B", 0)) if size % 2**s == 0)
-    return f"{size >> shift}{unit}"
+def _table_section(place: str, settings: object) -> _TableSection:
+    if not isinstance(settings, dict):
+        raise ExportError(f"{place}: give it a section, [tables.NAME], with a `placement` line.")
+    has_only_subsections = all(isinstance(value, dict) for value in settings.values())
+    if settings and has_only_subsections:
+        raise ExportError(f'{place}: a name with dots needs quotes, as in [tables."a.b"].')
+    return _convert(place, settings, _TableSection)
+
+
+def _convert(place: str, settings: Mapping[str, object], section: type[_Section]) -> _Section:
+    try:
+        return msgspec.convert(settings, section)
+    except msgspec.ValidationError:
+        raise ExportError(f"{place}: {_why_invalid(settings, section)}") from None
+
+
+def _why_invalid(settings: Mapping[str, object], section: type[Struct]) -> str:
+    """Find the setting that msgspec refused, and say how to mend it. msgspec's own message has no remedy."""
+    types = {field.name: field.type for field in msgspec.structs.fields(section)}
+    for name, value in settings.items():
+        if name not in types:
+            advice = choices(name, types)
+            if name in _TopSection.__struct_fields__:
+                advice = "Move it above the first table."
+            return f"unknown setting {shown(name)}. {advice}"
+        try:
+            msgspec.convert(value, types[name])
+        except msgspec.ValidationError:
+            return f"`{name}` must be {_EXPECTED[name]}, not {shown(value)}."
+    # Every setting given is right, so a required one is missing. The version is known to be there.
+    return 'it has no placement. Add a line such as `placement = "cpu"`.'

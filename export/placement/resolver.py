@@ -1,7 +1,12 @@
-"""From what the user asked to a plan. Export and reshard both place their tables here.
+"""From the user's options to a plan. Export and reshard both place their tables here.
 
-For each table the first of these decides: `placement`, the plan file, the planner if there are
-budgets, where the table lies already, and RAM.
+For each table, the first of these that says anything decides:
+
+1. the `placement` option;
+2. the plan file;
+3. the planner, if there is a memory budget;
+4. where the table lies already, in a reshard;
+5. RAM.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -12,74 +17,57 @@ from tierserve.common.errors import ExportError, RequestError, shown
 from tierserve.common.sizes import parse_size
 from tierserve.export.capture.captured import Captured
 from tierserve.export.options import by_table
-from tierserve.export.placement.buckets import Tier, bucket_count, cut, shares_of
-from tierserve.export.placement.budget import Host, dense_bytes
+from tierserve.export.placement.buckets import ALL_IN_RAM, Tier, bucket_count, cut, shares_of
+from tierserve.export.placement.budget import MemoryBudget, dense_bytes
 from tierserve.export.placement.options import PlacementOptions, Size
 from tierserve.export.placement.plan_file import Plan, PlanFile, read_plan
 from tierserve.export.placement.planner import Planner
-from tierserve.export.placement.sample import as_requests, count_lookups
-from tierserve.export.placement.syntax import device_named, parse_device, parse_placement
+from tierserve.export.placement.reasons import explain_ranking, explain_table
+from tierserve.export.placement.sample import Requests, as_requests, count_lookups
+from tierserve.export.placement.syntax import parse_budgeted_gpu, parse_dense_device, parse_placement
 from tierserve.export.placement.traffic import Traffic
 from tierserve.serving.folder.generations import files_of
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.servers.torchserve.server import MAX_WORKERS, worker_count
 from tierserve.serving.settings import Settings
-from tierserve.tables.devices import Device
+from tierserve.tables.devices import CPU, Device, DeviceKind
 from tierserve.tables.spec import Shard, Table
 
 DEFAULT_CACHE_BYTES = 256 << 20
 
 
 class PlacementResolver:
+    """Combines the options, the plan file, the planner and the former generation into one plan."""
+
     def __init__(self, options: PlacementOptions, former: Manifest | None = None) -> None:
-        """Checks all that can be checked without the model. `former` is the generation to start from."""
+        """Check all that can be checked without the model. `former` is the generation being resharded."""
         self._options = options
-        self._file = PlanFile() if options.plan is None else read_plan(options.plan)
-        self._requests = None if options.sample is None else as_requests(options.sample)
-        asked = self._file.device if options.device is None else options.device
-        self.device = parse_device(asked) if asked is not None else former.device if former else "cpu"
-        self._limits = _gpu_limits(options.gpu_memory, self.device)
-        if asked is None and self.device == "cpu":  # whoever offers a GPU wants the dense part on it
-            self.device = next((gpu for gpu, limit in self._limits.items() if limit), "cpu")
-        self.dense_device = Device.parse(self.device)
-        if options.ram is not None:
-            self._limits["cpu"] = _size("ram", options.ram)
-        cache = self._file.cache if options.cache is None else options.cache
-        self._cache_bytes = None if cache is None else _size("cache", cache)
-        self._former_cache_bytes = former.cache_bytes if former else DEFAULT_CACHE_BYTES
+        self._plan_file = PlanFile()
+        if options.plan is not None:
+            self._plan_file = read_plan(options.plan)
+        self._sample: Requests | None = None
+        if options.sample is not None:
+            self._sample = as_requests(options.sample)
+
+        self.dense_device = CPU
+        self._default_cache_bytes = DEFAULT_CACHE_BYTES
+        if former is not None:
+            self.dense_device = Device.parse(former.device)
+            self._default_cache_bytes = former.cache_bytes
+
+        asked_device = _asked_device(options, self._plan_file)
+        if asked_device is not None:
+            self.dense_device = asked_device
+        self._limits = _memory_limits(options, self.dense_device)
+        offered_gpus = self._offered_gpus()
+        if asked_device is None and self.dense_device == CPU and offered_gpus:
+            self.dense_device = offered_gpus[0]  # Whoever offers a GPU wants the dense part on it.
+
+        self._asked_cache_bytes = _asked_cache_bytes(options, self._plan_file)
         if options.workers is not None and options.workers not in range(1, MAX_WORKERS + 1):
             raise ExportError(
                 f"workers: give a number from 1 to {MAX_WORKERS}, not {shown(options.workers)}."
             )
-
-    def plan(
-        self,
-        tables: Sequence[Table],
-        captured: Mapping[str, Captured],
-        unused: Collection[str] = (),
-        traffic: Traffic | None = None,
-    ) -> Plan:
-        """The tables need no files yet. Globs may also name the `unused` tables, which are left out."""
-        tables, buckets = self._pinned(tables, [*(table.name for table in tables), *unused])
-        devices = [
-            self.device,
-            *filter(self._limits.get, self._limits),
-            *(shard.device for table in tables for shard in table.shards),
-        ]
-        workers = int(self._options.workers or worker_count(None, any(d.startswith("cuda") for d in devices)))
-        host = Host(self._limits, workers, self.device, dense_bytes(captured.values()))
-        planner = Planner(host, tables, buckets, traffic)
-        cache_bytes = self._cache_bytes
-        if cache_bytes is None:
-            most = max(DEFAULT_CACHE_BYTES, self._former_cache_bytes)
-            cache_bytes = planner.cache_bytes(most) if "cpu" in self._limits else self._former_cache_bytes
-        placed = planner.place(cache_bytes)
-        host.check(needs := host.needs(placed, cache_bytes))
-        reasons, summary = planner.reasons(placed), host.summary(needs)
-        if reasons:
-            basis = "in the sample" if traffic else "with each feature taken to be as busy as any other"
-            summary.append(f"The busiest rows go first: those with most lookups per byte, {basis}.")
-        return Plan(self.device, cache_bytes, {t.name: t.shards for t in placed}, reasons, tuple(summary))
 
     def place(
         self,
@@ -88,66 +76,183 @@ class PlacementResolver:
         settings: Settings,
         unused: Collection[str] = (),
     ) -> tuple[Manifest, Plan]:
-        """The manifest with its tables placed, by the sample if there is one, and no entries yet."""
-        traffic = count_lookups(self._requests, manifest, captured, settings) if self._requests else None
+        """Place tables whose files are written, going by the sample if there is one.
+
+        Returns the manifest with its tables' new shards and no entries yet, and the plan that it follows.
+        """
+        traffic = None
+        if self._sample is not None:
+            traffic = count_lookups(self._sample, manifest, captured, settings)
         plan = self.plan(manifest.tables, captured, unused, traffic)
         tables = [replace(table, shards=plan.shards[table.name]) for table in manifest.tables]
-        if traffic:
-            files, hot = files_of(settings.folder_path), traffic.hot_rows(tables, plan.cache_bytes)
-            blobs = {name: files.put([rows.tobytes()], "hot") for name, rows in hot.items()}
-            tables = [replace(table, hot_rows=blobs.get(table.name)) for table in tables]
-            if count := sum(map(len, hot.values())):
-                plan = plan._replace(
-                    summary=(*plan.summary, f"The {count:,} busiest SSD rows warm each cache.")
-                )
+
+        if traffic is not None:
+            tables, hot_row_count = _store_hot_rows(tables, traffic, plan.cache_bytes, settings)
+            if hot_row_count:
+                note = f"The {hot_row_count:,} busiest SSD rows warm each cache."
+                plan = plan._replace(summary=(*plan.summary, note))
+
         placed = replace(
             manifest, device=plan.device, cache_bytes=plan.cache_bytes, tables=tuple(tables), entries={}
         )
         return placed, plan
 
-    def _pinned(self, tables: Sequence[Table], names: list[str]) -> tuple[list[Table], dict[str, int | None]]:
-        """The tables, without shards if they are the planner's to place; and the buckets asked for."""
-        texts = by_table("placement", self._options.placement, names)
+    def plan(
+        self,
+        tables: Sequence[Table],
+        captured: Mapping[str, Captured],
+        unused: Collection[str] = (),
+        traffic: Traffic | None = None,
+    ) -> Plan:
+        """Return a plan for the tables, and write nothing.
+
+        Args:
+            tables: The tables to place. They need their sizes, but no files yet.
+            captured: Each entry's graph, whose dense weights count against a budget.
+            unused: The names of tables that the export leaves out. The user's globs may match them too.
+            traffic: A sample's lookups, if they have been counted.
+
+        Raises:
+            ExportError: An option doesn't suit the tables, or the plan doesn't fit its budgets.
+        """
+        names = [table.name for table in tables] + list(unused)
+        placements = by_table("placement", self._options.placement, names)
         buckets = by_table("buckets", self._options.buckets, names)
-        file_texts = by_table(str(self._options.plan), self._file.placement, names)
-        file_buckets = by_table(str(self._options.plan), self._file.buckets, names)
+        file_placements = by_table(str(self._options.plan), self._plan_file.placement, names)
+        file_buckets = by_table(str(self._options.plan), self._plan_file.buckets, names)
 
-        def shards(table: Table) -> tuple[Shard, ...]:
-            name, asked = table.name, buckets[table.name]
-            if texts[name] is not None:
-                return _cut(table, parse_placement(name, texts[name], self.device), asked)
-            if file_texts[name] is not None:
-                base = _cut(table, parse_placement(name, file_texts[name], self.device), file_buckets[name])
+        pinned = []
+        for table in tables:
+            name = table.name
+            if placements[name] is not None:
+                shards = self._shards_as_written(table, placements[name], buckets[name])
+            elif file_placements[name] is not None:
+                shards = self._shards_as_written(table, file_placements[name], file_buckets[name])
+                shards = _in_other_buckets(table, shards, buckets[name])
             elif self._limits:
-                return ()
+                shards = ()  # The planner places the tables that have no shards.
+            elif table.shards:
+                shards = _in_other_buckets(table, table.shards, buckets[name])
             else:
-                base = table.shards or _cut(table, [Tier("cpu", None)], None)
-            return base if asked is None else _cut(table, shares_of(base), asked)
+                shards = _cut_table(table, ALL_IN_RAM, buckets[name])
+            pinned.append(replace(table, shards=shards))
 
-        return [replace(table, shards=shards(table)) for table in tables], buckets
+        workers = self._worker_count(pinned)
+        budget = MemoryBudget(self._limits, workers, self.dense_device, dense_bytes(captured.values()))
+        return self._complete(pinned, budget, buckets, traffic)
+
+    def _complete(
+        self,
+        tables: list[Table],
+        budget: MemoryBudget,
+        buckets: Mapping[str, int | None],
+        traffic: Traffic | None,
+    ) -> Plan:
+        """Have the planner place the tables that have no shards. Check the whole, and explain it."""
+        planner = Planner(budget, tables, buckets, traffic)
+        cache_bytes = self._cache_bytes(planner)
+        placed = planner.place(cache_bytes)
+        needs = budget.needs(placed, cache_bytes)
+        budget.check(needs)
+
+        reasons = {}
+        for before, after in zip(tables, placed, strict=True):
+            if not before.shards:
+                reasons[after.name] = explain_table(after, planner.devices, traffic)
+        summary = budget.summary(needs)
+        if reasons:
+            summary.append(explain_ranking(traffic))
+        shards = {table.name: table.shards for table in placed}
+        return Plan(str(self.dense_device), cache_bytes, shards, reasons, tuple(summary))
+
+    def _shards_as_written(self, table: Table, placement: str, buckets: int | None) -> tuple[Shard, ...]:
+        tiers = parse_placement(table.name, placement, self.dense_device)
+        return _cut_table(table, tiers, buckets)
+
+    def _offered_gpus(self) -> list[Device]:
+        """Return the GPUs that have a budget above zero."""
+        return [device for device, limit in self._limits.items() if device.kind is DeviceKind.CUDA and limit]
+
+    def _worker_count(self, tables: list[Table]) -> int:
+        """Return the number of workers that was asked for, or else the number that `serve` would start."""
+        if self._options.workers is not None:
+            return int(self._options.workers)
+        devices = [self.dense_device, *self._offered_gpus()]
+        for table in tables:
+            devices += [shard.location for shard in table.shards]
+        uses_gpu = any(device.kind is DeviceKind.CUDA for device in devices)
+        return worker_count(None, uses_gpu)
+
+    def _cache_bytes(self, planner: Planner) -> int:
+        if self._asked_cache_bytes is not None:
+            return self._asked_cache_bytes
+        if CPU in self._limits:
+            return planner.affordable_cache_bytes(max(DEFAULT_CACHE_BYTES, self._default_cache_bytes))
+        return self._default_cache_bytes
 
 
-def _cut(table: Table, tiers: list[Tier], asked: int | None) -> tuple[Shard, ...]:
-    rows = table.data.rows
-    return cut(tiers, bucket_count(table.name, tiers, asked, rows, table.data.row_bytes), rows)
+def _asked_device(options: PlacementOptions, plan_file: PlanFile) -> Device | None:
+    if options.device is not None:
+        return parse_dense_device(options.device)
+    if plan_file.device is not None:
+        return parse_dense_device(plan_file.device)
+    return None
 
 
-def _gpu_limits(given: Size | Mapping[str, Size] | None, dense_device: str) -> dict[str, int]:
+def _asked_cache_bytes(options: PlacementOptions, plan_file: PlanFile) -> int | None:
+    if options.cache is not None:
+        return _parse_size("cache", options.cache)
+    if plan_file.cache is not None:
+        return _parse_size("cache", plan_file.cache)
+    return None
+
+
+def _memory_limits(options: PlacementOptions, dense_device: Device) -> dict[Device, int]:
+    """Return the bytes of each device that has a budget: the GPUs in the order given, and then RAM."""
+    gpu_sizes: Mapping[str, Size] = {}
+    if isinstance(options.gpu_memory, Mapping):
+        gpu_sizes = options.gpu_memory
+    elif options.gpu_memory is not None:
+        gpu_sizes = {"cuda": options.gpu_memory}
+
     limits = {}
-    for name, size in (
-        {} if given is None else given if isinstance(given, Mapping) else {"cuda": given}
-    ).items():
-        gpu = device_named(name, dense_device)
-        if not gpu or not gpu.startswith("cuda"):
-            raise ExportError(f"gpu_memory: {shown(name)} is not a GPU. Name one like cuda:1.")
+    for name, size in gpu_sizes.items():
+        gpu = parse_budgeted_gpu(name, dense_device)
         if gpu in limits:
             raise ExportError(f"gpu_memory: {gpu} is given twice. Give each GPU one size.")
-        limits[gpu] = _size("gpu_memory", size)
+        limits[gpu] = _parse_size("gpu_memory", size)
+    if options.ram is not None:
+        limits[CPU] = _parse_size("ram", options.ram)
     return limits
 
 
-def _size(option: str, size: Size) -> int:
+def _parse_size(option: str, size: Size) -> int:
     try:
         return parse_size(size)
     except RequestError as error:
         raise ExportError(f"{option}: {error}") from None
+
+
+def _cut_table(table: Table, tiers: Sequence[Tier], asked_buckets: int | None) -> tuple[Shard, ...]:
+    buckets = bucket_count(table.name, tiers, asked_buckets, table.data.rows, table.data.row_bytes)
+    return cut(tiers, buckets, table.data.rows)
+
+
+def _in_other_buckets(
+    table: Table, shards: tuple[Shard, ...], asked_buckets: int | None
+) -> tuple[Shard, ...]:
+    """If a number of buckets is asked for, cut the table anew in the same proportions."""
+    if asked_buckets is None:
+        return shards
+    return _cut_table(table, shares_of(shards), asked_buckets)
+
+
+def _store_hot_rows(
+    tables: list[Table], traffic: Traffic, cache_bytes: int, settings: Settings
+) -> tuple[list[Table], int]:
+    """Write the lists of rows that warm the SSD cache. Return the tables with them, and the rows' count."""
+    files = files_of(settings.folder_path)
+    hot_rows = traffic.hot_rows(tables, cache_bytes)
+    blobs = {name: files.put([rows.tobytes()], "hot") for name, rows in hot_rows.items()}
+    with_hot_rows = [replace(table, hot_rows=blobs.get(table.name)) for table in tables]
+    return with_hot_rows, sum(len(rows) for rows in hot_rows.values())

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -30,120 +31,161 @@ from tierserve.tables.host import HostShards
 from tierserve.tables.kernels.bags import Bags
 from tierserve.tables.kernels.records import ZEROS
 from tierserve.tables.lookup import Lookups
-from tierserve.tables.spec import Blob
+from tierserve.tables.spec import Blob, Table
 from tierserve.tables.store.view import View
 
 log = logging.getLogger("tierserve")
+
 MAX_SAMPLE_LOOKUPS = 20_000_000
 
-# Given what `describe` says of the model: each request, and where it came from.
-Requests = Callable[[dict[str, Any]], Iterable[tuple[str, Query]]]
+Description = dict[str, Any]  # what `describe` says of a model
+
+# Yields each request of a sample, after the words by which an error points to it. How requests are read
+# depends on the model's inputs, which are known only after capture, so it takes the model's description.
+Requests = Callable[[Description], Iterable[tuple[str, Query]]]
 
 
-def as_requests(sample: Any) -> Requests:
-    """Each item is the `inputs` of a prediction, or a whole body: {"inputs", "shared", "entry"}."""
+def as_requests(sample: object) -> Requests:
+    """Check the `sample` option.
+
+    It is one request or an iterable of them. Each is the `inputs` of a prediction, or a whole body with
+    "inputs", "shared" and "entry". The command line gives a `Requests` function, which reads a file.
+    """
     if callable(sample):
-        return sample  # type: ignore[no-any-return]
+        return cast(Requests, sample)
     if isinstance(sample, str | bytes) or not isinstance(sample, Iterable):
         raise ExportError(f"`sample` must be requests as `predict` takes them, not {shown(sample)}.")
+    if isinstance(sample, Mapping):
+        return partial(_queries, [sample])
+    return partial(_queries, sample)
 
-    def requests(description: dict[str, Any]) -> Iterator[tuple[str, Query]]:
-        taken = any(spec["name"].partition(".")[0] == "inputs" for spec in description["inputs"])
-        for number, item in enumerate([sample] if isinstance(sample, Mapping) else sample):
-            is_body = isinstance(item, Mapping) and "inputs" in item and item.keys() <= set(Query._fields)
-            yield f"sample[{number}]", Query(**item) if is_body and not taken else Query(item)
 
-    return requests
+def _queries(sample: Iterable[Any], description: Description) -> Iterator[tuple[str, Query]]:
+    # If the model has a parameter called "inputs", that key can't mark a whole body.
+    parameters = {spec["name"].partition(".")[0] for spec in description["inputs"]}
+    may_be_body = "inputs" not in parameters
+    for number, request in enumerate(sample):
+        place = f"sample[{number}]"
+        if may_be_body and _is_whole_body(request):
+            yield place, Query(**request)
+        else:
+            yield place, Query(request)
+
+
+def _is_whole_body(request: object) -> bool:
+    return isinstance(request, Mapping) and "inputs" in request and request.keys() <= set(Query._fields)
 
 
 def count_lookups(
     requests: Requests, manifest: Manifest, captured: Mapping[str, Captured], settings: Settings
 ) -> Traffic:
-    """`manifest` need only have tables. The state in `settings` gives the rows of ids written live."""
+    """Run the requests, and return how often each row was read.
+
+    The manifest needs tables, but no shards or entries. The state folder in `settings` gives the rows of
+    ids that were written live.
+    """
     with progress.step("Counting the sample's lookups"):
         entries = _entries_on_host(manifest, captured, settings)
         description = describe(replace(manifest, entries=entries), 0)
-        model, tally = _counting_model(manifest, entries, settings)
+        model, counter = _counting_model(manifest, entries, settings)
         for place, query in requests(description):
-            if isinstance(result := model.predict_many([query])[0], Exception):
-                if not isinstance(result, TierserveError):
-                    raise result
-                raise type(result)(f"{place}: {result}")
-            if tally.lookups >= MAX_SAMPLE_LOOKUPS:
-                log.warning("The sample is counted up to %s, at %s lookups.", place, f"{tally.lookups:,}")
+            _run(model, place, query)
+            if counter.lookups >= MAX_SAMPLE_LOOKUPS:
+                log.warning("The sample is counted up to %s, at %s lookups.", place, f"{counter.lookups:,}")
                 break
-    if tally.lookups == tally.unknown:
+
+    if counter.lookups == counter.unknown_ids:
         raise ExportError("The sample looks up no row of any table. Give requests like those to be served.")
-    if tally.unknown:
-        log.warning("%s of the sample's %s ids have no row.", f"{tally.unknown:,}", f"{tally.lookups:,}")
-    return Traffic({name: np.concatenate(rows) for name, rows in tally.rows.items()})
+    if counter.unknown_ids:
+        log.warning(
+            "%s of the sample's %s ids have no row.", f"{counter.unknown_ids:,}", f"{counter.lookups:,}"
+        )
+    return Traffic({name: np.concatenate(rows) for name, rows in counter.rows.items()})
 
 
-class _Tally(HostShards):
+def _run(model: Model, place: str, query: Query) -> None:
+    (result,) = model.predict_many([query])
+    if isinstance(result, TierserveError):
+        raise type(result)(f"{place}: {result}")
+    if isinstance(result, Exception):
+        raise result
+
+
+class _CountingShards(HostShards):
+    """Stands in for this host's shards, and records the row of every id that is looked up."""
+
     def __init__(self, view: View, reads_rows: bool) -> None:
-        super().__init__(view, 0)
+        """Without `reads_rows`, no row is read and every lookup gives zeros."""
+        super().__init__(view, cache_bytes=0)
         self._reads_rows = reads_rows
         self.rows: dict[str, list[Ints]] = {table.name: [np.zeros(0, np.int64)] for table in view.tables}
-        self.lookups = self.unknown = 0
+        self.lookups = 0  # with the unknown ids, but without those that are dropped from their bags
+        self.unknown_ids = 0
 
     def run(self, view: View, lookups: Lookups, bags: Bags) -> list[Floats]:
-        jobs, _, rows, output_floats = lookups.resolve(view, bags)
-        for table, start, count in jobs[["table", "start", "ids"]].tolist():
-            mine = rows[start : start + count]
-            self.rows[view.tables[table].name].append(mine[mine >= 0])
-        self.lookups += int((rows >= ZEROS).sum())
-        self.unknown += int((rows == ZEROS).sum())
+        resolved = lookups.resolve(view, bags)
+        for table_number, start, count in resolved.jobs[["table", "start", "ids"]].tolist():
+            name = view.tables[table_number].name
+            rows = resolved.rows[start : start + count]
+            self.rows[name].append(rows[rows >= 0])
+        self.lookups += int((resolved.rows >= ZEROS).sum())
+        self.unknown_ids += int((resolved.rows == ZEROS).sum())
         if self._reads_rows:
             return super().run(view, lookups, bags)
-        return lookups.split(np.zeros(output_floats, np.float32))
+        return lookups.split(np.zeros(resolved.output_floats, np.float32))
 
 
 def _entries_on_host(
     manifest: Manifest, captured: Mapping[str, Captured], settings: Settings
 ) -> dict[str, Entry]:
-    """With each table whole, so that every id passes through one lookup. Their files are never published."""
-    tables = {t.name: replace(t, shards=shards_of(["cpu"], t.data.rows)) for t in manifest.tables}
+    """Build each entry for this host alone. The files that this writes are never published."""
+    # Each table is whole in RAM, so that every id passes through exactly one lookup.
+    tables = {}
+    for table in manifest.tables:
+        tables[table.name] = replace(table, shards=shards_of([CPU], table.data.rows))
     files = files_of(settings.folder_path)
+    no_file = Blob(name="", size=0)  # These entries are never resharded, so their graphs aren't saved.
+
     entries = {}
-    for name, each in captured.items():
-        graph = each.graph()
+    for name, captured_entry in captured.items():
+        graph = captured_entry.graph()
         batch_lookups(graph)
         shard(graph, tables)
         pieces = split(graph, CPU, branches=False)
-        entries[name] = write(graph, pieces, TORCH, files, each, captured_file=Blob("", 0)).entry
+        entries[name] = write(graph, pieces, TORCH, files, captured_entry, captured_file=no_file).entry
     return entries
 
 
 def _counting_model(
     manifest: Manifest, entries: dict[str, Entry], settings: Settings
-) -> tuple[Model, _Tally]:
-    # A real sample has some ids that no table knows.
-    tables = tuple(
-        replace(
-            t,
-            shards=shards_of(["cpu"], t.data.rows),
-            hot_rows=None,
-            missing="zeros" if t.missing == "error" else t.missing,
-        )
-        for t in manifest.tables
-    )
-    entries = {name: _up_to_lookups(entry) for name, entry in entries.items()}
+) -> tuple[Model, _CountingShards]:
+    """Return a model that stops after its last lookup, and the shards that count for it."""
+    tables = tuple(_for_counting(table) for table in manifest.tables)
+    entries = {name: _up_to_last_lookup(entry) for name, entry in entries.items()}
     manifest = replace(manifest, tables=tables, entries=entries)
+
     tiers = Tiers(manifest, settings, {}, preload=False)
-    steps = [[step for sub in entry.submodules for step in sub.steps] for entry in entries.values()]
-    ids_come_from_rows = any(sum(isinstance(step, LookupStep) for step in each) > 1 for each in steps)
-    tiers.shards[CPU] = tally = _Tally(tiers.view, ids_come_from_rows)
-    return Model(manifest, tiers, settings.thread_count), tally
+    # A second lookup step may take its ids from the rows of the first. Only then do their values matter.
+    reads_rows = any(len(entry.lookup_steps) > 1 for entry in entries.values())
+    counter = _CountingShards(tiers.view, reads_rows)
+    tiers.shards[CPU] = counter
+    return Model(manifest, tiers, settings.thread_count), counter
 
 
-def _up_to_lookups(entry: Entry) -> Entry:
-    steps = [step for submodule in entry.submodules for step in submodule.steps]
+def _for_counting(table: Table) -> Table:
+    table = replace(table, shards=shards_of([CPU], table.data.rows), hot_rows=None)
+    if table.missing == "error":  # A real sample has some ids that no table knows.
+        table = replace(table, missing="zeros")
+    return table
+
+
+def _up_to_last_lookup(entry: Entry) -> Entry:
+    """Return the entry without its outputs, and without the steps after its last lookup."""
+    steps = entry.steps
     while steps and not isinstance(steps[-1], LookupStep):
         steps.pop()
-    return replace(
-        entry,
-        tensors=tuple(replace(tensor, finite=False) for tensor in entry.tensors),
-        submodules=tuple(replace(first, steps=tuple(steps)) for first in entry.submodules[:1]),
-        outputs=(),
-        results=(),
-    )
+    submodules = entry.submodules
+    if submodules:
+        submodules = (replace(submodules[0], steps=tuple(steps)),)
+    inputs_allowing_nan = tuple(replace(tensor, finite=False) for tensor in entry.tensors)
+    return replace(entry, tensors=inputs_allowing_nan, submodules=submodules, outputs=(), results=())

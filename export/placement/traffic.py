@@ -1,47 +1,122 @@
-"""How often each row was looked up, and which rows are worth warming the SSD cache with."""
+"""How often a sample looked up each row: where a table is busy, and which rows should warm the SSD cache."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
+from tierserve.tables.devices import SSD, DeviceKind
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.cache import OVERHEAD_BYTES
 from tierserve.tables.spec import Table
 
-MAX_HOT_ROWS = 500_000  # a worker reads them all before it takes requests
+MAX_HOT_ROWS = 500_000  # A worker reads them all before it takes requests.
+
+
+class _RowCounts(NamedTuple):
+    rows: Ints  # in order, without repeats
+    lookups: Ints  # of each of those rows
 
 
 class Traffic:
-    def __init__(self, looked_up: Mapping[str, Ints]) -> None:
-        """For each table, the row of every lookup."""
-        self._tables = {name: np.unique(rows, return_counts=True) for name, rows in looked_up.items()}
+    """The number of lookups of each row of each table."""
 
-    def between(self, table: str, starts: Ints) -> Ints:
-        """The lookups from each of these rows up to the next."""
-        rows, counts = self._tables[table]
-        return np.diff(np.append(0, counts.cumsum())[np.searchsorted(rows, starts)])
+    def __init__(self, looked_up: Mapping[str, Ints]) -> None:
+        """`looked_up` has, for each table's name, the row of every lookup."""
+        self._counts = {}
+        for name, rows in looked_up.items():
+            distinct_rows, lookups = np.unique(rows, return_counts=True)
+            self._counts[name] = _RowCounts(distinct_rows, lookups)
+
+    def lookups_between(self, table: str, boundaries: Ints) -> Ints:
+        """Return the number of lookups in each range of rows from one boundary up to the next."""
+        counts = self._counts[table]
+        running_total = np.append(0, counts.lookups.cumsum())
+        before_boundary = running_total[np.searchsorted(counts.rows, boundaries)]
+        return np.diff(before_boundary)
 
     def hot_rows(self, tables: Sequence[Table], cache_bytes: int) -> dict[str, Ints]:
-        """The busiest SSD rows, busiest first, as many as the cache holds."""
-        by_size = defaultdict(list)  # the cache has a region for each size of row
+        """Return each table's busiest SSD rows, busiest first. Together they fit in the cache."""
+        # The cache has a region for each size of row, as large as those rows' share of the bytes on SSD.
+        by_row_bytes: dict[int, list[Table]] = defaultdict(list)
         for table in tables:
-            if table.bytes_on("ssd"):
-                by_size[table.data.row_bytes].append(table)
-        on_ssd = sum(table.bytes_on("ssd") for table in tables)
-        hot: dict[str, Ints] = {}
-        for row_bytes, group in by_size.items():
-            share = sum(table.bytes_on("ssd") for table in group) / on_ssd
-            room = int(share * min(MAX_HOT_ROWS, cache_bytes / (row_bytes + OVERHEAD_BYTES)))
-            rows, counts = zip(*map(self._on_ssd, group), strict=True)
-            owners = np.arange(len(group)).repeat([len(each) for each in rows])
-            busiest = np.argsort(-np.concatenate(counts), kind="stable")[:room]
-            chosen, owners = np.concatenate(rows)[busiest], owners[busiest]
-            hot |= {table.name: chosen[owners == number] for number, table in enumerate(group)}
-        return {name: rows for name, rows in hot.items() if len(rows)}
+            if table.bytes_on(DeviceKind.SSD):
+                by_row_bytes[table.data.row_bytes].append(table)
 
-    def _on_ssd(self, table: Table) -> tuple[Ints, Ints]:
-        rows, counts = self._tables[table.name]
-        shard = np.searchsorted([s.row_offset for s in table.shards], rows, "right") - 1
-        wanted = np.array([s.device == "ssd" for s in table.shards])[shard]
-        return rows[wanted], counts[wanted]
+        hot: dict[str, Ints] = {}
+        for row_bytes, group in by_row_bytes.items():
+            share = _bytes_on_ssd(group) / _bytes_on_ssd(tables)
+            rows_in_whole_cache = min(MAX_HOT_ROWS, cache_bytes / (row_bytes + OVERHEAD_BYTES))
+            hot |= self._busiest_ssd_rows(group, limit=int(share * rows_in_whole_cache))
+        return hot
+
+    def _busiest_ssd_rows(self, tables: list[Table], limit: int) -> dict[str, Ints]:
+        """Choose `limit` rows among all these tables. A table with none chosen is left out."""
+        candidates = [self._counts_on_ssd(table) for table in tables]
+        rows = np.concatenate([each.rows for each in candidates])
+        lookups = np.concatenate([each.lookups for each in candidates])
+        table_of_row = np.arange(len(tables)).repeat([len(each.rows) for each in candidates])
+
+        busiest = np.argsort(-lookups, kind="stable")[:limit]
+        chosen = {}
+        for number, table in enumerate(tables):
+            of_this_table = busiest[table_of_row[busiest] == number]
+            if len(of_this_table):
+                chosen[table.name] = rows[of_this_table]
+        return chosen
+
+    def _counts_on_ssd(self, table: Table) -> _RowCounts:
+        counts = self._counts[table.name]
+        first_rows = [shard.row_offset for shard in table.shards]
+        shard_of_row = np.searchsorted(first_rows, counts.rows, side="right") - 1
+        shard_is_on_ssd = np.array([shard.location == SSD for shard in table.shards])
+        on_ssd = shard_is_on_ssd[shard_of_row]
+        return _RowCounts(counts.rows[on_ssd], counts.lookups[on_ssd])
+
+
+def _bytes_on_ssd(tables: Sequence[Table]) -> int:
+    return sum(table.bytes_on(DeviceKind.SSD) for table in tables)
+
+
+def change_points(rows_before: Ints, lookups_before: Ints, max_ranges: int) -> Ints:
+    """Find the boundaries where a table's lookups per row change by more than chance would explain.
+
+    The two most alike neighbouring ranges are merged, by a likelihood-ratio test, until all differ clearly.
+    Otherwise the noise in a sample would scatter a table over many shards for nothing.
+
+    Args:
+        rows_before: For each candidate boundary in order, the number of rows before it.
+        lookups_before: For each of them, the number of lookups of those rows.
+        max_ranges: Ranges are also merged until there are at most this many.
+
+    Returns:
+        The positions of the boundaries that are kept, which include the first and the last.
+    """
+    total_lookups = lookups_before[-1]
+    if total_lookups == 0:
+        return np.array([0, len(rows_before) - 1])
+
+    def log_likelihood(start: Ints, end: Ints) -> npt.NDArray[np.float64]:
+        """Score each range's lookups as if they came at one rate throughout it."""
+        lookups = lookups_before[end] - lookups_before[start]
+        rows = rows_before[end] - rows_before[start]
+        return np.asarray(lookups * np.log(np.maximum(lookups, 1) / rows))
+
+    # Chance gives more evidence where more boundaries are tried.
+    evidence_by_chance = 2 * math.log(len(rows_before)) + 6
+    kept = np.arange(len(rows_before))
+    while len(kept) > 2:
+        left = kept[:-2]
+        middle = kept[1:-1]
+        right = kept[2:]
+        apart = log_likelihood(left, middle) + log_likelihood(middle, right)
+        evidence = 2 * (apart - log_likelihood(left, right))
+        ranges = len(kept) - 1
+        if evidence.min() > evidence_by_chance and ranges <= max_ranges:
+            break
+        weakest = evidence.argmin() + 1  # `middle` starts at the second boundary.
+        kept = np.delete(kept, weakest)
+    return kept

@@ -22,6 +22,7 @@ from tierserve.cli.output.drawing import print_manifest
 from tierserve.export.placement.buckets import shards_of
 from tierserve.serving import Predictor
 from tierserve.serving.folder.generations import read_manifest
+from tierserve.tables.devices import CPU, SSD, Device
 
 TIERSERVE = str(Path(sys.executable).with_name("tierserve"))
 MODEL = """
@@ -151,7 +152,7 @@ def test_inspect_draws_without_torch_and_shows_the_live_version(tierserve):
 def test_many_tables_with_odd_names_fit_80_columns(project, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     manifest = read_manifest(project[0] / "model_store/export")
-    shards = shards_of(["cuda:1"] + ["cpu"] * 998 + ["ssd"], 4 * 10**9)
+    shards = shards_of([Device.parse("cuda:1")] + [CPU] * 998 + [SSD], 4 * 10**9)
     names = [
         "[bold]a[/bold] :smile:",
         "two\nlines\x1b[2J",

@@ -193,6 +193,24 @@ def test_a_saved_plan_gives_the_same_shards(tmp_path, encoding, newline):
     assert plan(tables, plan=path)[:3] == made[:3]
 
 
+PLAN = 'version = 1\n[tables."películas"]\nplacement = "ssd"\n'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PLAN.encode("utf-16-le"),
+        PLAN.encode() + "# José\n".encode("cp1252"),
+        PLAN.encode("utf-8-sig") + "# 表、です\n".encode("shift_jis"),
+        PLAN.encode() + b"\x1a",
+    ],
+    ids=["utf-16 without a mark", "a cp1252 comment", "a shift-jis comment", "a dos end of file"],
+)
+def test_what_an_editor_leaves_in_a_plan_does_no_harm(tmp_path, data):
+    (tmp_path / "plan.toml").write_bytes(data)
+    assert devices(plan([table("películas", 10)], plan=tmp_path / "plan.toml")) == {"películas": ["ssd"]}
+
+
 def test_options_win_over_a_plan_and_budgets_check_it(tmp_path):
     tables = [table("a", 800), table("b", 800), table("c", 800)]
     path = tmp_path / "plan.toml"
@@ -222,6 +240,11 @@ def test_options_win_over_a_plan_and_budgets_check_it(tmp_path):
         ('version = 1\n[tables]\nusers = "cpu"', "give it a section"),
         ('version = 1\n[tables.users]\nplacement = "cpu"\ncache = "1GB"', "Move it above"),
         ('version = 1\n[tables.users]\nplacement = "cpu"\nbuckets = 2.5', "whole number"),
+        ('version = 1\n[tables.users]\nplacement = "cpu"\nbuckets = true', "`buckets` must be a whole"),
+        ("version = 1\ndevice = 0", "`device` must be text in quotes, not 0"),
+        ("version = 1\ncache = 1.5", "`cache` must be text in quotes"),
+        ('version = 1\ntables = "users"', r"`tables` must be a \[section\]"),
+        ("version = 1\n[tables.users]\nplacement = 1", "table 'users': `placement` must be text"),
     ],
 )
 def test_a_slip_in_a_plan_is_named(tmp_path, text, says):

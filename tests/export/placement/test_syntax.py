@@ -7,8 +7,9 @@ from torch.distributed._shard.metadata import ShardMetadata
 from torchrec.distributed.utils import get_bucket_metadata_from_shard_metadata
 
 from tierserve.export.placement.buckets import bucket_count, cut, shares_of
-from tierserve.export.placement.syntax import parse_placement, text_of
+from tierserve.export.placement.syntax import format_placement, parse_placement
 from tierserve.serving import TierserveError
+from tierserve.tables.devices import Device
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 tiers = st.lists(
@@ -17,7 +18,7 @@ tiers = st.lists(
 
 
 def shards(text, rows, buckets=None, row_bytes=20, dense="cpu"):
-    parsed = parse_placement("t", text, dense)
+    parsed = parse_placement("t", text, Device.parse(dense))
     return cut(parsed, bucket_count("t", parsed, buckets, rows, row_bytes), rows)
 
 
@@ -48,7 +49,7 @@ def test_any_number_of_rows_is_covered_once_by_nearly_equal_buckets(tiers, rows)
     for a, b in pairwise(ours):
         assert (b.row_offset, b.bucket_offset) == (a.row_offset + a.rows, a.bucket_offset + a.buckets)
     assert all(s.rows > 0 and abs(s.rows - s.buckets * rows / buckets) < 1.001 for s in ours)
-    assert shards(text_of(ours), rows, buckets) == ours == cut(shares_of(ours), buckets, rows)
+    assert shards(format_placement(ours), rows, buckets) == ours == cut(shares_of(ours), buckets, rows)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from tests.support.tables import Store, normal
 from tierserve.common.errors import UnavailableError
 from tierserve.export.placement.buckets import shards_of
+from tierserve.tables.devices import Device
 from tierserve.tables.remote.holder import LEASE_S, Holder
 from tierserve.tables.remote.messages import Holding, Share
 
@@ -81,7 +82,7 @@ def test_a_share_has_just_the_files_with_its_rows(tmp_path):
         rows = int(rng.integers(12, 60))
         table = Store(tmp_path / str(trial)).add("t", normal(0, rows, 4), buckets=rng.integers(1, 9))
         devices = rng.choice(["cpu", "remote:a", "remote:a:ssd", "remote:ab"], rng.integers(1, 12)).tolist()
-        table = replace(table, shards=shards_of(devices, rows))
+        table = replace(table, shards=shards_of([Device.parse(device) for device in devices], rows))
         own = [s for s in table.shards if s.device in ("remote:a", "remote:a:ssd")]
         starts = [table.data.file_start(n) for n in range(len(table.data.files))]
         files = {sum(start <= s.row_offset + r for start in starts) - 1 for s in own for r in range(s.rows)}
