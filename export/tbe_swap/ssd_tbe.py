@@ -1,15 +1,16 @@
-"""What `swap_tbes` leaves in a model: FBGEMM's inference TBE's `forward`, on tierserve's SSD kernel."""
+"""What `swap_tbes` leaves in a model: the `forward` of FBGEMM's TBE, on tierserve's SSD kernel."""
 
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tierserve.common.errors import ExportError, RequestError
+from tierserve.export.tbe_swap.tbes import Tbe
 from tierserve.tables.formats import Floats
 from tierserve.tables.host import HostShards
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
@@ -17,17 +18,20 @@ from tierserve.tables.lookup import Lookups
 from tierserve.tables.spec import Lookup, Pooling
 from tierserve.tables.store.view import View
 
-# By the names in FBGEMM's enums.
-OUTPUT_DTYPES = {"FP32": torch.float32, "FP16": torch.float16, "BF16": torch.bfloat16}
-POOLINGS: dict[str, Pooling] = {"SUM": "sum", "MEAN": "mean", "NONE": "none"}
-_FATAL, _WARNING, _IGNORE = range(3)  # the bounds check modes that act on a CPU
+_POOLINGS: dict[str, Pooling] = {"SUM": "sum", "MEAN": "mean", "NONE": "none"}  # by FBGEMM's names
+
+# The values of FBGEMM's BoundsCheckMode that act on a CPU.
+_BOUNDS_FATAL = 0
+_BOUNDS_WARNING = 1
+_BOUNDS_IGNORE = 2
 
 
 class SharedRows:
-    """The files and the row cache that all of a model's swapped modules share. One lookup at a time."""
+    """The files and the row cache that all of a model's swapped modules share. Lookups take turns."""
 
     def __init__(self, view: View, cache_bytes: int) -> None:
-        self.view, self._cache_bytes = view, cache_bytes
+        self.view = view
+        self._cache_bytes = cache_bytes
         self._lock = threading.Lock()
         self._open()
 
@@ -38,46 +42,79 @@ class SharedRows:
 
     def run(self, lookups: Lookups, bags: Bags) -> list[Floats]:
         with self._lock:
-            if self._pid != os.getpid():  # a fork inherits neither the queue of reads nor the threads
+            if self._pid != os.getpid():  # A fork inherits neither the queue of reads nor the threads.
                 self._open()
             return self._shards.run(self.view, lookups, bags)
 
 
 class SsdTbe(nn.Module):
-    def __init__(self, tbe: Any, tables: Sequence[str], rows: SharedRows, output_dtype: torch.dtype) -> None:
-        """`tables` are the names in `rows` of the TBE's tables. None of its weights are kept."""
-        super().__init__()
-        self.embedding_specs, self.feature_table_map = tbe.embedding_specs, tbe.feature_table_map
-        self.pooling_mode, self.rows_per_table = tbe.pooling_mode, tbe.rows_per_table
-        self.bounds_check_warning = tbe.bounds_check_warning
-        mode = tbe.bounds_check_mode_int  # unchecked, a bad id makes FBGEMM fail or read another table
-        self._bounds_mode = mode if mode in (_WARNING, _IGNORE) else _FATAL
-        self._rows, self._output_dtype = rows, output_dtype
-        self._pooling = POOLINGS[tbe.pooling_mode.name]
-        read = [tables[number] for number in tbe.feature_table_map]
-        self._plain, self._weighted = self._lookups(read, False), self._lookups(read, True)
+    """Takes the place of one TBE. It keeps the TBE's options and none of its weights."""
 
-    def _lookups(self, tables: list[str], weighted: bool) -> Lookups:
+    def __init__(self, tbe: Tbe, tables: Sequence[str], rows: SharedRows, output_dtype: torch.dtype) -> None:
+        """`tables` are the names that the TBE's tables have in `rows`."""
+        super().__init__()
+        self.embedding_specs = tbe.embedding_specs
+        self.feature_table_map = tbe.feature_table_map
+        self.pooling_mode = tbe.pooling_mode
+        self.rows_per_table = tbe.rows_per_table
+        self.bounds_check_warning = tbe.bounds_check_warning
+
+        self._bounds_mode = tbe.bounds_check_mode_int
+        if self._bounds_mode not in (_BOUNDS_WARNING, _BOUNDS_IGNORE):
+            # Ids are always checked. Unchecked, a bad one makes FBGEMM fail or read another table.
+            self._bounds_mode = _BOUNDS_FATAL
+        self._rows = rows
+        self._output_dtype = output_dtype
+        self._pooling = _POOLINGS[tbe.pooling_mode.name]
+
+        table_of_feature = [tables[number] for number in tbe.feature_table_map]
+        self._unweighted_lookups = self._make_lookups(table_of_feature, weighted=False)
+        self._weighted_lookups = self._make_lookups(table_of_feature, weighted=True)
+
+    def _make_lookups(self, table_of_feature: list[str], weighted: bool) -> Lookups:
+        view = self._rows.view
         lookups = []
-        for name in tables:
-            shards = self._rows.view.table(name).shards
+        for name in table_of_feature:
+            shards = view.table(name).shards
             lookups.append(Lookup(name, name, self._pooling, weighted, shards=shards, kernel="ssd"))
-        groups = [[lookup] for lookup in lookups] if self._pooling == "none" else [lookups]
-        return Lookups(self._rows.view, groups, range(len(lookups)))
+        features = range(len(lookups))
+        if self._pooling == "none":  # Each feature's rows are an output of their own, to be stacked.
+            return Lookups(view, [[lookup] for lookup in lookups], features)
+        return Lookups(view, [lookups], features)  # The features' pooled rows lie side by side in one.
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        """Look up a batch, as the TBE did.
+
+        Args:
+            indices: All ids, feature after feature.
+            offsets: Where each bag starts in `indices`, and then where the last one ends.
+            per_sample_weights: A weight for each id. Without pooling they are ignored, as FBGEMM does.
+
+        Returns:
+            With pooling, a row for each example with the features side by side. Without, a row for each id.
+
+        Raises:
+            RequestError: The arguments' shapes don't fit each other.
+            ExportError: The model is being traced.
+        """
         if not isinstance(indices, Tensor) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            _refuse("traced")  # a trace would keep one batch's rows as a constant
-        weights = None if self._pooling == "none" else per_sample_weights  # FBGEMM ignores them there
+            _refuse("traced")  # A trace would keep one batch's rows as a constant.
+        weights = None
+        lookups = self._unweighted_lookups
+        if per_sample_weights is not None and self._pooling != "none":
+            weights = per_sample_weights
+            lookups = self._weighted_lookups
+
         bags = self._bags(indices.cpu(), offsets.to("cpu", indices.dtype), weights)
-        outputs = self._rows.run(self._plain if weights is None else self._weighted, bags)
-        out = outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
-        return _rounded(torch.from_numpy(out), self._output_dtype)
+        outputs = self._rows.run(lookups, bags)
+        output = outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+        return _rounded(torch.from_numpy(output), self._output_dtype)
 
     def _bags(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Bags:
+        """Check the TBE's arguments, and return them in the form that the kernels take."""
         features = len(self.feature_table_map)
-        size, extra = divmod(offsets.numel() - 1, features)
-        if indices.dim() != 1 or offsets.dim() != 1 or size < 0 or extra:
+        batch_size, spare_offsets = divmod(offsets.numel() - 1, features)
+        if indices.dim() != 1 or offsets.dim() != 1 or batch_size < 0 or spare_offsets:
             raise RequestError(
                 f"Give 1-D indices, and {features} * batch size + 1 offsets, not the shapes "
                 f"{tuple(indices.shape)} and {tuple(offsets.shape)}."
@@ -86,22 +123,27 @@ class SsdTbe(nn.Module):
             raise RequestError(
                 f"Give a weight for each of {len(indices)} indices, not {tuple(weights.shape)}."
             )
-        # The TBE's own check. It raises, or mends ids and offsets in place, and lets -1 by: a pruned row.
+        # This is the TBE's own check. It raises, or mends ids and offsets in place. It lets -1 through,
+        # which stands for a pruned row.
         torch.ops.fbgemm.bounds_check_indices(
             self.rows_per_table, indices, offsets, self._bounds_mode, self.bounds_check_warning
         )
-        bounds = offsets.numpy().astype(np.int64)
-        if self._pooling == "none" and bounds[0]:
-            raise RequestError(f"The offsets of a sequence lookup must start at 0, not {bounds[0]}.")
-        spans = np.array([(feature * size, size) for feature in range(features)], np.int64)
-        floats = NO_WEIGHTS if weights is None else weights.detach().float().cpu().contiguous().numpy()
-        return Bags(indices.numpy().astype(np.int64), floats, bounds, spans)
+        bag_offsets = offsets.numpy().astype(np.int64)
+        if self._pooling == "none" and bag_offsets[0] != 0:
+            raise RequestError(f"The offsets of a sequence lookup must start at 0, not {bag_offsets[0]}.")
+
+        float_weights = NO_WEIGHTS
+        if weights is not None:
+            float_weights = weights.detach().float().cpu().contiguous().numpy()
+        spans = np.array([(feature * batch_size, batch_size) for feature in range(features)], np.int64)
+        return Bags(indices.numpy().astype(np.int64), float_weights, bag_offsets, spans)
 
     def split_embedding_weights(self, split_scale_shifts: bool = True) -> NoReturn:
+        """Raise an ExportError, since the weights that the TBE would return are not in memory."""
         _refuse("exported, or asked for its weights")
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # nothing in it can change
+        return self  # Nothing in it can change, so copies of the model share it.
 
     def __getstate__(self) -> NoReturn:
         _refuse("pickled")
@@ -111,9 +153,13 @@ class SsdTbe(nn.Module):
 
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype == torch.bfloat16:  # FBGEMM rounds a tie away from zero, and torch to even
-        return ((values.view(torch.int32) + 0x8000) >> 16).to(torch.int16).view(dtype)
-    return values.to(dtype)
+    """Convert float32 values to the output's dtype, with the same bits as FBGEMM gives."""
+    if dtype != torch.bfloat16:
+        return values.to(dtype)
+    # A bfloat16 is the upper half of a float32. FBGEMM rounds a tie away from zero, and torch to even.
+    half_of_last_place = 0x8000
+    upper_halves = (values.view(torch.int32) + half_of_last_place) >> 16
+    return upper_halves.to(torch.int16).view(torch.bfloat16)
 
 
 def _refuse(action: str) -> NoReturn:
