@@ -23,140 +23,189 @@ from tierserve.serving import Client
 from tierserve.serving.launcher import Server
 from tierserve.streaming import Streamer
 
-DIM, BATCH, EPOCHS, HISTORY_SHARE = 16, 128, 2, 0.8
+DIM = 16
+BATCH_SIZE = 128
+EPOCHS = 2
+HISTORY_SHARE = 0.8  # of the ratings, which the model trains on before it is exported
 
 
-class Ratings(NamedTuple):
-    """In order of time. Users and films are numbered as they first appear, so new ones get new rows."""
+class RatingLog(NamedTuple):
+    """Ratings in order of time. Users and films are numbered as they appear, so new ones get new rows."""
 
     user: torch.Tensor
     film: torch.Tensor
-    liked: torch.Tensor
+    liked: torch.Tensor  # 1.0 or 0.0
 
-    def part(self, rows: torch.Tensor) -> "Ratings":
-        return Ratings(*(column[rows] for column in self))
+    @property
+    def size(self) -> int:
+        return len(self.user)
+
+    def select(self, positions: torch.Tensor) -> "RatingLog":
+        return RatingLog(self.user[positions], self.film[positions], self.liked[positions])
 
 
-class Model(nn.Module):
+class TasteModel(nn.Module):
+    """Scores how likely a user is to like a film."""
+
     def __init__(self, users: int, films: int) -> None:
         super().__init__()
         self.users = nn.Embedding(users, DIM, sparse=True)
         self.films = nn.Embedding(films, DIM, sparse=True)
         self.top = nn.Linear(3 * DIM, 1)
-        # Near zero, which is what the server gives for an id that it hasn't been sent yet.
+        # Rows start near zero, which is what the server gives for an id that it hasn't been sent yet.
         nn.init.normal_(self.users.weight, std=0.01)
         nn.init.normal_(self.films.weight, std=0.01)
 
     def forward(self, user: torch.Tensor, film: torch.Tensor) -> torch.Tensor:
-        users, films = self.users(user), self.films(film)
-        return self.top(torch.cat([users, films, users * films], dim=1)).squeeze(1)
+        user_rows = self.users(user)
+        film_rows = self.films(film)
+        features = torch.cat([user_rows, film_rows, user_rows * film_rows], dim=1)
+        return self.top(features).squeeze(1)
 
 
-def read_ratings(path: Path, liked_from: float) -> Ratings:
-    rows = [line.split("::") for line in path.read_text().splitlines() if line]
-    users, films, ratings, _ = zip(*sorted(rows, key=lambda row: int(row[3])), strict=True)
-    liked = torch.tensor([float(rating) >= liked_from for rating in ratings])
-    return Ratings(numbered(users), numbered(films), liked.float())
+def read_ratings(path: Path, liked_from: float) -> RatingLog:
+    records = []
+    for line in path.read_text().splitlines():
+        if line:
+            user, film, rating, time = line.split("::")
+            records.append({"user": user, "film": film, "rating": float(rating), "time": int(time)})
+    records.sort(key=lambda record: record["time"])
+    return RatingLog(
+        user=numbered([record["user"] for record in records]),
+        film=numbered([record["film"] for record in records]),
+        liked=torch.tensor([record["rating"] >= liked_from for record in records]).float(),
+    )
 
 
-def numbered(names: tuple[str, ...]) -> torch.Tensor:
+def numbered(names: list[str]) -> torch.Tensor:
+    """Replace each name with a number, counted from 0 in order of first appearance."""
     numbers: dict[str, int] = {}
-    return torch.tensor([numbers.setdefault(name, len(numbers)) for name in names])
+    for name in names:
+        if name not in numbers:
+            numbers[name] = len(numbers)
+    return torch.tensor([numbers[name] for name in names])
 
 
-def train_step(model: Model, optimizer: torch.optim.Optimizer, batch: Ratings) -> None:
+def train_step(model: TasteModel, optimizer: torch.optim.Optimizer, batch: RatingLog) -> None:
     optimizer.zero_grad()
-    nn.functional.binary_cross_entropy_with_logits(model(batch.user, batch.film), batch.liked).backward()
+    logits = model(batch.user, batch.film)
+    loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.liked)
+    loss.backward()
     optimizer.step()
 
 
-def export_known(model: Model, history: Ratings, folder: Path) -> None:
-    """Export only the users and films seen so far, in tables with room for the rest."""
+def export_known(model: TasteModel, history: RatingLog, folder: Path) -> None:
+    """Export only the users and films seen so far, in key-value tables with room for the rest."""
     known = copy.deepcopy(model)
     known.users = nn.Embedding.from_pretrained(model.users.weight[: history.user.max() + 1])
     known.films = nn.Embedding.from_pretrained(model.films.weight[: history.film.max() + 1])
-    room = {"users": model.users.num_embeddings, "films": model.films.num_embeddings}
-    export(known, (history.user[:8], history.film[:8]), folder, key_value=room, missing="zeros")
+    example_inputs = (history.user[:8], history.film[:8])
+    capacities = {"users": model.users.num_embeddings, "films": model.films.num_embeddings}
+    export(known, example_inputs, folder, key_value=capacities, missing="zeros")
 
 
-def scores(client: Client, ratings: Ratings) -> np.ndarray:
-    return client.predict({"user": ratings.user, "film": ratings.film}).outputs["output"]
+def served_scores(client: Client, ratings: RatingLog) -> np.ndarray:
+    prediction = client.predict({"user": ratings.user, "film": ratings.film})
+    return prediction.outputs["output"]
+
+
+def score_then_train(
+    model: TasteModel, optimizer: torch.optim.Optimizer, slices: list[RatingLog], client: Client
+) -> list[np.ndarray]:
+    """Return each slice's scores from the server, taken before the model has trained on that slice."""
+    model.top.requires_grad_(False)  # Only rows are streamed, so the dense part must stay as exported.
+    scores = []
+    with Streamer(model, client) as streamer:
+        for ratings in slices:
+            scores.append(served_scores(client, ratings))
+            for positions in torch.arange(ratings.size).split(BATCH_SIZE):
+                train_step(model, optimizer, ratings.select(positions))
+                streamer.step()
+            streamer.flush()  # The server has this slice's rows before it scores the next.
+    return scores
 
 
 def auc(scores: np.ndarray, liked: torch.Tensor) -> float:
-    """The chance that a liked film outscores another, with ties as half."""
-    good, bad = scores[liked.numpy() == 1], np.sort(scores[liked.numpy() == 0])
-    beaten = np.searchsorted(bad, good, "left") + np.searchsorted(bad, good, "right")
-    return float(beaten.mean() / (2 * len(bad)))
+    """Return the chance that a liked film outscores one that isn't liked, with ties as half."""
+    positives = scores[liked.numpy() == 1]
+    negatives = np.sort(scores[liked.numpy() == 0])
+    beaten = np.searchsorted(negatives, positives, "left")
+    beaten_or_tied = np.searchsorted(negatives, positives, "right")
+    return float((beaten + beaten_or_tied).mean() / (2 * len(negatives)))
 
 
-def follow(model: Model, optimizer: torch.optim.Optimizer, slices: list[Ratings], client: Client) -> list:
-    """Each slice's scores from before the model has trained on it."""
-    model.top.requires_grad_(False)  # only rows are streamed, so the dense part stays as exported
-    live = []
-    with Streamer(model, client) as streamer:
-        for ratings in slices:
-            live.append(scores(client, ratings))
-            for rows in torch.arange(len(ratings.user)).split(BATCH):
-                train_step(model, optimizer, ratings.part(rows))
-                streamer.step()
-            streamer.flush()
-    return live
+def print_table(history: RatingLog, later: RatingLog, frozen: np.ndarray, live: np.ndarray) -> None:
+    """Compare the two endpoints' scores of all later ratings, and of those with and without a new id."""
+    has_new_user = later.user > history.user.max()
+    has_new_film = later.film > history.film.max()
+    is_new = (has_new_user | has_new_film).numpy()
+    groups = {"all": np.ones_like(is_new), "new user or film": is_new, "known user and film": ~is_new}
+    print("| ratings | count | frozen AUC | live AUC |")
+    print("|---|---|---|---|")
+    for group, members in groups.items():
+        frozen_auc = auc(frozen[members], later.liked[members])
+        live_auc = auc(live[members], later.liked[members])
+        print(f"| {group} | {members.sum():,} | {frozen_auc:.4f} | {live_auc:.4f} |")
 
 
-def report(history: Ratings, slices: list[Ratings], endpoints: dict[str, list], plot: Path) -> None:
-    later = Ratings(*map(torch.cat, zip(*slices, strict=True)))
-    new = ((later.user > history.user.max()) | (later.film > history.film.max())).numpy()
-    groups = {"all": np.ones_like(new), "new user or film": new, "known user and film": ~new}
-    print("| ratings | count | frozen AUC | live AUC |\n|---|---|---|---|")
-    for group, rows in groups.items():
-        figures = [auc(np.concatenate(parts)[rows], later.liked[rows]) for parts in endpoints.values()]
-        print(f"| {group} | {rows.sum():,} | {figures[0]:.4f} | {figures[1]:.4f} |")
-
+def plot_slices(
+    slices: list[RatingLog], frozen: list[np.ndarray], live: list[np.ndarray], path: Path
+) -> None:
+    """Print and plot each endpoint's AUC, slice by slice."""
     figure, axes = plt.subplots(figsize=(7, 3.4), layout="constrained")
-    numbers = range(1, len(slices) + 1)
-    for (name, parts), color in zip(endpoints.items(), ("tab:gray", "tab:blue"), strict=True):
-        figures = [auc(part, ratings.liked) for part, ratings in zip(parts, slices, strict=True)]
-        print(f"{name}, by slice:", *(f"{value:.3f}" for value in figures))
-        axes.plot(numbers, figures, marker="o", markersize=4, color=color, label=f"{name} endpoint")
-    axes.set(xlabel=f"slice of {len(slices[0].user):,} later ratings, in order of time", ylabel="AUC")
+    slice_numbers = range(1, len(slices) + 1)
+    for name, scores_by_slice, color in (("frozen", frozen, "tab:gray"), ("live", live, "tab:blue")):
+        aucs = [auc(scores, ratings.liked) for scores, ratings in zip(scores_by_slice, slices, strict=True)]
+        print(f"{name}, by slice:", " ".join(f"{value:.3f}" for value in aucs))
+        axes.plot(slice_numbers, aucs, marker="o", markersize=4, color=color, label=f"{name} endpoint")
+    axes.set(xlabel=f"slice of {slices[0].size:,} later ratings, in order of time", ylabel="AUC")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    figure.savefig(plot, dpi=100)
-    print(f"The plot is in {plot}.")
+    figure.savefig(path, dpi=100)
+    print(f"The plot is in {path}.")
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("ratings", type=Path)
     parser.add_argument("--liked-from", type=float, default=8, help="the lowest rating that counts as liked")
     parser.add_argument("--slices", type=int, default=20)
     parser.add_argument("--plot", type=Path, default=Path("online_learning.png"))
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
     torch.manual_seed(0)
     torch.sparse.check_sparse_tensor_invariants.disable()
 
-    ratings = read_ratings(options.ratings, options.liked_from)
-    cut = int(HISTORY_SHARE * len(ratings.user))
-    history = ratings.part(torch.arange(cut))
-    slices = [ratings.part(rows) for rows in torch.arange(cut, len(ratings.user)).chunk(options.slices)]
+    # Split the ratings by time.
+    ratings = read_ratings(arguments.ratings, arguments.liked_from)
+    history = ratings.select(torch.arange(int(HISTORY_SHARE * ratings.size)))
+    later = ratings.select(torch.arange(history.size, ratings.size))
+    slices = [later.select(positions) for positions in torch.arange(later.size).chunk(arguments.slices)]
 
-    model = Model(int(ratings.user.max()) + 1, int(ratings.film.max()) + 1)
-    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.05)  # moves only the rows that were looked up
+    # Train on the history. Adagrad suits streaming, since it moves only the rows that were looked up.
+    model = TasteModel(users=int(ratings.user.max()) + 1, films=int(ratings.film.max()) + 1)
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.05)
     for _ in range(EPOCHS):
-        for rows in torch.randperm(cut).split(BATCH):
-            train_step(model, optimizer, history.part(rows))
+        for positions in torch.randperm(history.size).split(BATCH_SIZE):
+            train_step(model, optimizer, history.select(positions))
 
+    # Serve it, and score the later ratings twice: before any write, and while training goes on.
     with tempfile.TemporaryDirectory() as scratch:
-        export_known(model, history, folder := Path(scratch, "films"))
+        folder = Path(scratch, "films")
+        export_known(model, history, folder)
         with (
             Server(folder, port=0, workers=1) as server,
             Client(server.url, server.name, write_key=server.write_key) as client,
         ):
-            frozen = [scores(client, ratings) for ratings in slices]  # nothing has been written yet
-            live = follow(model, optimizer, slices, client)
-    report(history, slices, {"frozen": frozen, "live": live}, options.plot)
+            frozen = [served_scores(client, ratings) for ratings in slices]
+            live = score_then_train(model, optimizer, slices, client)
+
+    print_table(history, later, np.concatenate(frozen), np.concatenate(live))
+    plot_slices(slices, frozen, live, arguments.plot)
 
 
 if __name__ == "__main__":
