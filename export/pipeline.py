@@ -146,7 +146,7 @@ def export(
         else:
             recipe = checked_recipe(resolver.dense_device, format)
 
-        # Capture.
+        # Capture: each entry becomes a graph over plain tensors, with one op for each lookup.
         with progress.step("Capturing the graph"):
             prepared = prepare(model, opener)
             entry_points = _entry_points(prepared, example_inputs, checked_entries(entries))
@@ -155,7 +155,7 @@ def export(
         sources = prepared.sources
         notes = [Note(NoteKind.TABLE_USAGE, text) for text in check_usage(sources, usage)]
 
-        # Quantize, and place.
+        # Quantize, and place: each table gets its files, and then its shards.
         losses: dict[str, QuantizationLoss] = {}
         if dense_only:
             used_sources = [sources[name] for name in usage]
@@ -163,9 +163,10 @@ def export(
             final_plan = _kept_plan(manifest)
         else:
             storage = checked_storage(sources, dtype, key_value, missing, read_only)
-            blanks = [
-                blank_table(sources[name], storage[name], usage[name]) for name in sources if name in usage
-            ]
+            blanks = []
+            for name, source in sources.items():
+                if name in usage:
+                    blanks.append(blank_table(source, storage[name], usage[name]))
             unused = sources.keys() - usage.keys()
             # A first plan makes a slip or a misfit fail before the long part.
             first_plan = resolver.plan(blanks, captured, unused)
@@ -173,7 +174,7 @@ def export(
             manifest = _new_manifest(tables, recipe)
             manifest, final_plan = resolver.place(manifest, captured, Settings(str(draft.folder)), unused)
 
-        # Batch, shard, swap, split, write and verify each entry.
+        # Batch, shard, swap, split, write and verify: each graph becomes an entry that a server can run.
         built_entries = {}
         measured = {}
         with progress.step("Splitting and verifying"):
@@ -191,7 +192,7 @@ def export(
         if labelled is not None:
             auc = auc_before_and_after(measured[MAIN], labelled)
 
-        # Publish.
+        # Publish: only here does what the folder serves change.
         if draft.current and not dense_only:
             notes.append(_new_export_note(draft.current))
         manifest = replace(manifest, entries=built_entries, notes=tuple(note.text for note in notes))
