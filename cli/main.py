@@ -30,7 +30,7 @@ def _root() -> None:
     """Serve recommendation models whose embedding tables span GPU, RAM and SSD, and update them live."""
 
 
-# One line a command, in the order of `tierserve --help`.
+# `tierserve --help` lists the commands in this order.
 app.command()(demo)
 app.command()(export)
 app.command()(inspect)
@@ -45,15 +45,18 @@ app.command()(digest)
 app.command()(doctor)
 
 
-class _Warnings(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """Prints a log record as `warning: ...`, with its control characters escaped."""
+
     def emit(self, record: logging.LogRecord) -> None:
         print(f"{record.levelname.lower()}: {printable(self.format(record))}", file=sys.stderr)
 
 
 def main() -> None:
+    """Run the command line. An error that tierserve raises on purpose is printed without a traceback."""
     logger = logging.getLogger("tierserve")
-    logger.addHandler(_Warnings(logging.WARNING))
-    logger.propagate = False  # libraries add root handlers, which would print each warning again
+    logger.addHandler(_StderrHandler(logging.WARNING))
+    logger.propagate = False  # Libraries add root handlers, which would print each warning again.
     try:
         app(prog_name="tierserve")
     except TierserveError as error:

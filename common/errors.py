@@ -2,6 +2,12 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import islice
+
+# The names may come from a request, so the work of comparing them is bounded.
+_COMPARED_NAMES = 2000
+_COMPARED_CHARACTERS = 200
+_LISTED_NAMES = 10
 
 
 class TierserveError(Exception):
@@ -59,22 +65,33 @@ class ExportError(TierserveError):
 
 
 def shown(value: object, limit: int = 80) -> str:
-    """A caller's value, short and escaped, so that it stays text in messages and logs."""
+    """Return a caller's value, shortened and escaped, so that it stays text in messages and logs."""
     text = repr(value)
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    if len(text) <= limit:
+        return text
+    return text[: limit - len("...")] + "..."
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    """The known name that `name` is most likely a slip for."""
-    by_lower = {other[:200].lower(): other for other, _ in zip(known, range(2000), strict=False)}
-    matches = get_close_matches(name[:200].lower(), by_lower, n=1)
-    return by_lower[matches[0]] if matches else None
+    """Return the known name that `name` is most likely a misspelling of, or None if none is close."""
+    originals = {_comparable(other): other for other in islice(known, _COMPARED_NAMES)}
+    matches = get_close_matches(_comparable(name), originals, n=1)
+    if not matches:
+        return None
+    return originals[matches[0]]
 
 
 def choices(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: a guess, else what there is."""
+    """Return the sentence that ends a message about an unknown name: a guess, or else the known names."""
     names = list(known)
-    if guess := nearest(name, names):
+    guess = nearest(name, names)
+    if guess:
         return f"Did you mean {shown(guess)}?"
-    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
-    return f"Choose from: {', '.join(names[:10])}{more}."
+    listed = ", ".join(names[:_LISTED_NAMES])
+    if len(names) > _LISTED_NAMES:
+        listed += f" and {len(names) - _LISTED_NAMES} more"
+    return f"Choose from: {listed}."
+
+
+def _comparable(name: str) -> str:
+    return name[:_COMPARED_CHARACTERS].lower()

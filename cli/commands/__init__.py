@@ -1,1 +1,1 @@
-"""The commands, a file each, and the options and checks that they share."""
+"""The commands, one to a file. What they share lies in the folders beside this one."""

@@ -1,4 +1,4 @@
-"""tierserve doctor"""
+"""tierserve doctor: check this machine, and say how to mend each fault."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from tierserve.cli.output.text import printable
 
 if TYPE_CHECKING:
-    from tierserve.cli.commands.checks import Finding
+    from tierserve.cli.diagnostics import Finding
 
 
 def doctor(
@@ -17,30 +17,39 @@ def doctor(
     state: Annotated[Path | None, Option(help="The folder's state. Default: DIR/state.")] = None,
 ) -> None:
     """Check this machine, and a model folder, and say how to mend each fault."""
-    faults = 0
-    for finding in _findings(folder, state):
-        faults += finding.level == "fault"
+    found_fault = False
+    for finding in _run_checks(folder, state):
         print(f"{finding.level:<6}{printable(finding.text)}", flush=True)
         if finding.remedy:
             print(f"      Run: {printable(finding.remedy)}", flush=True)
-    if faults:
+        if finding.level == "fault":
+            found_fault = True
+    if found_fault:
         raise Exit(1)
 
 
-def _findings(folder: Path | None, state: Path | None) -> Iterator["Finding"]:
+def _run_checks(folder: Path | None, state: Path | None) -> Iterator["Finding"]:
+    """Yield each finding as soon as it is known, since some checks take seconds."""
     import torch
 
-    from tierserve.cli.commands import checks
+    from tierserve.cli import diagnostics
 
-    versions, cuda_torch = checks.installed_versions(), torch.version.cuda is not None
-    yield checks.check_java()
-    yield checks.check_torchserve(versions)
-    pairing = checks.check_pairing(versions, cuda_torch)
+    versions = diagnostics.installed_versions()
+    cuda_torch = torch.version.cuda is not None
+    yield diagnostics.check_java()
+    yield diagnostics.check_torchserve(versions)
+
+    pairing = diagnostics.check_pairing(versions, cuda_torch)
     yield pairing
     if pairing.level == "ok" and "torchrec" in versions:
-        yield checks.check_torchrec_import(versions, cuda_torch)
-    yield checks.check_direct_io(folder if folder and folder.is_dir() else Path.cwd())
-    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    yield checks.check_gpu(versions, cuda_torch, gpus)
+        yield diagnostics.check_torchrec_import(versions, cuda_torch)
+
+    if folder and folder.is_dir():
+        yield diagnostics.check_direct_io(folder)
+    else:
+        yield diagnostics.check_direct_io(Path.cwd())
+
+    gpus = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
+    yield diagnostics.check_gpu(versions, cuda_torch, gpus)
     if folder:
-        yield from checks.check_model(folder, state)
+        yield from diagnostics.check_model(folder, state)

@@ -1,29 +1,29 @@
-"""tierserve inspect: what a model folder holds."""
+"""tierserve inspect: show what a model folder holds."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tierserve.cli.commands.flags import SavePlan
-from tierserve.cli.commands.target import State
+from tierserve.cli.arguments.placement import SavePlanOption
+from tierserve.cli.arguments.target import StateOption, folder_settings
+
+if TYPE_CHECKING:
+    from tierserve.serving.folder.manifest import Manifest
 
 
 def inspect(
     folder: Annotated[Path, Argument(metavar="DIR", help="A model folder.")],
     json: Annotated[bool, Option("--json", help="Print the manifest and the live version as JSON.")] = False,
-    state: State = None,
-    save_plan: SavePlan = None,
+    state: StateOption = None,
+    save_plan: SavePlanOption = None,
 ) -> None:
     """Show a model's submodules, their boundary, and each table's shards."""
-    import msgspec
-
-    from tierserve.cli.output.drawing import print_manifest
+    from tierserve.cli.output.manifest import print_manifest
     from tierserve.serving.folder.generations import read_manifest
-    from tierserve.serving.settings import Settings
     from tierserve.tables.store.state import Updates
 
-    settings = Settings(str(folder), state=None if state is None else str(state))
+    settings = folder_settings(folder, state)
     manifest = read_manifest(settings.folder_path)
     updates = Updates(settings.state_path, manifest.export)
     version = max(updates.last_version(), updates.version_elsewhere())
@@ -32,10 +32,17 @@ def inspect(
 
         Plan.of(manifest).save(save_plan)
     if json:
-        document = {"version": version, **msgspec.to_builtins(manifest)}
-        for table, written in zip(manifest.tables, document["tables"], strict=True):
-            for shard, fields in zip(table.shards, written["shards"], strict=True):
-                fields["device_type"] = shard.device_type
-        print(msgspec.json.format(msgspec.json.encode(document)).decode())
+        print(_to_json(manifest, version))
     else:
         print_manifest(manifest, version)
+
+
+def _to_json(manifest: "Manifest", version: int) -> str:
+    """Return the stored manifest, with the live version and each shard's kind of device added."""
+    import msgspec
+
+    document = {"version": version, **msgspec.to_builtins(manifest)}
+    for table, table_fields in zip(manifest.tables, document["tables"], strict=True):
+        for shard, shard_fields in zip(table.shards, table_fields["shards"], strict=True):
+            shard_fields["device_type"] = shard.location.kind.value
+    return msgspec.json.format(msgspec.json.encode(document)).decode()

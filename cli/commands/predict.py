@@ -1,19 +1,31 @@
 """tierserve predict: score a file of examples."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
-from tierserve.cli.commands.target import CaFile, KeyFile, Name, State, Target, open_model
-from tierserve.cli.output.bars import progress_bar
+from tierserve.cli.arguments.encoding import EncodingOption
+from tierserve.cli.arguments.target import (
+    CaFileOption,
+    EntryOption,
+    KeyFileOption,
+    NameOption,
+    StateOption,
+    TargetArgument,
+    open_model,
+)
+from tierserve.cli.files.records import with_place
+from tierserve.cli.output.progress import progress_bar
 from tierserve.common.errors import RequestError, TierserveError, shown
 
 if TYPE_CHECKING:
-    from tierserve.cli.files.examples import Request
+    from tierserve.cli.description import EntryDescription, ModelDescription
+    from tierserve.cli.files.examples import FileExample, FileRequest
+    from tierserve.cli.files.scores import ScoreRow
     from tierserve.serving import Client, Predictor
 
 logger = logging.getLogger(__name__)
@@ -21,101 +33,133 @@ logger = logging.getLogger(__name__)
 BATCH = 1024
 
 
-class Format(StrEnum):
-    jsonl = "jsonl"
-    csv = "csv"
+class ScoreFormat(StrEnum):
+    JSONL = "jsonl"
+    CSV = "csv"
 
 
 def predict(
-    target: Target,
-    file: Annotated[Path, typer.Argument(help="Examples in JSON, JSON Lines, CSV or Parquet.")],
-    out: Annotated[Path | None, typer.Option(help="Where to write. Default: standard output.")] = None,
-    format: Annotated[Format | None, typer.Option(help="Default: csv if --out ends so, else jsonl.")] = None,
-    keep: Annotated[
-        list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.")
-    ] = None,
-    entry: Annotated[str | None, typer.Option(help="An entry other than the model's forward.")] = None,
-    batch: Annotated[
-        int | None, typer.Option(min=1, help=f"Examples in a request. Default: {BATCH}.")
-    ] = None,
-    name: Name = None,
-    state: State = None,
-    key_file: KeyFile = None,
-    ca_file: CaFile = None,
+    target: TargetArgument,
+    file: Annotated[Path, Argument(help="Examples in JSON, JSON Lines, CSV or Parquet.")],
+    out: Annotated[Path | None, Option(help="Where to write. Default: standard output.")] = None,
+    format: Annotated[ScoreFormat | None, Option(help="Default: csv if --out ends so, else jsonl.")] = None,
+    keep: Annotated[list[str] | None, Option(help="A column to copy to the output. Repeatable.")] = None,
+    entry: EntryOption = None,
+    batch: Annotated[int | None, Option(min=1, help=f"Examples in a request. Default: {BATCH}.")] = None,
+    encoding: EncodingOption = None,
+    name: NameOption = None,
+    state: StateOption = None,
+    key_file: KeyFileOption = None,
+    ca_file: CaFileOption = None,
 ) -> None:
     """Score a file of examples, and write a row for each."""
+    from tierserve.cli.description import ModelDescription
     from tierserve.cli.files import scores
-    from tierserve.cli.files.examples import entry_of, read_requests
-    from tierserve.serving.messages import MAX_EXAMPLES
+    from tierserve.cli.files.examples import read_requests
 
     if out and out.exists() and file.exists() and out.samefile(file):
         raise RequestError(f"--out would overwrite the input, {file}. Choose another file.")
-    suffix = out.suffix.lower() if out else ""
-    if format is None and suffix in (".parquet", ".xlsx", ".npz"):
-        raise RequestError("Scores are written as JSON Lines or CSV. End --out with .jsonl or .csv.")
-    as_csv = format == Format.csv if format else suffix == ".csv"
+    if format is None:
+        format = _default_format(out)
+
     with open_model(target, name, state, key_file, ca_file) as model, scores.open_output(out) as output:
-        description = model.describe()
-        about = entry_of(description, entry)
-        # Where scores depend on the rest of the batch, only the user may cut the file into batches.
-        batch = batch or (BATCH if about["merges_requests"] else MAX_EXAMPLES + 1)
-        requests = read_requests(file, about["inputs"], entry, batch, keep or ())
-        rows = _scored(model, description, file, requests, quiet=out is None)
-        (scores.write_csv if as_csv else scores.write_json_lines)(output, rows)
+        description = ModelDescription.parse(model.describe())
+        entry_description = description.entry(entry)
+        if batch is None:
+            batch = _default_batch(entry_description)
+        requests = read_requests(file, encoding, entry_description.inputs, entry, batch, keep or ())
+        rows = _score(model, description, file, requests, hide_progress=out is None)
+        if format == ScoreFormat.CSV:
+            scores.write_csv(output, rows)
+        else:
+            scores.write_json_lines(output, rows)
 
 
-def _scored(
+def _default_format(out: Path | None) -> ScoreFormat:
+    if out is None:
+        return ScoreFormat.JSONL
+    suffix = out.suffix.lower()
+    if suffix in (".parquet", ".xlsx", ".npz"):
+        raise RequestError("Scores are written as JSON Lines or CSV. End --out with .jsonl or .csv.")
+    if suffix == ".csv":
+        return ScoreFormat.CSV
+    return ScoreFormat.JSONL
+
+
+def _default_batch(entry: "EntryDescription") -> int:
+    from tierserve.serving.messages import MAX_EXAMPLES
+
+    if entry.merges_requests:
+        return BATCH
+    # This model's scores depend on the rest of the batch, so only the user may cut the file into batches.
+    # With one example over the limit, a file that is too long is refused rather than cut.
+    return MAX_EXAMPLES + 1
+
+
+def _score(
     model: "Client | Predictor",
-    description: dict[str, Any],
+    description: "ModelDescription",
     file: Path,
-    requests: "Iterator[Request]",
-    quiet: bool,
-) -> Iterator[dict[str, Any]]:
-    from tierserve.cli.files.examples import entry_of
-    from tierserve.cli.files.scores import per_example, rows_of
+    requests: "Iterable[FileRequest]",
+    hide_progress: bool,
+) -> "Iterator[ScoreRow]":
+    """Send each request, and yield a row for each of its examples."""
+    from tierserve.cli.files.scores import per_example_outputs, split_by_example
 
     left_out: set[str] = set()
-    with progress_bar(hidden=quiet) as progress:
+    with progress_bar(hidden=hide_progress) as progress:
         task = progress.add_task("Scoring", total=None)
         for request in requests:
             try:
-                outputs = model.predict(*request.query).outputs
+                arrays = model.predict(*request.query).outputs
             except RequestError as error:
-                raise _blame(model, file, request, error) from None
-            specs = per_example(entry_of(description, request.query.entry)["outputs"])
-            if not specs:
+                raise _locate_failure(model, file, request, error) from None
+
+            outputs = per_example_outputs(description.entry(request.query.entry).outputs)
+            if not outputs:
                 raise RequestError(
                     "No output has a row for each example. Call the model through Client or REST."
                 )
-            left_out |= outputs.keys() - {spec["name"] for spec in specs}
-            rows = rows_of(outputs, specs)
-            for row, example in zip(rows, request.examples, strict=False):
-                for name in row.keys() & example.kept.keys():
-                    raise RequestError(f"--keep {shown(name)} has the name of an output. Rename that column.")
-                yield example.kept | row
-            yield from rows[len(request.examples) :]
+            left_out |= arrays.keys() - {output.name for output in outputs}
+            rows = split_by_example(arrays, outputs)
+            yield from _with_kept_columns(rows, request.examples)
             progress.advance(task, len(rows))
     if left_out:
         logger.warning("Left out, having no row for each example: %s.", ", ".join(sorted(left_out)))
 
 
-def _blame(
-    model: "Client | Predictor", file: Path, request: "Request", error: RequestError
+def _with_kept_columns(rows: "list[ScoreRow]", examples: "Sequence[FileExample]") -> "Iterator[ScoreRow]":
+    for row, example in zip(rows, examples, strict=False):
+        for name in example.kept:
+            if name in row:
+                raise RequestError(f"--keep {shown(name)} has the name of an output. Rename that column.")
+        yield example.kept | row
+    yield from rows[len(examples) :]  # A REST body has rows, but no examples to keep columns from.
+
+
+def _locate_failure(
+    model: "Client | Predictor", file: Path, request: "FileRequest", error: RequestError
 ) -> TierserveError:
-    """The error of the first example that fails alone, found by halving; else that of the whole request."""
-    from tierserve.cli.files.records import placed
+    """Return the error of the first example that fails alone, or else the whole request's, with its place."""
+    # A wrong key or a request over a limit has a status of its own, and is no single example's fault.
+    if request.examples and error.status == RequestError.status:
+        suspects = request.examples
+        while len(suspects) > 1:
+            half = len(suspects) // 2
+            first_half_fails = _refusal(model, suspects[:half], request.query.entry) is not None
+            suspects = suspects[:half] if first_half_fails else suspects[half:]
+        own_error = _refusal(model, suspects, request.query.entry)
+        if own_error is not None:
+            return with_place(own_error, file, suspects[0].place)
+    return with_place(error, file, request.place)
 
-    def refusal(count: int) -> RequestError | None:
-        try:
-            model.predict([example.inputs for example in examples[:count]], None, request.query.entry)
-        except RequestError as error:
-            return error
-        return None
 
-    examples = request.examples if error.status == RequestError.status else ()
-    while len(examples) > 1:
-        half = len(examples) // 2
-        examples = examples[:half] if refusal(half) else examples[half:]
-    if examples and (own := refusal(1)):
-        return placed(own, file, examples[0].place)
-    return placed(error, file, request.place)
+def _refusal(
+    model: "Client | Predictor", examples: "Sequence[FileExample]", entry: str | None
+) -> RequestError | None:
+    """Return the error with which the model refuses these examples, or None if it scores them."""
+    try:
+        model.predict([example.inputs for example in examples], entry=entry)
+    except RequestError as error:
+        return error
+    return None

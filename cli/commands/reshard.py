@@ -5,47 +5,62 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tierserve.cli.commands import flags
-from tierserve.cli.commands.long_run import long_run
-from tierserve.cli.commands.target import State
+from tierserve.cli.arguments.encoding import SampleEncodingOption
+from tierserve.cli.arguments.placement import (
+    BucketsOption,
+    CacheOption,
+    DeviceOption,
+    FormatOption,
+    GpuMemoryOption,
+    PlacementOption,
+    PlanOption,
+    RamOption,
+    SampleOption,
+    SavePlanOption,
+    WorkersOption,
+    parse_placement_flags,
+)
+from tierserve.cli.arguments.target import StateOption, folder_settings
+from tierserve.cli.interrupts import exit_when_interrupted
+from tierserve.cli.output.progress import print_export_progress
 
 
 def reshard(
     folder: Annotated[Path, Argument(metavar="DIR", help="A model folder, which may be being served.")],
-    device: flags.Device = None,
-    placement: flags.Placement = None,
-    buckets: flags.Buckets = None,
-    cache: flags.Cache = None,
-    gpu_memory: flags.GpuMemory = None,
-    ram: flags.Ram = None,
-    workers: flags.Workers = None,
-    sample: flags.Sample = None,
-    plan: flags.PlanFile = None,
-    save_plan: flags.SavePlan = None,
-    format: flags.Format = None,
-    state: State = None,
+    device: DeviceOption = None,
+    placement: PlacementOption = None,
+    buckets: BucketsOption = None,
+    cache: CacheOption = None,
+    gpu_memory: GpuMemoryOption = None,
+    ram: RamOption = None,
+    workers: WorkersOption = None,
+    sample: SampleOption = None,
+    encoding: SampleEncodingOption = None,
+    plan: PlanOption = None,
+    save_plan: SavePlanOption = None,
+    format: FormatOption = None,
+    state: StateOption = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and change nothing.")] = False,
 ) -> None:
     """Move tables between GPU, RAM and SSD, keeping their live updates. What isn't named stays."""
-    given = flags.placement_options(placement, buckets, gpu_memory, sample)
-    with long_run():
-        from tierserve.cli.output.drawing import Page, print_tables
+    flags = parse_placement_flags(placement, buckets, gpu_memory, sample, encoding)
+    with exit_when_interrupted(), print_export_progress():
+        from tierserve.cli.output.page import Page
+        from tierserve.cli.output.tables import print_tables
         from tierserve.export import reshard as resharding
         from tierserve.export.placement.options import PlacementOptions
-        from tierserve.serving.settings import Settings
 
-        settings = Settings(str(folder), state=None if state is None else str(state))
-        options = PlacementOptions(device=device, cache=cache, ram=ram, workers=workers, plan=plan, **given)
-        manifest, planned = resharding.reshard(settings, options, format, dry_run)
-    page = Page()
+        options = PlacementOptions(device=device, cache=cache, ram=ram, workers=workers, plan=plan, **flags)
+        manifest, new_plan = resharding.reshard(folder_settings(folder, state), options, format, dry_run)
+
     if dry_run:
-        page.line(f"A dry run: {folder} is unchanged.", style="bold")
+        title = f"A dry run: {folder} is unchanged."
     else:
-        page.line(
-            f"Resharded {folder}: export {manifest.export}, generation {manifest.generation}", style="bold"
-        )
+        title = f"Resharded {folder}: export {manifest.export}, generation {manifest.generation}"
+    page = Page()
+    page.line(title, style="bold")
     page.line(f"The dense part runs on {manifest.device}.")
     print_tables(page, manifest)
-    page.section("Plan", planned.explanation())
+    page.section("Plan", new_plan.explanation())
     if save_plan:
-        planned.save(save_plan)
+        new_plan.save(save_plan)

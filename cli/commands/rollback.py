@@ -2,18 +2,25 @@
 
 from typing import Annotated
 
-import typer
+from typer import Option
 
-from tierserve.cli.commands.target import CaFile, KeyFile, Name, State, Target, open_model
+from tierserve.cli.arguments.target import (
+    CaFileOption,
+    KeyFileOption,
+    NameOption,
+    StateOption,
+    TargetArgument,
+    open_model,
+)
 
 
 def rollback(
-    target: Target,
-    to: Annotated[int, typer.Option(min=0, help="The version whose rows to serve again.")],
-    name: Name = None,
-    state: State = None,
-    key_file: KeyFile = None,
-    ca_file: CaFile = None,
+    target: TargetArgument,
+    to: Annotated[int, Option(min=0, help="The version whose rows to serve again.")],
+    name: NameOption = None,
+    state: StateOption = None,
+    key_file: KeyFileOption = None,
+    ca_file: CaFileOption = None,
 ) -> None:
     """Return to the rows of an earlier version."""
     with open_model(target, name, state, key_file, ca_file) as model:

@@ -1,12 +1,14 @@
-"""tierserve serve"""
+"""tierserve serve: serve a model folder through TorchServe."""
 
 import os
-import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
+
+from tierserve.cli.interrupts import raise_on_stop_signals
+from tierserve.common.sizes import parse_size
 
 if TYPE_CHECKING:
     from tierserve.serving.servers.torchserve.server import Server
@@ -48,7 +50,6 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model folder through TorchServe, until Ctrl-C."""
-    from tierserve.common.sizes import parse_size
     from tierserve.serving.servers.torchserve.server import Server
     from tierserve.serving.settings import Settings
 
@@ -62,8 +63,7 @@ def serve(
         updates=updates,
     )
     server = Server(settings, name, host, port, workers, tls_cert, tls_key, metrics_port)
-    for stop in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
-        signal.signal(stop, signal.default_int_handler)
+    raise_on_stop_signals()
     print(f"Loading {server.name} ...", flush=True)
     with suppress(KeyboardInterrupt), server:
         print(_summary(server), flush=True)
@@ -71,21 +71,28 @@ def serve(
 
 
 def _summary(server: "Server") -> str:
-    from tierserve.serving.http.keys import AccessKeys
-
-    def source(keys: AccessKeys) -> str:
-        return f"${keys.variable}" if os.environ.get(keys.variable, "").strip() else f"in {keys.path}"
-
-    state, address = server.settings.state_path, server.config.address
-    read_key = "" if address.is_loopback else f"  (X-Read-Key: {source(AccessKeys(state, 'read'))})"
+    address = server.config.address
+    url = f"{server.url}/predictions/{server.name}"
+    read_key_hint = ""
+    if not address.is_loopback:
+        read_key_hint = f"  (X-Read-Key: {_key_source(server, 'read')})"
     lines = [
         f"Ready: {server.name} answers on {server.url}, with {server.workers} worker(s). Ctrl-C stops it.",
-        f"  predict  {server.url}/predictions/{server.name}{read_key}",
-        f"  write    {server.url}/predictions/{server.name}-write  "
-        f"(X-Write-Key: {source(AccessKeys(state, 'write'))})",
+        f"  predict  {url}{read_key_hint}",
+        f"  write    {url}-write  (X-Write-Key: {_key_source(server, 'write')})",
         f"  metrics  {server.metrics_url}",
         f"  log      {server.log_path}",
     ]
     if not address.is_loopback and not server.config.tls:
         lines.append(f"It listens on {address.ip} without TLS, so keys travel in the clear. See --tls-cert.")
     return "\n".join(lines)
+
+
+def _key_source(server: "Server", kind: Literal["read", "write"]) -> str:
+    """Say where the user finds a key, without printing the key."""
+    from tierserve.serving.http.keys import AccessKeys
+
+    keys = AccessKeys(server.settings.state_path, kind)
+    if os.environ.get(keys.variable, "").strip():
+        return f"${keys.variable}"
+    return f"in {keys.path}"

@@ -1,85 +1,109 @@
 """tierserve write: load a table's rows from a file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
-from tierserve.cli.commands.target import CaFile, KeyFile, Name, State, Target, open_model
-from tierserve.cli.output.bars import progress_bar
+from tierserve.cli.arguments.encoding import EncodingOption
+from tierserve.cli.arguments.target import (
+    CaFileOption,
+    KeyFileOption,
+    NameOption,
+    StateOption,
+    TargetArgument,
+    open_model,
+)
+from tierserve.cli.output.progress import progress_bar
 from tierserve.common.errors import RequestError, TierserveError, UnavailableError, choices, shown
 
 if TYPE_CHECKING:
-    from tierserve.cli.files.rows import Chunk
+    from tierserve.cli.description import TableDescription
+    from tierserve.cli.files.chunks import RowChunk
     from tierserve.serving import Client, Predictor
 
-CHUNK_VALUES = 1 << 20  # in one write
+CHUNK_VALUES = 1 << 20  # the numbers in one write
+_MIN_ROW_VALUES = 16  # A narrower row counts as this wide, which bounds the ids in one write.
 
 
 def write(
-    target: Target,
-    file: Annotated[Path, typer.Argument(help="Parquet, npz, safetensors, CSV or JSON Lines.")],
-    table: Annotated[
-        str | None, typer.Option(help="The table, or a feature of it, if there are several.")
-    ] = None,
-    ids: Annotated[
-        str | None, typer.Option(help="The column of ids. Default: id, or the feature's name.")
-    ] = None,
+    target: TargetArgument,
+    file: Annotated[Path, Argument(help="Parquet, npz, safetensors, CSV or JSON Lines.")],
+    table: Annotated[str | None, Option(help="The table, or a feature of it, if there are several.")] = None,
+    ids: Annotated[str | None, Option(help="The column of ids. Default: id, or the feature's name.")] = None,
     values: Annotated[
         str | None,
-        typer.Option(help="The column of rows, or the prefix of numbered columns. Default: values."),
+        Option(help="The column of rows, or the prefix of numbered columns. Default: values."),
     ] = None,
-    check: Annotated[bool, typer.Option("--check", help="Check the file, and write nothing.")] = False,
-    name: Name = None,
-    state: State = None,
-    key_file: KeyFile = None,
-    ca_file: CaFile = None,
+    check: Annotated[bool, Option("--check", help="Check the file, and write nothing.")] = False,
+    encoding: EncodingOption = None,
+    name: NameOption = None,
+    state: StateOption = None,
+    key_file: KeyFileOption = None,
+    ca_file: CaFileOption = None,
 ) -> None:
     """Write a table's rows from a file. The whole file is checked first."""
-    from tierserve.cli.files.rows import Wanted, read_rows
+    from tierserve.cli.description import ModelDescription
+    from tierserve.cli.files.chunks import RowReadOptions
+    from tierserve.cli.files.rows import read_rows
 
     with open_model(target, name, state, key_file, ca_file) as model:
-        description = model.describe()
-        table = _table_name(description["tables"], table)
-        about = description["tables"][table]
-        own = [table, *about["features"]]
-        id_names = [ids] if ids is not None else ["id", "ids", "key", *own, *(f"{name}_id" for name in own)]
-        wanted = Wanted(id_names, values, about["dim"], max(CHUNK_VALUES // max(about["dim"], 16), 1))
-        total = _check_all(file, read_rows(file, wanted), about)
+        description = ModelDescription.parse(model.describe())
+        table = _choose_table(description.tables, table)
+        table_description = description.tables[table]
+        options = RowReadOptions(
+            id_names=_id_column_names(ids, table, table_description.features),
+            values_name=values,
+            dim=table_description.dim,
+            chunk_rows=max(CHUNK_VALUES // max(table_description.dim, _MIN_ROW_VALUES), 1),
+        )
+        # The file is read twice, since it may not fit in memory.
+        total = _check_file(file, read_rows(file, encoding, options), table_description)
         if check:
             print(f"All {total:,} rows fit the table {shown(table)}. Nothing was written.")
         else:
-            _write_all(model, description["export"], table, read_rows(file, wanted), total)
+            _write_chunks(model, description.export, table, read_rows(file, encoding, options), total)
 
 
-def _table_name(tables: dict[str, Any], given: str | None) -> str:
-    writable = [name for name, about in tables.items() if about["writable"]]
+def _choose_table(tables: "Mapping[str, TableDescription]", given: str | None) -> str:
+    """Return the table that --table names, itself or by a feature, or else the only writable table."""
     if given is None:
-        found = writable
+        candidates = [name for name, table in tables.items() if table.writable]
+    elif given in tables:
+        candidates = [given]
     else:
-        found = [given] if given in tables else [name for name in tables if given in tables[name]["features"]]
-    if len(found) != 1:
-        problem = (
-            "Say which table with --table."
-            if found or given is None
-            else f"There is no table {shown(given)}."
-        )
-        raise RequestError(f"{problem} {choices(given or '', found or tables)}")
-    if found[0] not in writable:
+        candidates = [name for name, table in tables.items() if given in table.features]
+        if not candidates:
+            raise RequestError(f"There is no table {shown(given)}. {choices(given, tables)}")
+    if len(candidates) != 1:
+        raise RequestError(f"Say which table with --table. {choices(given or '', candidates or tables)}")
+
+    (chosen,) = candidates
+    if not tables[chosen].writable:
         raise RequestError(
-            f"The table {shown(found[0])} was exported read-only. Export it again to write to it."
+            f"The table {shown(chosen)} was exported read-only. Export it again to write to it."
         )
-    return found[0]
+    return chosen
 
 
-def _check_all(file: Path, chunks: "Iterator[Chunk]", about: dict[str, Any]) -> int:
+def _id_column_names(given: str | None, table: str, features: list[str]) -> list[str]:
+    if given is not None:
+        return [given]
+    own_names = [table, *features]
+    with_suffix = [f"{name}_id" for name in own_names]
+    return ["id", "ids", "key", *own_names, *with_suffix]
+
+
+def _check_file(file: Path, chunks: "Iterable[RowChunk]", table: "TableDescription") -> int:
+    """Check that every row fits the table, and return how many there are."""
     total = 0
     try:
         with progress_bar() as progress:
             task = progress.add_task("Checking", total=None)
             for chunk in chunks:
-                _check(file, chunk, about)
+                _check_ids(file, chunk, table)
+                _check_values(file, chunk, table)
                 total += len(chunk.ids)
                 progress.update(task, completed=total)
     except RequestError as error:
@@ -89,26 +113,37 @@ def _check_all(file: Path, chunks: "Iterator[Chunk]", about: dict[str, Any]) -> 
     return total
 
 
-def _check(file: Path, chunk: "Chunk", about: dict[str, Any]) -> None:
+def _check_ids(file: Path, chunk: "RowChunk", table: "TableDescription") -> None:
+    if table.keys:  # A key-value table takes any 64-bit id, signed or not.
+        lowest = -(2**63)
+        highest = 2**64 - 1
+    else:
+        lowest = 0
+        highest = table.rows - 1
+    for index in (chunk.ids.argmin(), chunk.ids.argmax()):
+        extreme = int(chunk.ids[index])
+        if not lowest <= extreme <= highest:
+            problem = f"id {shown(extreme)} is outside the table's range, {lowest:,} to {highest:,}"
+            raise RequestError(f"{file}, {chunk.place(int(index))}: {problem}.")
+
+
+def _check_values(file: Path, chunk: "RowChunk", table: "TableDescription") -> None:
+    """Quantize the rows as the server will, to find one that the table's format can't hold."""
     import numpy as np
 
     from tierserve.tables.formats import FORMATS, UnfitRowError
 
-    lowest, highest = (-(2**63), 2**64 - 1) if about["keys"] else (0, about["rows"] - 1)
-    for index in chunk.ids.argmin(), chunk.ids.argmax():
-        if not lowest <= (id := int(chunk.ids[index])) <= highest:
-            problem = f"id {shown(id)} is outside the table's range, {lowest:,} to {highest:,}"
-            raise RequestError(f"{file}, {chunk.place(int(index))}: {problem}.")
     try:
         with np.errstate(over="ignore"):
-            FORMATS[about["dtype"]].quantize(chunk.values.astype(np.float32))
+            FORMATS[table.dtype].quantize(chunk.values.astype(np.float32))
     except UnfitRowError as error:
         raise RequestError(f"{file}, {chunk.place(error.row)}: the row {error}.") from None
 
 
-def _write_all(
-    model: "Client | Predictor", export: str, table: str, chunks: "Iterator[Chunk]", total: int
+def _write_chunks(
+    model: "Client | Predictor", export: str, table: str, chunks: "Iterable[RowChunk]", total: int
 ) -> None:
+    """Write each chunk as a version of its own."""
     import numpy as np
 
     versions: list[int] = []
@@ -123,10 +158,20 @@ def _write_all(
                 written += len(ids)
                 progress.update(task, completed=written)
     except (TierserveError, KeyboardInterrupt) as error:
-        done = f"The first {written:,} of {total:,} rows were written" if written else "No row was written"
-        undo = f"; `tierserve rollback --to {versions[0] - 1}` undoes them" if written else ""
-        unsure = isinstance(error, UnavailableError | KeyboardInterrupt)
-        doubt = " The batch under way may have been too." if unsure else ""
-        cause = str(error) or "Interrupted."
-        raise RequestError(f"{cause}\n{done}{undo}.{doubt} Writing the file again is harmless.") from None
+        raise RequestError(_stopped_message(error, written, total, versions)) from None
     print(f"Wrote {written:,} rows to {shown(table)}: version {versions[0] - 1} is now {versions[-1]}.")
+
+
+def _stopped_message(error: BaseException, written: int, total: int, versions: list[int]) -> str:
+    """Say why writing stopped, how far it got, and how to undo it."""
+    cause = str(error) or "Interrupted."
+    if written:
+        outcome = (
+            f"The first {written:,} of {total:,} rows were written; "
+            f"`tierserve rollback --to {versions[0] - 1}` undoes them."
+        )
+    else:
+        outcome = "No row was written."
+    if isinstance(error, UnavailableError | KeyboardInterrupt):
+        outcome += " The batch under way may have been too."
+    return f"{cause}\n{outcome} Writing the file again is harmless."

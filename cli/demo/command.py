@@ -1,7 +1,6 @@
 """tierserve demo: its options, and the checks that spare a user a wait for nothing."""
 
 import os
-import signal
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,9 @@ from typing import Annotated
 
 from typer import Option
 
+from tierserve.cli.arguments.encoding import EncodingOption
+from tierserve.cli.arguments.target import folder_settings
+from tierserve.cli.interrupts import raise_on_stop_signals
 from tierserve.common.errors import ConflictError, UnavailableError
 
 USUAL_PORT = 8080
@@ -19,6 +21,7 @@ def demo(
         Path | None,
         Option(metavar="FILE", help="MovieTweetings or MovieLens ratings. Default: made-up ones."),
     ] = None,
+    encoding: EncodingOption = None,
     keep_serving: Annotated[
         bool, Option("--keep-serving", help="Stay up until Ctrl-C, and print curl lines to try.")
     ] = False,
@@ -33,20 +36,22 @@ def demo(
     from tierserve.serving.servers.torchserve.address import LOOPBACK, free_address
     from tierserve.serving.servers.torchserve.java import find_java
 
+    # Each of these raises if something is amiss, before any time goes into training.
     find_java()
     free_address(LOOPBACK, port or 0, "--port")
-    folder = out.expanduser() if out else _default_folder()
+    folder = _choose_folder(out)
     _check_folder(folder)
     _check_torchrec()
-    for stop in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
-        signal.signal(stop, signal.default_int_handler)
+    raise_on_stop_signals()
 
     from tierserve.cli.demo import tour
 
-    examples = tour.read(ratings)
+    examples = tour.read(ratings, encoding)
     model = tour.train(examples)
     tour.export(model, examples, folder)
-    with tour.serve(folder, _default_port(keep_serving) if port is None else port) as (server, client):
+    if port is None:
+        port = _default_port(keep_serving)
+    with tour.serve(folder, port) as (server, client):
         tour.score(model, examples, client)
         request = tour.update(examples, client)
         if keep_serving:
@@ -59,43 +64,50 @@ def demo(
 def _check_torchrec() -> None:
     import torch
 
-    from tierserve.cli.commands.checks import install_torchrec, installed_versions
+    from tierserve.cli.diagnostics import installed_versions, torchrec_install_command
 
     try:
         import torchrec  # noqa: F401
-    except Exception as error:  # a build for another torch fails in many ways
-        remedy = install_torchrec(installed_versions(), torch.version.cuda is not None)
+    except Exception as error:  # A build for another torch fails in many ways.
+        remedy = torchrec_install_command(installed_versions(), cuda_torch=torch.version.cuda is not None)
         raise UnavailableError(
             f"The demo trains with TorchRec, which doesn't import: {error}. To install it, run:\n  {remedy}"
         ) from None
 
 
-def _default_folder() -> Path:
-    home = Path("model_store") if os.access(".", os.W_OK) else Path(tempfile.mkdtemp(prefix="tierserve-"))
-    return home / "demo"
+def _choose_folder(out: Path | None) -> Path:
+    if out:
+        return out.expanduser()
+    if os.access(".", os.W_OK):
+        return Path("model_store", "demo")
+    return Path(tempfile.mkdtemp(prefix="tierserve-"), "demo")
 
 
 def _check_folder(folder: Path) -> None:
-    """It can be written, and no server is on it: an export would replace what that one serves."""
+    """Check that the folder can be written and is not being served, since the export would replace it."""
     from tierserve.serving.folder.generations import Draft
-    from tierserve.serving.settings import Settings
     from tierserve.tables.store.disk import Disk
     from tierserve.tables.store.state import lock_state, unlock_state
 
     with Draft(folder.absolute()) as draft:
+        if not draft.current:
+            return
         try:
-            if draft.current:
-                unlock_state(lock_state(Settings(str(folder)).state_path, Disk()))
+            lock = lock_state(folder_settings(folder).state_path, Disk())
         except ConflictError:
             raise ConflictError(
                 f"{folder} is being served. Stop that server, or give another --out."
             ) from None
+        unlock_state(lock)
 
 
 def _default_port(keep_serving: bool) -> int:
+    """Return the usual port if the user will call the server and it is free. 0 picks any free port."""
     from tierserve.serving.servers.torchserve.address import LOOPBACK, free_address
 
+    if not keep_serving:
+        return 0
     try:
-        return free_address(LOOPBACK, USUAL_PORT if keep_serving else 0, "--port").port
+        return free_address(LOOPBACK, USUAL_PORT, "--port").port
     except UnavailableError:
         return 0

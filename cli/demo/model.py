@@ -9,12 +9,14 @@ import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 from torchrec.models.dlrm import DLRM
 
-USERS, FILMS, GENRES = 20_000, 12_000, 32
+USERS = 20_000
+FILMS = 12_000
+GENRES = 32
 DIM = 16
 
 
 def build() -> tuple[DLRM, tuple[torch.Tensor, KeyedJaggedTensor]]:
-    """The model, and an example of its inputs. The weights come from the checkpoint."""
+    """Return the model, and an example of its inputs. The weights come from the checkpoint."""
     tables = [
         EmbeddingBagConfig(USERS, DIM, name="users", feature_names=["user"]),
         EmbeddingBagConfig(FILMS, DIM, name="films", feature_names=["film"]),
@@ -32,10 +34,13 @@ def build() -> tuple[DLRM, tuple[torch.Tensor, KeyedJaggedTensor]]:
 
 
 def sparse_features(bags: dict[str, list[list[int]]]) -> KeyedJaggedTensor:
-    """From a bag of ids for each feature and example."""
-    in_order = [bag for feature in bags.values() for bag in feature]
+    """Pack the ids that are given as a bag for each feature and example."""
+    values = []
+    lengths = []
+    for feature_bags in bags.values():
+        for bag in feature_bags:
+            values.extend(bag)
+            lengths.append(len(bag))
     return KeyedJaggedTensor(
-        keys=list(bags),
-        values=torch.tensor([id for bag in in_order for id in bag], dtype=torch.int64),
-        lengths=torch.tensor([len(bag) for bag in in_order]),
+        keys=list(bags), values=torch.tensor(values, dtype=torch.int64), lengths=torch.tensor(lengths)
     )

@@ -8,24 +8,37 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from tierserve.cli.demo.sheets import read_rows
-from tierserve.cli.files.cells import Numbers, whole
-from tierserve.cli.files.records import placed
+from tierserve.cli.demo.columns import DatasetColumn, read_columns
+from tierserve.cli.files.cells import Numbers, whole_number
+from tierserve.cli.files.records import with_place
 from tierserve.common.errors import RequestError, shown
 
 log = logging.getLogger("tierserve")
 Ints = npt.NDArray[np.int64]
 
 MAX_RATINGS = 2_000_000
-_FILM = "(movie|film|item|imdb)s?(id)?"
-_RATING_COLUMNS = {
-    "user": "users?(id)?",
-    "film": _FILM,
-    "rating": "ratings?|stars",
-    "time": "(rating)?time(stamp)?",
-}
-_FILM_COLUMNS = {"film": _FILM, "title": "(movie|film)?title", "genres": "genres?"}
-_FILM_FILES = ("movies.dat", "movies.csv", "u.item")
+LIKED_SHARE = 0.8  # A user likes a film from 8 out of 10, or from 4 out of 5.
+
+_NO_TIME = -1
+_MADE_UP_GENRES = 18
+
+_FILM_ID_COLUMN = DatasetColumn("film", "(movie|film|item|imdb)s?(id)?", required=True)
+_RATING_COLUMNS = [
+    DatasetColumn("user", "users?(id)?", required=True),
+    _FILM_ID_COLUMN,
+    DatasetColumn("rating", "ratings?|stars", required=True),
+    DatasetColumn("time", "(rating)?time(stamp)?"),
+]
+_FILM_COLUMNS = [
+    _FILM_ID_COLUMN,
+    DatasetColumn("title", "(movie|film)?title", required=True),
+    DatasetColumn("genres", "genres?"),
+]
+# A row of MovieLens 100K's u.item has three other cells after its title, then a 0 or 1 for each of 19 genres.
+_U_ITEM = "u.item"
+_U_ITEM_GENRE_FLAGS = [DatasetColumn(f"cell {position}") for position in range(5, 24)]
+_U_ITEM_COLUMNS = [*_FILM_COLUMNS, DatasetColumn("cell 3"), DatasetColumn("cell 4"), *_U_ITEM_GENRE_FLAGS]
+_FILM_FILES = ("movies.dat", "movies.csv", _U_ITEM)
 
 
 class Film(NamedTuple):
@@ -34,100 +47,165 @@ class Film(NamedTuple):
 
 
 class Ratings(NamedTuple):
-    """In the file's order. Users, films and genres are numbered from 0, the commonest first."""
+    """Ratings in the file's order. Users, films and genres are numbered from 0, the commonest first."""
 
     user: Ints
     film: Ints
-    liked: npt.NDArray[np.bool_]  # 8 or more out of 10, or 4 or more out of 5
+    liked: npt.NDArray[np.bool_]
     time: Ints | None  # in seconds; None unless every rating has one
     films: list[Film]  # by number
     scale: int  # 5 or 10
 
 
-def read_ratings(path: Path) -> Ratings:
-    """Titles and genres come from a movies.dat, movies.csv or u.item beside the file, if there is one."""
+class _ListedFilm(NamedTuple):
+    """A film as its file lists it, with its genres by name."""
+
+    title: str
+    genres: list[str]
+
+
+class _Renumbered(NamedTuple):
+    numbers: Ints  # one for each id that was given
+    ids: Ints  # the id that each number stands for
+
+
+def read_ratings(path: Path, encoding: str | None = None) -> Ratings:
+    """Read up to MAX_RATINGS ratings.
+
+    Args:
+        path: A file with rows of user, film, rating and perhaps time. Titles and genres come from a
+            movies.dat, movies.csv or u.item beside it, if there is one.
+        encoding: The encoding of both files, or None to guess each one's.
+
+    Raises:
+        RequestError: A file is faulty. The message names the line.
+    """
     numbers = Numbers()
-    rows: list[tuple[int, int, int]] = []
+    user_ids = []
+    film_ids = []
+    times = []
     stars: list[float] = []
-    for line, cells in read_rows(path, _RATING_COLUMNS, needed=3):
-        if len(rows) == MAX_RATINGS:
+    for line, cells in read_columns(path, encoding, _RATING_COLUMNS):
+        if len(stars) == MAX_RATINGS:
             log.warning("Only the first %s ratings of %s are read.", f"{MAX_RATINGS:,}", path)
             break
         try:
-            rows.append((_id(cells["user"]), _id(cells["film"]), _time(cells.get("time", ""))))
-            stars.append(_stars(cells["rating"], numbers))
+            user_ids.append(_parse_id(cells["user"]))
+            film_ids.append(_parse_id(cells["film"]))
+            times.append(_parse_time(cells.get("time", "")))
+            stars.append(_parse_stars(cells["rating"], numbers))
         except RequestError as error:
-            raise placed(error, path, f"line {line}") from None
-    if not rows:
+            raise with_place(error, path, f"line {line}") from None
+    if not stars:
         raise RequestError(f"{path} has a header but no ratings.")
-    users, films, time = np.array(rows, np.int64).T
-    film, film_ids = _numbered(films)
+
+    users = _renumber(np.array(user_ids, np.int64))
+    films = _renumber(np.array(film_ids, np.int64))
     scale = 10 if max(stars) > 5 else 5
-    liked = np.array(stars) >= 0.8 * scale
-    described = _describe(film_ids.tolist(), _read_films(path.parent))
-    return Ratings(_numbered(users)[0], film, liked, time if time.min() >= 0 else None, described, scale)
+    return Ratings(
+        user=users.numbers,
+        film=films.numbers,
+        liked=np.array(stars) >= LIKED_SHARE * scale,
+        time=None if _NO_TIME in times else np.array(times, np.int64),
+        films=_films_with_ids(films.ids.tolist(), _read_film_list(path.parent, encoding)),
+        scale=scale,
+    )
 
 
 def made_up_ratings(count: int = 100_000, users: int = 20_000, films: int = 4_000, seed: int = 0) -> Ratings:
-    """Some users are kinder, some films better, and each user has a taste for some genres."""
+    """Draw ratings in which some users are kinder, some films better, and each user likes some genres."""
     rng = np.random.default_rng(seed)
-    user, film = (_numbered((size * rng.random(count) ** 3).astype(np.int64))[0] for size in (users, films))
-    genres = rng.integers(18, size=(films, 2))
-    taste = rng.normal(size=(users, 18))[user[:, None], genres[film]].mean(axis=1)
-    appeal = rng.normal(size=users)[user] + rng.normal(size=films)[film] + taste / 2
-    liked = appeal + rng.normal(scale=0.7, size=count) > 0
-    described = [Film(f"Film {n}", sorted(set(genres[n].tolist()))) for n in range(film.max() + 1)]
-    return Ratings(user, film, liked, np.arange(count), described, 10)
+    user = _draw_skewed(rng, count, users)
+    film = _draw_skewed(rng, count, films)
+    genres = rng.integers(_MADE_UP_GENRES, size=(films, 2))
+    tastes = rng.normal(size=(users, _MADE_UP_GENRES))
+    kindness = rng.normal(size=users)
+    quality = rng.normal(size=films)
+    noise = rng.normal(scale=0.7, size=count)
+
+    taste_for_film = tastes[user[:, None], genres[film]].mean(axis=1)
+    appeal = kindness[user] + quality[film] + taste_for_film / 2
+    liked = appeal + noise > 0
+
+    described = []
+    for number in range(film.max() + 1):
+        described.append(Film(f"Film {number}", np.unique(genres[number]).tolist()))
+    return Ratings(user, film, liked, time=np.arange(count), films=described, scale=10)
 
 
-def _id(cell: str) -> int:
-    if not 0 <= (number := whole(cell)) < 2**63:
+def _draw_skewed(rng: np.random.Generator, count: int, limit: int) -> Ints:
+    """Draw numbers below `limit`, a few of them often and most of them seldom."""
+    ids = (limit * rng.random(count) ** 3).astype(np.int64)
+    return _renumber(ids).numbers
+
+
+def _renumber(ids: Ints) -> _Renumbered:
+    """Number the distinct ids from 0, the commonest first."""
+    distinct, positions, counts = np.unique(ids, return_inverse=True, return_counts=True)
+    commonest_first = np.argsort(-counts, kind="stable")
+    ranks = np.argsort(commonest_first)
+    return _Renumbered(numbers=ranks[positions], ids=distinct[commonest_first])
+
+
+def _parse_id(cell: str) -> int:
+    number = whole_number(cell)
+    if not 0 <= number < 2**63:
         raise RequestError(f"{shown(cell)} is not an id from 0 to 2^63 - 1.")
     return number
 
 
-def _time(cell: str) -> int:
-    return int(cell) if cell.isdecimal() and len(cell) < 19 else -1
+def _parse_time(cell: str) -> int:
+    if cell.isdecimal() and len(cell) <= 18:  # Any 18 digits fit an int64.
+        return int(cell)
+    return _NO_TIME
 
 
-def _stars(cell: str, numbers: Numbers) -> float:
-    if not 0 <= (stars := numbers.each([cell])[0]) <= 10:
+def _parse_stars(cell: str, numbers: Numbers) -> float:
+    (stars,) = numbers.each([cell])
+    if not 0 <= stars <= 10:
         raise RequestError(
             f"{shown(cell)} is not a rating out of 5 or 10. The columns are user, film, rating."
         )
     return stars
 
 
-def _numbered(ids: Ints) -> tuple[Ints, Ints]:
-    """Each id's number, and each number's id."""
-    distinct, places, counts = np.unique(ids, return_inverse=True, return_counts=True)
-    order = np.argsort(-counts, kind="stable")
-    return np.argsort(order)[places], distinct[order]
+def _read_film_list(folder: Path, encoding: str | None) -> dict[int, _ListedFilm]:
+    """Return the films, by id, of the first list that the folder has."""
+    for name in _FILM_FILES:
+        if (folder / name).is_file():
+            return _read_films(folder / name, encoding)
+    return {}
 
 
-def _read_films(folder: Path) -> dict[int, tuple[str, list[str]]]:
-    path = next((folder / name for name in _FILM_FILES if (folder / name).is_file()), None)
-    if path is None:
-        return {}
-    # A row of u.item has three other cells after its title, then a 0 or 1 for each of 19 genres.
-    flags = {f"cell {n}": "(?!)" for n in range(3, 24)} if path.name == "u.item" else {}
+def _read_films(path: Path, encoding: str | None) -> dict[int, _ListedFilm]:
+    is_u_item = path.name == _U_ITEM
+    columns = _U_ITEM_COLUMNS if is_u_item else _FILM_COLUMNS
     films = {}
-    for line, cells in read_rows(path, _FILM_COLUMNS | flags, needed=2):
-        if flags:
-            genres = [name for name in list(flags)[2:] if cells.get(name) == "1"]
+    for line, cells in read_columns(path, encoding, columns):
+        if is_u_item:
+            genres = [flag.name for flag in _U_ITEM_GENRE_FLAGS if cells.get(flag.name) == "1"]
         else:
-            genres = [
-                name for name in cells.get("genres", "").split("|") if name not in ("", "(no genres listed)")
-            ]
+            listed = cells.get("genres", "").split("|")
+            genres = [genre for genre in listed if genre not in ("", "(no genres listed)")]
         try:
-            films[_id(cells["film"])] = cells["title"], genres
+            film_id = _parse_id(cells["film"])
         except RequestError as error:
-            raise placed(error, path, f"line {line}") from None
+            raise with_place(error, path, f"line {line}") from None
+        films[film_id] = _ListedFilm(cells["title"], genres)
     return films
 
 
-def _describe(ids: list[int], known: dict[int, tuple[str, list[str]]]) -> list[Film]:
-    films = [known.get(id, (f"Film {id}", [])) for id in ids]
-    counts = Counter(genre for _, genres in films for genre in genres)
-    numbers = {genre: number for number, (genre, _) in enumerate(counts.most_common())}
-    return [Film(title, [numbers[genre] for genre in genres]) for title, genres in films]
+def _films_with_ids(ids: list[int], film_list: dict[int, _ListedFilm]) -> list[Film]:
+    """Return the film of each id, with its genres numbered. An unlisted film is named after its id."""
+    listed_films = []
+    genre_counts: Counter[str] = Counter()
+    for film_id in ids:
+        listed = film_list.get(film_id, _ListedFilm(f"Film {film_id}", []))
+        listed_films.append(listed)
+        genre_counts.update(listed.genres)
+
+    genre_numbers = {genre: number for number, (genre, _) in enumerate(genre_counts.most_common())}
+    films = []
+    for listed in listed_films:
+        films.append(Film(listed.title, [genre_numbers[genre] for genre in listed.genres]))
+    return films

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from rich.console import Console
 
@@ -17,12 +17,13 @@ from tierserve import export as exporting
 from tierserve.cli.commands.inspect import inspect
 from tierserve.cli.demo import model as model_file
 from tierserve.cli.demo import training
-from tierserve.cli.demo.ratings import Ints, made_up_ratings, read_ratings
-from tierserve.cli.demo.training import Examples, Inputs, arguments
+from tierserve.cli.demo.ratings import LIKED_SHARE, Ints, made_up_ratings, read_ratings
+from tierserve.cli.demo.training import Examples, Inputs, forward_arguments
 from tierserve.cli.output.text import printable
 from tierserve.export.report import auc
 from tierserve.serving import Client
 from tierserve.serving.http.keys import AccessKeys
+from tierserve.serving.messages import Prediction
 from tierserve.serving.servers.torchserve import jvm
 from tierserve.serving.servers.torchserve.server import Server
 from tierserve.serving.settings import Settings
@@ -31,34 +32,45 @@ PLACEMENT = {"users": "cuda=12.5%,cpu=25%,ssd", "films": "cpu", "genres": "cuda"
 CHECKPOINT = "trained.pt"
 REQUEST_EXAMPLES = 1000
 SHOWN_FILMS = 5
+COMPARED_USERS = 100
 
 # TorchRec calls a deprecated function of torch's, which is nothing that a user can mend.
 logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
-def read(path: Path | None) -> Examples:
-    ratings = read_ratings(path.expanduser()) if path else made_up_ratings()
+def read(path: Path | None, encoding: str | None) -> Examples:
+    """Read the ratings, or make some up, and hold some of them out."""
+    if path:
+        ratings = read_ratings(path.expanduser(), encoding)
+        noun = "ratings"
+        source = f", from {path}"
+    else:
+        ratings = made_up_ratings()
+        noun = "made-up ratings"
+        source = " (--ratings FILE reads real ones)"
     examples = Examples(ratings)
+    users = ratings.user.max() + 1
     _heading("1. Train a TorchRec DLRM")
     _say(
-        f"{len(ratings.liked):,} {'' if path else 'made-up '}ratings by {ratings.user.max() + 1:,} users of "
-        f"{len(ratings.films):,} films{f', from {path}' if path else ' (--ratings FILE reads real ones)'}.",
-        f"It learns who rates a film {0.8 * ratings.scale:g} or more out of {ratings.scale}. "
+        f"{len(ratings.liked):,} {noun} by {users:,} users of {len(ratings.films):,} films{source}.",
+        f"It learns who rates a film {LIKED_SHARE * ratings.scale:g} or more out of {ratings.scale}. "
         f"A random {len(examples.held_out):,} are held out.",
     )
     return examples
 
 
 def train(examples: Examples) -> torch.nn.Module:
-    torch.set_num_threads(1)  # the model is too small to gain from more
+    torch.set_num_threads(1)  # The model is too small to gain from more.
     return training.train(examples)
 
 
 def export(model: torch.nn.Module, examples: Examples, folder: Path) -> None:
+    """Export the model, save its checkpoint beside it, and show the folder."""
     _heading("2. Export it: int8 rows, split for a GPU, with the users on GPU, RAM and SSD")
     _say("The first run also compiles the lookup kernels.")
-    example, _ = next(examples.batches(examples.training, 8))
-    exporting.export(model, arguments(example), folder, device="cuda", placement=PLACEMENT, cache="16MB")
+    first_batch = next(examples.batches(examples.training, size=8))
+    example_inputs = forward_arguments(first_batch.inputs)
+    exporting.export(model, example_inputs, folder, device="cuda", placement=PLACEMENT, cache="16MB")
     torch.save(model.state_dict(), folder / CHECKPOINT)
     _say(f"$ tierserve inspect {shlex.quote(str(folder))}", "")
     inspect(folder)
@@ -66,23 +78,31 @@ def export(model: torch.nn.Module, examples: Examples, folder: Path) -> None:
 
 @contextmanager
 def serve(folder: Path, port: int) -> Iterator[tuple[Server, Client]]:
+    """Serve the folder while the block runs."""
     _heading("3. Serve it on TorchServe")
     if not torch.cuda.is_available():
         _say("There is no GPU here, so the GPU submodule and its shards run on the CPU.")
-        # The worker is about to warn of the same.
+        # The worker is about to warn of the same. Its warnings arrive as plain text in TorchServe's log.
         logging.getLogger(jvm.__name__).addFilter(lambda record: "usable GPU" not in record.getMessage())
-    settings = Settings(str(folder), threads=1)  # as in training
+    settings = Settings(str(folder), threads=1)  # As in training, more threads gain nothing.
     with Server(settings, port=port) as server, Client(server.url, server.name, server.write_key) as client:
         _say(f"Ready on {server.url}/predictions/{server.name}")
         yield server, client
 
 
 def score(model: torch.nn.Module, examples: Examples, client: Client) -> None:
+    """Compare the endpoint's AUC with the trained model's."""
     _heading(f"4. Score the {len(examples.held_out):,} held-out ratings over REST")
-    requests, labels = zip(*examples.batches(examples.held_out, REQUEST_EXAMPLES), strict=True)
-    with torch.no_grad():
-        trained = auc((model(*arguments(inputs)).numpy() for inputs in requests), labels)
-    served = auc((client.predict(inputs).outputs["output"] for inputs in requests), labels)
+    labels = []
+    trained_scores = []
+    served_scores = []
+    for inputs, liked in examples.batches(examples.held_out, REQUEST_EXAMPLES):
+        labels.append(liked)
+        with torch.no_grad():
+            trained_scores.append(model(*forward_arguments(inputs)).numpy())
+        served_scores.append(client.predict(inputs).outputs["output"])
+    trained = auc(trained_scores, labels)
+    served = auc(served_scores, labels)
     _say(
         f"AUC of the float model  {trained:.4f}",
         f"AUC of the endpoint     {served:.4f}  ({served / trained:.2%} of it)",
@@ -90,14 +110,14 @@ def score(model: torch.nn.Module, examples: Examples, client: Client) -> None:
 
 
 def update(examples: Examples, client: Client) -> Inputs:
-    """Gives a user on SSD the row of the user least like them. Returns the request that shows it."""
+    """Give a user on SSD the row of the user least like them. Return the request that shows the change."""
     _heading("5. Write a row while it serves")
     ratings = examples.ratings
     user = min(int(ratings.user.max()), model_file.USERS // 2)
     films = np.arange(min(SHOWN_FILMS, len(ratings.films)))
     request = examples.inputs(np.full(len(films), user), films)
     before = client.predict(request)
-    other = _least_alike(examples, client, films, before.outputs["output"][:, 0])
+    other = _least_alike(examples, client, films, _chances(before))
     version = client.write("users", [user], client.read("users", [other]))
     after = client.predict(request)
 
@@ -105,32 +125,40 @@ def update(examples: Examples, client: Client) -> Inputs:
         f"User {user} gets the row of user {other}, whose taste is far from theirs.",
         f"That is version {version}: on disk before it was acknowledged, and in every prediction since.",
         "",
-        f"{f'Chance that user {user} likes':<42}"
-        f"{f'version {before.version}':>12}{f'version {after.version}':>14}",
     )
-    chances = (_chance(each.outputs["output"][:, 0]) for each in (before, after))
-    for film, was, now in zip(ratings.films, *chances, strict=False):
-        _say(f"  {printable(film.title)[:38]:<40}{was:>12.1%}  -> {now:>9.1%}")
+    title = f"Chance that user {user} likes"
+    old_version = f"version {before.version}"
+    new_version = f"version {after.version}"
+    _say(f"{title:<42}{old_version:>12}{new_version:>14}")
+    for film, old, new in zip(ratings.films, _chances(before), _chances(after), strict=False):
+        _say(f"  {printable(film.title)[:38]:<40}{old:>12.1%}  -> {new:>9.1%}")
     return request
 
 
-def _least_alike(examples: Examples, client: Client, films: Ints, logits: Any) -> int:
-    """Of the busiest users, the one whose chances for these films are furthest from the given ones."""
-    users = np.arange(min(100, examples.ratings.user.max() + 1))
-    theirs = client.predict(examples.inputs(users.repeat(len(films)), np.tile(films, len(users))))
-    gaps = _chance(theirs.outputs["output"].reshape(len(users), -1)) - _chance(logits)
-    return int(np.abs(gaps).sum(axis=1).argmax())
+def _least_alike(examples: Examples, client: Client, films: Ints, chances: npt.NDArray[np.floating]) -> int:
+    """Of the busiest users, return the one whose chances for these films are furthest from the given ones."""
+    users = np.arange(min(COMPARED_USERS, examples.ratings.user.max() + 1))
+    every_pair = examples.inputs(users.repeat(len(films)), np.tile(films, len(users)))
+    their_chances = _chances(client.predict(every_pair)).reshape(len(users), len(films))
+    distances = np.abs(their_chances - chances).sum(axis=1)
+    return int(distances.argmax())
 
 
-def _chance(logits: Any) -> Any:
-    return 1 / (1 + np.exp(-logits))
+def _chances(prediction: Prediction) -> npt.NDArray[np.floating]:
+    """Return, for each example, the chance that the user likes the film."""
+    logits = prediction.outputs["output"].ravel()
+    chances: npt.NDArray[np.floating] = 1 / (1 + np.exp(-logits))
+    return chances
 
 
 def invite(server: Server, request: Inputs) -> None:
-    url, keys = f"{server.url}/predictions/{server.name}", AccessKeys(server.settings.state_path, "write")
-    key = (
-        f"${keys.variable}" if os.environ.get(keys.variable) else f"$(head -1 {shlex.quote(str(keys.path))})"
-    )
+    """Print curl lines that the user can try on the running server."""
+    url = f"{server.url}/predictions/{server.name}"
+    keys = AccessKeys(server.settings.state_path, "write")
+    # The shell fills the key in, so that it is never printed.
+    key = f"$(head -1 {shlex.quote(str(keys.path))})"
+    if os.environ.get(keys.variable):
+        key = f"${keys.variable}"
     inputs = {name: values[:2] for name, values in request.items()}
     row = {"table": "users", "ids": inputs["user"][0], "values": [[0] * model_file.DIM]}
     _heading("6. Your turn, in another terminal")
@@ -149,7 +177,9 @@ def invite(server: Server, request: Inputs) -> None:
 
 
 def end(folder: Path) -> None:
-    source, checkpoint = shlex.quote(f"{model_file.__file__}:build"), shlex.quote(str(folder / CHECKPOINT))
+    """Print the commands to go on with."""
+    source = shlex.quote(f"{model_file.__file__}:build")
+    checkpoint = shlex.quote(str(folder / CHECKPOINT))
     _heading("The server has stopped. From here:")
     _say(
         "# Serve it again",
@@ -160,7 +190,7 @@ def end(folder: Path) -> None:
     )
 
 
-def _curl(url: str, body: dict[str, Any], *options: str) -> str:
+def _curl(url: str, body: dict[str, object], *options: str) -> str:
     data = shlex.quote(json.dumps(body, separators=(",", ":")))
     return " ".join(["curl", url, "-H 'Content-Type: application/json'", *options, "-d", data])
 
@@ -170,4 +200,5 @@ def _heading(text: str) -> None:
 
 
 def _say(*lines: str) -> None:
-    print("\n".join(f"   {printable(line)}".rstrip() for line in lines), flush=True)
+    for line in lines:
+        print(f"   {printable(line)}".rstrip(), flush=True)

@@ -1,108 +1,150 @@
-"""Ids and numbers from a table's cells. A cell with two readings is refused, never guessed."""
+"""Parses ids and numbers from a table's cells. A cell with two readings is refused, never guessed."""
 
 import re
-from typing import Any
 
 from tierserve.common.errors import RequestError, shown
 
-_NOTHING = {"", "null", "none", "na", "n/a", "#n/a", "nan", "\\n"}
-_WHOLE = re.compile(r"([+-]?[0-9]{1,30})(?:\.0{1,2}|\.0{4,})?")  # "7.000" may be seven thousand
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+")
-_SEPARATOR = re.compile(r"\s*(?:[|;]|,\s)\s*|\s+", re.ASCII)
-_TRUTH = {"true": 1.0, "false": 0.0}
+_MISSING_VALUES = {"", "null", "none", "na", "n/a", "#n/a", "nan", "\\n"}
+_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+_EXACT_FLOAT_LIMIT = 2**53  # From here on, a float64 doesn't hold every integer.
+
+# "7", "7.0" and "7.0000" are seven, but "7.000" may be seven thousand.
+_WHOLE_NUMBER = re.compile(r"(?P<digits>[+-]?[0-9]{1,30})(?:\.0{1,2}|\.0{4,})?")
+_EXPONENT = re.compile(r"[0-9][eE]\+?[0-9]")  # as in 1.23457E+17
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+")  # as in 1,234
+_WHOLE_WITH_DECIMAL_COMMA = re.compile(r"[0-9]+,0+")  # as in 7,0
+# A bar, a semicolon, a comma before a space, or spaces alone.
+_ITEM_SEPARATOR = re.compile(r"\s*(?:[|;]|,\s)\s*|\s+", re.ASCII)
+_BRACKET_OR_QUOTE = re.compile(r"""[][(){}'"]""")
 
 
-def is_nothing(cell: str) -> bool:
-    return cell.strip().lower() in _NOTHING
+def is_missing(cell: str) -> bool:
+    """Say whether the cell is empty, or holds a word such as NULL or NA."""
+    return cell.strip().lower() in _MISSING_VALUES
 
 
-def whole(cell: Any) -> int:
-    """An id, exactly."""
-    if type(cell) is int:
+def whole_number(cell: object) -> int:
+    """Return the integer that a cell holds exactly.
+
+    Raises:
+        RequestError: The cell holds something else, or a number that may have been rounded.
+    """
+    if type(cell) is int:  # `isinstance` would let a bool pass.
         return cell
-    if type(cell) is float and cell.is_integer() and abs(cell) < 2**53:
+    if type(cell) is float and cell.is_integer() and abs(cell) < _EXACT_FLOAT_LIMIT:
         return int(cell)
-    if isinstance(cell, str) and (match := _WHOLE.fullmatch(_bare(cell))):
-        return int(match[1])
-    rounded = re.search(r"[0-9][eE]\+?[0-9]", str(cell))
-    hint = " A spreadsheet or a float has rounded it: save ids as text." if rounded else ""
-    raise RequestError(f"{shown(cell)} is not a whole number written in plain digits.{hint}")
+    if isinstance(cell, str):
+        match = _WHOLE_NUMBER.fullmatch(_unwrapped(cell))
+        if match:
+            return int(match["digits"])
+    message = f"{shown(cell)} is not a whole number written in plain digits."
+    if _EXPONENT.search(str(cell)):
+        message += " A spreadsheet or a float has rounded it: save ids as text."
+    raise RequestError(message)
 
 
 def bag(cell: str) -> list[int]:
-    """The ids in a cell such as `7`, `1 2 3`, `1|2|3`, `1,2,3` or `[1, 2, 3]`."""
-    cell = _bare(cell)
-    if is_nothing(cell):
+    """Return the ids in a cell such as `7`, `1 2 3`, `1|2|3`, `1,2,3` or `[1, 2, 3]`.
+
+    Raises:
+        RequestError: An item is not an id, or a comma may lie either between ids or within one.
+    """
+    cell = _unwrapped(cell)
+    if is_missing(cell):
         return []
-    if _THOUSANDS.fullmatch(cell) or re.fullmatch(r"[0-9]+,0+", cell):
+    if _THOUSANDS.fullmatch(cell) or _WHOLE_WITH_DECIMAL_COMMA.fullmatch(cell):
         raise RequestError(
             f"{shown(cell)} may be one id or several. Write one in plain digits, several as [1,2] or 1 2."
         )
-    return [whole(item) for item in _items(cell, lone_commas_part=True)]
+    return [whole_number(item) for item in _split_items(cell, commas_may_separate=True)]
 
 
 class Numbers:
-    """Reads the numbers of one file, which may have a decimal point or a decimal comma but not both."""
+    """Reads the numbers of one file, which may have a decimal point or a decimal comma but not both.
+
+    Its methods raise a RequestError for a cell that is not a number, or that has two readings.
+    """
 
     def __init__(self) -> None:
-        self._mark = ""
+        self._decimal_mark: str | None = None  # until a number has shown it
 
     def vector(self, cell: str, size: int | None) -> list[float]:
-        """The numbers in one cell, which should hold `size` of them if that is known."""
-        cell = _bare(cell)
-        return [] if is_nothing(cell) else self.each(_items(cell, size != 1 and self._mark != ","))
+        """Return the numbers in one cell. `size` is how many it should hold, if that is known."""
+        cell = _unwrapped(cell)
+        if is_missing(cell):
+            return []
+        commas_may_separate = size != 1 and self._decimal_mark != ","
+        return self.each(_split_items(cell, commas_may_separate))
 
     def each(self, cells: list[str]) -> list[float]:
+        """Return the one number in each cell."""
         joined = "".join(cells)
         if "." in joined:
-            self._see(".")
-        try:
-            if "_" not in joined:  # which Python would read past
-                return list(map(float, cells))
-        except ValueError:
-            pass
-        numbers = {cell: self._number(cell) for cell in sorted(cells, key=_is_ambiguous)}  # plain ones teach
+            self._note_decimal_mark(".")
+        if "_" not in joined:  # `float` would read "1_0" as 10.
+            try:
+                return list(map(float, cells))  # This is the usual case, and the fast one.
+            except ValueError:
+                pass
+
+        # Ambiguous cells go last, since the others may show which decimal mark the file has.
+        numbers = {}
+        for cell in sorted(cells, key=_is_ambiguous):
+            numbers[cell] = self._parse(cell)
         return [numbers[cell] for cell in cells]
 
-    def _number(self, cell: str) -> float:
-        text = _bare(cell)
-        if _is_ambiguous(text) and self._mark != ",":
+    def _parse(self, cell: str) -> float:
+        text = _unwrapped(cell)
+        if not text:
+            raise RequestError("a number is missing.")
+        if text.lower() in _TRUTH_VALUES:
+            return _TRUTH_VALUES[text.lower()]
+        if _is_ambiguous(text) and self._decimal_mark != ",":
             raise RequestError(
                 f"{shown(cell)} may have a decimal or a thousands comma. Save with decimal points."
             )
-        try:
-            number = _TRUTH.get(text.lower())
-            if number is None:
-                number = float(text.replace(",", ".").replace("_", "?"))
-        except ValueError:
-            problem = f"{shown(cell)} is not a plain number" if text else "a number is missing"
-            raise RequestError(f"{problem}.") from None
+        number = _plain_float(text.replace(",", "."))
+        if number is None:
+            raise RequestError(f"{shown(cell)} is not a plain number.")
         if "," in text:
-            self._see(",")
+            self._note_decimal_mark(",")
         return number
 
-    def _see(self, mark: str) -> None:
-        if self._mark not in ("", mark):
+    def _note_decimal_mark(self, mark: str) -> None:
+        if self._decimal_mark not in (None, mark):
             raise RequestError("the file has both decimal points and commas in its numbers. Use points only.")
-        self._mark = mark
+        self._decimal_mark = mark
+
+
+def _plain_float(text: str) -> float | None:
+    if "_" in text:
+        return None
+    try:
+        return float(text)
+    except ValueError:
+        return None
 
 
 def _is_ambiguous(cell: str) -> bool:
-    return bool(_THOUSANDS.fullmatch(cell.strip()))
+    return _THOUSANDS.fullmatch(cell.strip()) is not None
 
 
-def _bare(cell: str) -> str:
-    """Without what spreadsheets add to keep digits as text, and with a plain minus."""
+def _unwrapped(cell: str) -> str:
+    """Remove what spreadsheets add to keep digits as text, as in `="7"` and `'7`, and make a minus plain."""
     cell = cell.strip().replace("\N{MINUS SIGN}", "-")
     if cell.startswith('="') and cell.endswith('"'):
         return cell[2:-1]
     return cell.removeprefix("'")
 
 
-def _items(cell: str, lone_commas_part: bool) -> list[str]:
-    """Where something else parts the items, as in `0,5 1,5`, a comma between digits is within an item."""
-    text = re.sub(r"""[][(){}'"]""", " ", cell).strip() if cell[:1] in "[({" else cell
-    if not (text := text.removesuffix(",")):
+def _split_items(cell: str, commas_may_separate: bool) -> list[str]:
+    """Split a list. If something else parts the items, as in `0,5 1,5`, a bare comma is within an item."""
+    if cell.startswith(("[", "(", "{")):
+        cell = _BRACKET_OR_QUOTE.sub(" ", cell).strip()
+    cell = cell.removesuffix(",")
+    if not cell:
         return []
-    items = _SEPARATOR.split(text)
-    return text.split(",") if len(items) == 1 and lone_commas_part else items
+    items = _ITEM_SEPARATOR.split(cell)
+    if len(items) == 1 and commas_may_separate:
+        return cell.split(",")
+    return items

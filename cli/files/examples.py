@@ -1,163 +1,156 @@
 """Streams a file of examples as prediction requests."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tierserve.cli.files import cells
-from tierserve.cli.files.columns import folded, named, numbered, stem
-from tierserve.cli.files.kinds import kind_of, open_parquet
-from tierserve.cli.files.records import Record, located, placed, read_csv, read_json
+from tierserve.cli.description import InputDescription
+from tierserve.cli.files.columns import normalized, require_column, stem_of
+from tierserve.cli.files.csv_reader import read_csv
+from tierserve.cli.files.input_columns import find_input_columns
+from tierserve.cli.files.json_reader import read_json
+from tierserve.cli.files.kinds import FileKind, kind_of
+from tierserve.cli.files.parquet_reader import read_parquet
+from tierserve.cli.files.records import FileRecord, located, with_place
 from tierserve.common.errors import RequestError, choices, shown
 from tierserve.serving.messages import Query
-from tierserve.serving.wire.text import loads
-
-Spec = dict[str, Any]  # one of the inputs that `describe` lists
 
 
-class Example(NamedTuple):
+class FileExample(NamedTuple):
     place: str
-    inputs: dict[str, Any]
-    kept: dict[str, Any]
+    inputs: dict[str, object]
+    kept: dict[str, object]  # the columns that --keep copies to the output
 
 
-class Request(NamedTuple):
+class FileRequest(NamedTuple):
     query: Query
     place: str
-    examples: Sequence[Example] = ()  # none if the file held the request whole
-
-
-def entry_of(description: dict[str, Any], entry: Any) -> dict[str, Any]:
-    entries = {"main": description, **description["entries"]}
-    if entry is not None and not (isinstance(entry, str) and entry in entries):
-        raise RequestError(f"The model has no entry {shown(entry)}. {choices(str(entry), entries)}")
-    found: dict[str, Any] = entries[entry or "main"]
-    return found
+    examples: Sequence[FileExample] = ()  # empty if the file held the request as a REST body
 
 
 def read_requests(
-    path: Path, specs: list[Spec], entry: str | None, batch: int, keep: Sequence[str] = ()
-) -> Iterator[Request]:
-    """Requests of `batch` examples each; or, from a JSON file of REST bodies, those as they are."""
-    examples = _examples(path, specs, keep)
-    if not (first := next(examples, None)):
+    path: Path,
+    encoding: str | None,
+    inputs: Sequence[InputDescription],
+    entry: str | None,
+    batch: int,
+    keep: Sequence[str] = (),
+) -> Iterator[FileRequest]:
+    """Yield the file's examples in batches. A JSON file of REST bodies gives those bodies as they are.
+
+    Args:
+        path: A CSV, JSON, JSON Lines or Parquet file.
+        encoding: The encoding of a text file, or None to guess it.
+        inputs: The inputs of the entry.
+        entry: The entry that the requests call, or None for the main one.
+        batch: How many examples make a request.
+        keep: The columns to carry along with each example.
+
+    Raises:
+        RequestError: The file is empty or faulty. The message names the place.
+    """
+    examples = _read_examples(path, encoding, inputs, keep)
+    first = next(examples, None)
+    if first is None:
         raise RequestError(f"{path} holds no examples.")
     examples = chain([first], examples)
-    if "inputs" in first.inputs and not any(spec["name"].partition(".")[0] == "inputs" for spec in specs):
-        yield from (_body(path, example, entry) for example in examples)
-    while group := list(islice(examples, batch)):
-        place = " to ".join(dict.fromkeys([group[0].place, group[-1].place]))
-        yield Request(Query([example.inputs for example in group], None, entry), place, group)
 
-
-def _body(path: Path, example: Example, entry: str | None) -> Request:
-    for name in example.inputs.keys() - Query._fields:
-        raise RequestError(
-            f"{path}, {example.place}: unknown field {shown(name)}. {choices(name, Query._fields)}"
-        )
-    return Request(Query(**{"inputs": None, "entry": entry, **example.inputs}), example.place)
-
-
-def _examples(path: Path, specs: list[Spec], keep: Sequence[str]) -> Iterator[Example]:
-    kind = kind_of(path)
-    if kind == "json":
-        for place, fields in read_json(path):
-            with located(path, place):
-                kept = {name: fields[_column(list(fields), name)] for name in keep}
-            yield Example(place, fields, kept)
-    elif kind == "csv":
-        names = {folded(spec["name"]) for spec in specs}
-        sheet = read_csv(path, lambda column: not names.isdisjoint([folded(column), stem(column)]))
-        yield from _from_columns(path, sheet.columns, sheet.records, specs, keep)
-    elif kind == "parquet":
-        with open_parquet(path) as file:
-            records = _parquet_records(file)
-            if first := next(records, None):
-                yield from _from_columns(path, list(first.fields), chain([first], records), specs, keep)
+    if _is_rest_body(first, inputs):
+        for example in examples:
+            yield _request_from_body(path, example, entry)
     else:
-        raise RequestError(f"{path} is {kind}. Examples are read from JSON, JSON Lines, CSV or Parquet.")
+        while group := list(islice(examples, batch)):
+            yield _request_from_examples(group, entry)
 
 
-def _parquet_records(file: Any) -> Iterator[Record]:
-    import pyarrow
-
-    row = 0
-    for batch in file.iter_batches(4096):
-        table = pyarrow.Table.from_batches([batch])
-        while any(map(pyarrow.types.is_struct, table.schema.types)):
-            table = table.flatten()
-        for fields in table.to_pylist():
-            row += 1
-            yield Record(f"row {row}", fields)
+def _is_rest_body(example: FileExample, inputs: Sequence[InputDescription]) -> bool:
+    """A field named "inputs" marks a REST body, unless the model has a parameter of that name."""
+    for model_input in inputs:
+        parameter, _, _ = model_input.name.partition(".")
+        if parameter == "inputs":
+            return False
+    return "inputs" in example.inputs
 
 
-class _Source(NamedTuple):
-    """Where one input lies among the columns, and how to read it from their cells."""
+def _request_from_body(path: Path, example: FileExample, entry: str | None) -> FileRequest:
+    body = example.inputs
+    for name in body:
+        if name not in Query._fields:
+            raise RequestError(
+                f"{path}, {example.place}: unknown field {shown(name)}. {choices(name, Query._fields)}"
+            )
+    fields = {"inputs": None, "entry": entry, **body}
+    return FileRequest(Query(**fields), example.place)
 
-    name: str
-    columns: list[str]
-    parse: Callable[[list[Any]], Any]
+
+def _request_from_examples(examples: list[FileExample], entry: str | None) -> FileRequest:
+    place = examples[0].place
+    if len(examples) > 1:
+        place += f" to {examples[-1].place}"
+    query = Query([example.inputs for example in examples], entry=entry)
+    return FileRequest(query, place, examples)
+
+
+def _read_examples(
+    path: Path, encoding: str | None, inputs: Sequence[InputDescription], keep: Sequence[str]
+) -> Iterator[FileExample]:
+    kind = kind_of(path, encoding)
+    if kind is FileKind.JSON:
+        return _from_json(path, encoding, keep)
+    if kind is FileKind.CSV:
+        return _from_csv(path, encoding, inputs, keep)
+    if kind is FileKind.PARQUET:
+        return _from_parquet(path, inputs, keep)
+    raise RequestError(f"{path} is {kind}. Examples are read from JSON, JSON Lines, CSV or Parquet.")
+
+
+def _from_json(path: Path, encoding: str | None, keep: Sequence[str]) -> Iterator[FileExample]:
+    for place, fields in read_json(path, encoding):
+        kept = {}
+        with located(path, place):
+            for name in keep:
+                kept[name] = fields[require_column(list(fields), name)]
+        yield FileExample(place, fields, kept)
+
+
+def _from_csv(
+    path: Path, encoding: str | None, inputs: Sequence[InputDescription], keep: Sequence[str]
+) -> Iterator[FileExample]:
+    input_names = {normalized(model_input.name) for model_input in inputs}
+
+    def is_input(column: str) -> bool:
+        return normalized(column) in input_names or stem_of(column) in input_names
+
+    table = read_csv(path, encoding, is_input)
+    return _from_columns(path, table.columns, table.records, inputs, keep)
+
+
+def _from_parquet(
+    path: Path, inputs: Sequence[InputDescription], keep: Sequence[str]
+) -> Iterator[FileExample]:
+    records = read_parquet(path)
+    first = next(records, None)
+    if first is not None:
+        yield from _from_columns(path, list(first.fields), chain([first], records), inputs, keep)
 
 
 def _from_columns(
-    path: Path, columns: list[str], records: Iterator[Record], specs: list[Spec], keep: Sequence[str]
-) -> Iterator[Example]:
-    numbers = cells.Numbers()
+    path: Path,
+    columns: list[str],
+    records: Iterable[FileRecord],
+    inputs: Sequence[InputDescription],
+    keep: Sequence[str],
+) -> Iterator[FileExample]:
     with located(path):
-        sources = [_source(spec, columns, numbers) for spec in specs]
-        kept = {name: _column(columns, name) for name in keep}
+        readers = find_input_columns(inputs, columns)
+        kept_columns = {name: require_column(columns, name) for name in keep}
     for place, fields in records:
-        inputs = {}
-        for name, own, parse in sources:
-            try:
-                inputs[name] = parse([fields[column] for column in own])
+        values = {}
+        for reader in readers:
+            try:  # This runs for every cell, where `located` would be slow.
+                values[reader.name] = reader.read(fields)
             except RequestError as error:
-                raise placed(error, path, place, name) from None
-        yield Example(place, inputs, {name: fields[column] for name, column in kept.items()})
-
-
-def _source(spec: Spec, columns: list[str], numbers: cells.Numbers) -> _Source:
-    name = spec["name"]
-    if spec["kind"] == "tensor":
-        several = [] if named(columns, name) or len(spec["shape"]) != 2 else numbered(columns, name)
-        return _Source(name, several or [_column(columns, name)], partial(_tensor, spec, numbers))
-    own = [_column(columns, name, f"{name}.values", f"{spec['parameter']}.{name}")]
-    if spec["weighted"]:
-        own.append(_column(columns, f"{name}.weights", f"{name}_weights"))
-    return _Source(name, own, partial(_feature, numbers))
-
-
-def _feature(numbers: cells.Numbers, given: list[Any]) -> Any:
-    ids = cells.bag(given[0]) if isinstance(given[0], str) else given[0]
-    if len(given) == 1:
-        return ids
-    size = len(ids) if isinstance(ids, list) else 1
-    weights = numbers.vector(given[1], size) if isinstance(given[1], str) else given[1]
-    return {"values": ids, "weights": [] if weights is None else weights}
-
-
-def _column(columns: list[str], *names: str) -> str:
-    for name in names:
-        if (column := named(columns, name)) is not None:
-            return column
-    raise RequestError(
-        f"there is no column {shown(names[0])}. {choices(names[0], (c[:40] for c in columns))}"
-    )
-
-
-def _tensor(spec: Spec, numbers: cells.Numbers, texts: list[Any]) -> Any:
-    if not all(isinstance(text, str) for text in texts):
-        return texts if len(texts) > 1 else texts[0]
-    shape, integers = spec["shape"][1:], "int" in spec["dtype"]
-    if len(shape) > 1:
-        return loads(texts[0].encode())
-    if shape and len(texts) == 1:
-        size = shape[0] if isinstance(shape[0], int) else None
-        return cells.bag(texts[0]) if integers else numbers.vector(texts[0], size)
-    if integers:
-        values: list[Any] = list(map(cells.whole, texts))
-    else:  # the model says whether it takes a missing number
-        values = numbers.each(["nan" if cells.is_nothing(text) else text for text in texts])
-    return values if shape else values[0]
+                raise with_place(error, path, place, reader.name) from None
+        kept = {name: fields[column] for name, column in kept_columns.items()}
+        yield FileExample(place, values, kept)

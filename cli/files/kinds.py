@@ -1,71 +1,68 @@
-"""Tells a file's format by its content, and opens text in whatever encoding it was saved."""
+"""Tells a file's format by its content."""
 
-import codecs
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal, TextIO
 
+from tierserve.cli.files.lines import read_lines
 from tierserve.common.errors import RequestError
 
-Kind = Literal["csv", "json", "parquet", "npz", "safetensors"]
 
-_UNREAD = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
+class FileKind(StrEnum):
+    CSV = "csv"
+    JSON = "json"  # JSON Lines too
+    PARQUET = "parquet"
+    NPZ = "npz"
+    SAFETENSORS = "safetensors"
+
+
+_ZIP_MAGIC = b"PK\x03\x04"
+# The first bytes of formats that are given by mistake, and what to say of each.
+_REFUSED_FORMATS = {
+    _ZIP_MAGIC: "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"\x1f\x8b": "compressed. Unpack it with gunzip",
     b"\x93NUMPY": "a single array. Save it with numpy.savez(file, ids=..., values=...)",
 }
 
 
-def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
-    """Windows saves CSV in its own code page. That only shows in text, so a guess can't change a number."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+def kind_of(path: Path, encoding: str | None) -> FileKind:
+    """Return the file's format.
 
-
-codecs.register_error("tierserve.cp1252", _as_cp1252)
-
-
-def kind_of(path: Path) -> Kind:
-    start = _start(path)
+    Raises:
+        RequestError: The file is unreadable, empty, or in a format that no command reads.
+    """
+    start = _first_bytes(path)
     if start.startswith(b"PAR1"):
-        return "parquet"
-    if start.startswith(b"PK\x03\x04") and b".npy" in start:
-        return "npz"
+        return FileKind.PARQUET
+    if start.startswith(_ZIP_MAGIC) and b".npy" in start:
+        return FileKind.NPZ
+    # Safetensors starts with its header's length in eight bytes, the high ones zero, and then JSON.
     if start[5:9] == b"\0\0\0{":
-        return "safetensors"
-    for magic, what in _UNREAD.items():
+        return FileKind.SAFETENSORS
+    for magic, description in _REFUSED_FORMATS.items():
         if start.startswith(magic):
-            raise RequestError(f"{path} is {what}.")
-    if not (first := start.decode(json.detect_encoding(start), "replace").lstrip()[:1]):
-        raise RequestError(f"{path} is empty.")
+            raise RequestError(f"{path} is {description}.")
+    return _kind_of_text(path, encoding)
+
+
+def _kind_of_text(path: Path, encoding: str | None) -> FileKind:
+    first_line = _first_filled_line(path, encoding)
+    if "\0" in first_line[:2]:
+        raise RequestError(
+            f"{path} doesn't start with text. If it is UTF-16 without a byte-order mark, "
+            "give --encoding utf-16-le or utf-16-be."
+        )
     suffix = path.suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson") or (first in "[{" and suffix not in (".csv", ".tsv")):
-        return "json"
-    return "csv"
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return FileKind.JSON
+    if suffix in (".csv", ".tsv"):
+        return FileKind.CSV
+    if first_line.startswith(("[", "{")):
+        return FileKind.JSON
+    return FileKind.CSV
 
 
-def open_text(path: Path) -> TextIO:
-    return path.open(encoding=json.detect_encoding(_start(path)), errors="tierserve.cp1252", newline="")
-
-
-@contextmanager
-def open_parquet(path: Path) -> Iterator[Any]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise RequestError("Reading Parquet needs PyArrow: pip install pyarrow") from None
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            yield file
-    except (pyarrow.ArrowException, OSError) as error:
-        raise RequestError(f"{path} can't be read as Parquet: {error}") from None
-
-
-def _start(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     try:
         if path.exists() and not path.is_file():
             raise RequestError(f"{path} is a folder or a pipe. Give one ordinary file.")
@@ -73,3 +70,10 @@ def _start(path: Path) -> bytes:
             return file.read(4096)
     except OSError as error:
         raise RequestError(f"Can't read {path}: {error.strerror}.") from None
+
+
+def _first_filled_line(path: Path, encoding: str | None) -> str:
+    for line in read_lines(path, encoding):
+        if not line.isspace() and line != "":
+            return line.lstrip()
+    raise RequestError(f"{path} is empty.")

@@ -1,89 +1,124 @@
-"""Writes predictions, a row for each example, as JSON Lines or CSV."""
+"""Writes predictions as JSON Lines or CSV, with a row for each example."""
 
 import csv
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import msgspec
 import numpy as np
-import numpy.typing as npt
 
+from tierserve.cli.description import OutputDescription
+from tierserve.cli.files.chunks import Array
 from tierserve.common.errors import RequestError
 
-Row = dict[str, Any]
+ScoreRow = dict[str, object]
 
-_FORMULA = re.compile(r"(?![+-]?[0-9.]+([eE][+-]?[0-9]+)?\Z)(\s*[=+@-]|[\t\r\n])")
-
-
-def per_example(specs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The outputs that can be parted by example: a jagged one needs its lengths among them."""
-    names = {spec["name"] for spec in specs}
-    return [s for s in specs if s["batch"] == "example" or (s["batch"] == "jagged" and _lengths(s) in names)]
+_FORMULA_START = re.compile(r"\s*[=+@-]|[\t\r\n]")
+_PLAIN_NUMBER = re.compile(r"[+-]?[0-9.]+([eE][+-]?[0-9]+)?")
 
 
-def rows_of(outputs: dict[str, npt.NDArray[Any]], specs: list[dict[str, Any]]) -> list[Row]:
+def per_example_outputs(outputs: Sequence[OutputDescription]) -> list[OutputDescription]:
+    """Return the outputs that can be split by example. A jagged one needs its lengths among the outputs."""
+    names = {output.name for output in outputs}
+    splittable = []
+    for output in outputs:
+        has_lengths = output.batch == "jagged" and _lengths_name(output) in names
+        if output.batch == "example" or has_lengths:
+            splittable.append(output)
+    return splittable
+
+
+def split_by_example(arrays: Mapping[str, Array], outputs: Sequence[OutputDescription]) -> list[ScoreRow]:
+    """Turn a prediction's arrays into a row for each example, with a field for each of `outputs`."""
     columns = {}
-    for spec in specs:
-        array = outputs[spec["name"]]
-        # Through text, a float32 0.1 is written as 0.1 and not as 0.10000000149011612.
-        items = (array.astype(str).astype(float) if array.dtype == np.float32 else array).tolist()
-        if spec["batch"] == "jagged":
-            bounds = [0, *outputs[_lengths(spec)].cumsum().tolist()]
-            items = [items[start:end] for start, end in pairwise(bounds)]
-        columns[spec["name"]] = items
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    for output in outputs:
+        array = arrays[output.name]
+        if array.dtype == np.float32:
+            # By way of text, a float32 0.1 is written as 0.1 and not as 0.10000000149011612.
+            array = array.astype(str).astype(float)
+        items = array.tolist()
+        if output.batch == "jagged":
+            ends = arrays[_lengths_name(output)].cumsum().tolist()
+            items = [items[start:end] for start, end in pairwise([0, *ends])]
+        columns[output.name] = items
+
+    rows = []
+    for values in zip(*columns.values(), strict=True):
+        rows.append(dict(zip(columns, values, strict=True)))
+    return rows
 
 
-def _lengths(spec: dict[str, Any]) -> str:
-    return f"{spec['name'].rpartition('.')[0]}.lengths"
+def _lengths_name(output: OutputDescription) -> str:
+    """Return `history.lengths` for the jagged output `history.values`."""
+    parent, _, _ = output.name.rpartition(".")
+    return f"{parent}.lengths"
 
 
-def write_json_lines(file: TextIO, rows: Iterable[Row]) -> None:
-    file.writelines(f"{_json(row)}\n" for row in rows)
+def write_json_lines(file: TextIO, rows: Iterable[ScoreRow]) -> None:
+    for row in rows:
+        file.write(f"{_to_json(row)}\n")
 
 
-def write_csv(file: TextIO, rows: Iterable[Row]) -> None:
+def write_csv(file: TextIO, rows: Iterable[ScoreRow]) -> None:
+    """Write the rows under a header, which is the first row's names."""
     writer = csv.writer(file)
     for number, row in enumerate(rows):
         if number == 0:
-            writer.writerow(map(_cell, row))
-        writer.writerow(map(_cell, row.values()))
+            writer.writerow(map(_to_cell, row.keys()))
+        writer.writerow(map(_to_cell, row.values()))
 
 
-def _cell(value: Any) -> Any:
+def _to_cell(value: object) -> object:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], float):
         return value[0]
     if isinstance(value, list | dict):
-        return _json(value)
-    return (
-        f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
-    )  # stays text in a spreadsheet
+        return _to_json(value)
+    if isinstance(value, str) and _looks_like_formula(value):
+        return f"'{value}"  # The quote keeps a spreadsheet from running it.
+    return value
 
 
-def _json(value: Any) -> str:
+def _looks_like_formula(text: str) -> bool:
+    return _FORMULA_START.match(text) is not None and not _PLAIN_NUMBER.fullmatch(text)
+
+
+def _to_json(value: object) -> str:
     return msgspec.json.encode(value, enc_hook=str).decode()
 
 
 @contextmanager
 def open_output(path: Path | None) -> Iterator[TextIO]:
-    """Standard output, or a file that appears only once it is complete."""
+    """Open standard output for None, and otherwise a file that appears only once it is complete.
+
+    Raises:
+        RequestError: The file can't be written.
+    """
     if path is None:
         yield sys.stdout
         return
     is_device = path.exists() and not path.is_file()
-    partial = path if is_device else path.with_name(f".{path.name}.partial")
+    try:
+        if is_device:  # A pipe or /dev/null must not be replaced.
+            with path.open("w", encoding="utf-8", newline="") as file:
+                yield file
+        else:
+            with _open_atomically(path) as file:
+                yield file
+    except OSError as error:
+        raise RequestError(f"Can't write {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def _open_atomically(path: Path) -> Iterator[TextIO]:
+    partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding="utf-8", newline="") as file:
             yield file
-        if not is_device:
-            partial.replace(path)
-    except OSError as error:
-        raise RequestError(f"Can't write {path}: {error.strerror}.") from None
+        partial.replace(path)
     finally:
-        if not is_device:
-            partial.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)

@@ -1,6 +1,17 @@
-"""Text on its way to a terminal."""
+"""Makes text safe to print on a terminal."""
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that a file's name can't drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    """Escape control characters, so that a file's name can't drive the terminal. Lines and tabs stay."""
+    return "".join(map(_printable_character, text))
+
+
+def one_line(text: str) -> str:
+    """Escape control characters, and line ends and tabs too."""
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable() or character in "\n\t":
+        return character
+    return repr(character).strip("'")

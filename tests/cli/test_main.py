@@ -1,6 +1,11 @@
 import subprocess
 import sys
 
+import pytest
+from typer.testing import CliRunner
+
+from tierserve.cli.main import app
+
 
 def tierserve(*arguments, flags=()):
     command = [sys.executable, *flags, "-m", "tierserve.cli", *map(str, arguments)]
@@ -18,3 +23,12 @@ def test_a_mistake_is_plain_text_without_a_traceback(tmp_path):
     done = tierserve("serve", tmp_path / "[bold]no\x1b[2Jmodel")
     assert done.returncode == 1 and done.stderr.startswith("error: ")
     assert r"[bold]no\x1b[2Jmodel" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["predict model in", "write model in", "bench url", "export model.py:build", "reshard model", "demo"],
+)
+def test_an_unknown_encoding_is_refused_before_any_work(line):
+    result = CliRunner().invoke(app, [*line.split(), "--encoding", "klingon"])
+    assert "'klingon' is not a known text encoding" in str(result.exception)

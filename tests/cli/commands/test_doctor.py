@@ -2,7 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support.server import row_folder
-from tierserve.cli.commands import checks
+from tierserve.cli import diagnostics
 from tierserve.cli.main import app
 
 CPU = {"torch": "2.13.0+cpu", "fbgemm-gpu-cpu": "1.8.0", "torchrec": "1.8.0"}
@@ -13,7 +13,7 @@ CUDA = {"torch": "2.14.1", "fbgemm-gpu": "1.9.0", "torchrec": "1.9.0"}
     ("versions", "cuda_torch"), [(CPU, False), (CPU, True), (CUDA, True), ({"torch": "2.11.0"}, False)]
 )
 def test_sound_pairings(versions, cuda_torch):
-    assert checks.check_pairing(versions, cuda_torch).level == "ok"
+    assert diagnostics.check_pairing(versions, cuda_torch).level == "ok"
 
 
 @pytest.mark.parametrize(
@@ -27,23 +27,23 @@ def test_sound_pairings(versions, cuda_torch):
     ],
 )
 def test_wrong_pairings_come_with_their_remedy(versions, cuda_torch, cause, remedy):
-    finding = checks.check_pairing(versions, cuda_torch)
+    finding = diagnostics.check_pairing(versions, cuda_torch)
     assert finding.level == "fault" and cause in finding.text and remedy in finding.remedy
 
 
 def test_a_torchrec_that_crashes_on_import_is_a_fault(tmp_path, monkeypatch):
     (tmp_path / "torchrec.py").write_text("raise OSError('undefined symbol: at::empty')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    finding = checks.check_torchrec_import(CPU, cuda_torch=False)
+    finding = diagnostics.check_torchrec_import(CPU, cuda_torch=False)
     assert finding.level == "fault" and finding.text.endswith("undefined symbol: at::empty")
 
 
 def test_a_driver_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert checks.check_gpu(CPU, False, []).level == "ok"
+    assert diagnostics.check_gpu(CPU, False, []).level == "ok"
     (tmp_path / "nvidia-smi").touch(0o755)
-    assert checks.check_gpu(CPU, False, []).remedy.endswith("pip install torch==2.13.0")
-    assert checks.check_gpu(CUDA, True, ["H100"]).remedy == "pip install triton"
+    assert diagnostics.check_gpu(CPU, False, []).remedy.endswith("pip install torch==2.13.0")
+    assert diagnostics.check_gpu(CUDA, True, ["H100"]).remedy == "pip install triton"
 
 
 def test_doctor_passes_this_installation_and_finds_a_damaged_table(tmp_path):
@@ -56,5 +56,5 @@ def test_doctor_passes_this_installation_and_finds_a_damaged_table(tmp_path):
     with table.open("r+b") as file:
         file.seek(100_000)
         file.write(b"damage")
-    (finding,) = checks.check_model(folder, None)
+    (finding,) = diagnostics.check_model(folder, None)
     assert finding.level == "fault" and table.name in finding.text

@@ -18,7 +18,7 @@ import torch
 from msgspec.structs import replace
 
 from tierserve.cli.main import main
-from tierserve.cli.output.drawing import print_manifest
+from tierserve.cli.output.manifest import print_manifest
 from tierserve.export.placement.buckets import shards_of
 from tierserve.serving import Predictor
 from tierserve.serving.folder.generations import read_manifest
@@ -226,3 +226,11 @@ def test_sigterm_leaves_the_folder_as_it_was(tierserve):
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 130
     assert {path: path.read_bytes() for path in Path("model_store").rglob("*") if path.is_file()} == before
+
+
+def test_a_sample_is_read_in_the_named_encoding(tierserve):
+    Path("sample.csv").write_bytes(("user,film\n" + "7,1\n" * 900).encode("utf-16-le"))
+    code, said = tierserve(
+        "reshard model_store/export --ram 48KB --sample sample.csv --encoding utf-16-le --dry-run"
+    )
+    assert code == 0 and "900 lookups" in " ".join(said.split())

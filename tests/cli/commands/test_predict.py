@@ -97,3 +97,14 @@ def test_a_bad_file_names_the_place_and_leaves_the_output_alone(folder, tmp_path
     status, _, error = tierserve(capsys, "predict", folder, tmp_path / "in", "--out", tmp_path / "out")
     assert status == 1 and message in error
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"in": text, "out": "earlier"}
+
+
+def test_a_kept_column_is_read_in_the_named_encoding(folder, tmp_path, capsys):
+    (tmp_path / "in").write_bytes(CSV.replace("café", "Иван").encode("cp1251"))
+    status, output, error = tierserve(
+        capsys, "predict", folder, tmp_path / "in", "--keep", "note", "--encoding", "cp1251"
+    )
+    assert status == 0, error
+    rows = [json.loads(line) for line in output.splitlines()]
+    assert rows[1]["note"] == "Иван"
+    assert [row["rows"] for row in rows] == expected()

@@ -111,3 +111,12 @@ def test_a_write_that_stops_halfway_says_how_to_undo_it(folder, tmp_path, capsys
     assert tierserve(capsys, "rollback", folder, "--to", 0)[0] == 0
     with Predictor(folder) as model:
         assert model.read("item", [7]).tolist() == [WEIGHTS["item"][7].tolist()]
+
+
+def test_columns_are_found_in_the_named_encoding(folder, tmp_path, capsys):
+    (tmp_path / "rows").write_bytes("Фильм,values\n7,1 2 3 4\n".encode("cp1251"))
+    options = ["--table", "item", "--ids", "Фильм", "--encoding", "cp1251"]
+    status, _, error = tierserve(capsys, "write", folder, tmp_path / "rows", *options)
+    assert status == 0, error
+    with Predictor(folder) as model:
+        assert model.read("item", [7]).tolist() == [[1, 2, 3, 4]]

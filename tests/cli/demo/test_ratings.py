@@ -89,3 +89,14 @@ def test_made_up_ratings_depend_on_their_seed_alone():
     first, again, other = (made_up_ratings(1000, seed=seed) for seed in (1, 1, 2))
     assert np.array_equal(first.liked, again.liked) and first.films == again.films
     assert not np.array_equal(first.liked, other.liked)
+
+
+def test_titles_are_read_in_the_named_encoding(tmp_path):
+    (tmp_path / "ratings").write_text(TWEETINGS)
+    (tmp_path / "movies.dat").write_bytes("104257::Иван::Drama\n".encode("cp1251"))
+    assert read_ratings(tmp_path / "ratings", "cp1251").films[0].title == "Иван"
+
+
+def test_a_stray_quote_in_a_title_swallows_no_row(tmp_path):
+    (tmp_path / "u.item").write_text('104257|"Cats\n1259521|Cabin\n')
+    assert [film.title for film in read(tmp_path, TWEETINGS).films] == ["Cats", "Cabin"]

@@ -1,0 +1,86 @@
+"""The flags that `export` and `reshard` share, and how their text becomes the options of `export()`."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypedDict
+
+from typer import Option
+
+from tierserve.cli.arguments.per_table import parse_counts_per_table, parse_per_table, per_table_option
+
+if TYPE_CHECKING:
+    from tierserve.export.placement.sample import Requests
+    from tierserve.serving.messages import Query
+
+DeviceOption = Annotated[str | None, Option(help="Where the dense part runs: cpu, cuda or cuda:N.")]
+PlacementOption = Annotated[
+    list[str] | None, per_table_option("TIERS", "Such as users=cuda=12.5%,cpu=25%,ssd.")
+]
+BucketsOption = Annotated[list[str] | None, per_table_option("N", "How many buckets a table has.")]
+FormatOption = Annotated[str | None, Option(help="The engine: auto, torch, torchscript, onnx or onnx-int8.")]
+CacheOption = Annotated[str | None, Option(metavar="SIZE", help="Each worker's SSD row cache.")]
+GpuMemoryOption = Annotated[
+    list[str] | None, Option(metavar="[cuda:N=]SIZE", help="Plan within this much of a GPU. Repeatable.")
+]
+RamOption = Annotated[str | None, Option(metavar="SIZE", help="Plan within this much RAM.")]
+WorkersOption = Annotated[
+    int | None, Option(help="The workers to plan for. Default: as `serve` would start here.")
+]
+SampleOption = Annotated[
+    Path | None, Option(metavar="FILE", help="Typical requests, in a file such as `predict` reads.")
+]
+PlanOption = Annotated[Path | None, Option(metavar="FILE", help="Follow this TOML plan. Other flags win.")]
+SavePlanOption = Annotated[Path | None, Option(metavar="FILE", help="Save the placement as a TOML plan.")]
+
+# In cpu=25%,ssd the text before '=' is a tier and not a glob, since a share follows it.
+_GLOB_AND_TIERS = re.compile(r"(?P<key>[^=]*)=(?!\s*[\d.])(?P<value>.*)")
+_SAMPLE_BATCH = 256
+
+
+class ParsedPlacementFlags(TypedDict):
+    """Keyword arguments of `export()`. Each is None if its flag was not given."""
+
+    placement: dict[str, str] | None
+    buckets: dict[str, int] | None
+    gpu_memory: dict[str, str] | None
+    sample: "Requests | None"
+
+
+def parse_placement_flags(
+    placement: list[str] | None,
+    buckets: list[str] | None,
+    gpu_memory: list[str] | None,
+    sample: Path | None,
+    encoding: str | None,
+) -> ParsedPlacementFlags:
+    """Parse those flags whose text `export()` doesn't take as it is.
+
+    Raises:
+        RequestError: A flag is malformed or given twice, or the sample can't be opened.
+    """
+    return ParsedPlacementFlags(
+        placement=parse_per_table("--placement", placement, pattern=_GLOB_AND_TIERS),
+        buckets=parse_counts_per_table("--buckets", buckets),
+        gpu_memory=parse_per_table("--gpu-memory", gpu_memory, bare_key="cuda"),
+        sample=_sample_reader(sample, encoding),
+    )
+
+
+def _sample_reader(path: Path | None, encoding: str | None) -> "Requests | None":
+    """Return a function that reads the sample. That needs the model's inputs, which export finds later."""
+    if path is None:
+        return None
+    from tierserve.cli.description import ModelDescription
+    from tierserve.cli.files.examples import read_requests
+    from tierserve.cli.files.kinds import kind_of
+
+    kind_of(path, encoding)  # A wrong path is reported here, and not after the tables are written.
+
+    def read_sample(described: object) -> "Iterator[tuple[str, Query]]":
+        model = ModelDescription.parse(described)
+        batch = _SAMPLE_BATCH if model.merges_requests else 1
+        for request in read_requests(path, encoding, model.inputs, entry=None, batch=batch):
+            yield f"{path}, {request.place}", request.query
+
+    return read_sample

@@ -1,0 +1,161 @@
+"""The checks that `tierserve doctor` runs. Each fault comes with the command that mends it."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tierserve.cli.arguments.target import folder_settings
+from tierserve.common.errors import TierserveError
+from tierserve.serving.servers.torchserve import java
+
+TORCHSERVE_VERSION = "0.12.0"
+_FBGEMM_CUDA = "fbgemm-gpu"
+_FBGEMM_CPU = "fbgemm-gpu-cpu"
+_FBGEMM_BUILDS = (_FBGEMM_CUDA, _FBGEMM_CPU)
+_TORCHREC_DEPENDENCIES = "tensordict torchmetrics==1.0.3 tqdm pyre-extensions"
+
+Versions = Mapping[str, str]  # of the installed packages, by name
+
+
+class Finding(NamedTuple):
+    """The result of one check."""
+
+    level: Literal["ok", "warn", "fault"]  # A model can be served despite a warning.
+    text: str
+    remedy: str | None = None  # a shell command
+
+
+def installed_versions() -> Versions:
+    """Return the version of each package that the checks ask about, if it is installed."""
+    versions = {}
+    for name in ("torch", "torchrec", "torchserve", "triton", *_FBGEMM_BUILDS):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def check_java() -> Finding:
+    """Check that there is a Java that TorchServe can run on."""
+    try:
+        found = java.find_java()
+    except TierserveError as error:
+        problem = str(error).removesuffix(f" Run: {java.INSTALL}")
+        return Finding("fault", problem, java.INSTALL)
+    return Finding("ok", f"Java {found.version}")
+
+
+def check_torchserve(versions: Versions) -> Finding:
+    """Check that TorchServe is the one version that tierserve supports."""
+    found = versions.get("torchserve", "missing")
+    if found != TORCHSERVE_VERSION:
+        return Finding("fault", f"TorchServe is {found}", f"pip install torchserve=={TORCHSERVE_VERSION}")
+    return Finding("ok", f"TorchServe {found}")
+
+
+def check_pairing(versions: Versions, cuda_torch: bool) -> Finding:
+    """Check that FBGEMM and TorchRec, if installed, were built for this torch."""
+    companions = [name for name in (*_FBGEMM_BUILDS, "torchrec") if name in versions]
+    installed = ", ".join(f"{name} {versions[name]}" for name in ("torch", *companions))
+    if not companions:
+        return Finding("ok", f"{installed}; no TorchRec, which only its own models and the demo need")
+    fault = _pairing_fault(versions, companions, cuda_torch)
+    if fault:
+        return Finding("fault", f"{installed}: {fault}", torchrec_install_command(versions, cuda_torch))
+    return Finding("ok", installed)
+
+
+def _pairing_fault(versions: Versions, companions: list[str], cuda_torch: bool) -> str | None:
+    has_cuda_build = _FBGEMM_CUDA in versions
+    has_cpu_build = _FBGEMM_CPU in versions
+    if has_cuda_build and has_cpu_build:
+        return "both FBGEMM builds write the same folder"
+    if not has_cuda_build and not has_cpu_build:
+        return "TorchRec needs FBGEMM"
+    if has_cuda_build and not cuda_torch:
+        return "FBGEMM's CUDA build can't load beside a CPU torch"
+    release = _matching_release(versions["torch"])
+    for name in companions:
+        if not versions[name].startswith(f"{release}."):
+            return f"this torch needs FBGEMM and TorchRec {release}"
+    return None
+
+
+def check_torchrec_import(versions: Versions, cuda_torch: bool) -> Finding:
+    """Import TorchRec in a process of its own, since a wrong build may crash rather than raise."""
+    done = subprocess.run([sys.executable, "-P", "-c", "import torchrec"], capture_output=True, text=True)
+    if done.returncode == 0:
+        return Finding("ok", "TorchRec imports")
+    _, _, last_line = done.stderr.strip().rpartition("\n")
+    cause = last_line or f"exit status {done.returncode}"
+    remedy = torchrec_install_command(versions, cuda_torch)
+    return Finding("fault", f"TorchRec doesn't import: {cause}", remedy)
+
+
+def check_direct_io(path: Path) -> Finding:
+    """Check that the file system at `path` allows the fast reads that SSD tables use."""
+    from tierserve.tables.ssd import probe
+
+    obstacle = probe(path)
+    if obstacle:
+        return Finding(
+            "warn",
+            f"SSD tables in {path} would be read more slowly: {obstacle}",
+            f"df -T {shlex.quote(str(path))}    (then keep the model folder on a local ext4 or XFS disk)",
+        )
+    return Finding("ok", f"Direct, asynchronous reads work in {path}")
+
+
+def check_gpu(versions: Versions, cuda_torch: bool, gpus: list[str]) -> Finding:
+    """Check that a GPU, if this machine has one, can be used. `gpus` names the ones that torch sees."""
+    if gpus:
+        listed = ", ".join(gpus)
+        if "triton" not in versions:
+            return Finding("warn", f"GPU: {listed}, but no Triton for its kernels", "pip install triton")
+        return Finding("ok", f"GPU: {listed}")
+    if not shutil.which("nvidia-smi"):
+        return Finding("ok", "No GPU: a GPU plan runs on the CPU")
+    if cuda_torch:
+        return Finding(
+            "warn", "NVIDIA's driver is here, but torch sees no GPU", "nvidia-smi; echo $CUDA_VISIBLE_DEVICES"
+        )
+    torch_release, _, _ = versions["torch"].partition("+")  # as in 2.13.0+cpu
+    return Finding(
+        "warn",
+        "NVIDIA's driver is here, but torch is a CPU build",
+        f"pip uninstall -y torch && pip install torch=={torch_release}",
+    )
+
+
+def check_model(folder: Path, state: Path | None) -> list[Finding]:
+    """Check a model folder and its state against their checksums."""
+    from tierserve.serving.folder.checksums import check_folder
+
+    faults = check_folder(folder_settings(folder, state))
+    if not faults:
+        return [Finding("ok", f"{folder} is sound")]
+    return [Finding("fault", fault) for fault in faults]
+
+
+def torchrec_install_command(versions: Versions, cuda_torch: bool) -> str:
+    """Return the shell command that installs the FBGEMM and TorchRec that suit this torch."""
+    release = _matching_release(versions["torch"])
+    build = _FBGEMM_CUDA if cuda_torch else _FBGEMM_CPU
+    steps = [
+        f"pip uninstall -y {_FBGEMM_CUDA} {_FBGEMM_CPU}",
+        f"pip install --no-deps '{build}=={release}.*' 'torchrec=={release}.*'",
+        f"pip install {_TORCHREC_DEPENDENCIES}",
+    ]
+    return " && ".join(steps)
+
+
+def _matching_release(torch_version: str) -> str:
+    """FBGEMM and TorchRec 1.N are built for torch 2.(N+5)."""
+    _major, minor, *_ = re.findall(r"\d+", torch_version)
+    return f"1.{int(minor) - 5}"

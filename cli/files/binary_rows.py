@@ -1,0 +1,156 @@
+"""Streams embedding rows from Parquet, npz and safetensors files."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tierserve.cli.files.cells import whole_number
+from tierserve.cli.files.chunks import Array, RowChunk, RowReadOptions, find_row_columns, id_array
+from tierserve.cli.files.parquet_reader import open_parquet
+from tierserve.cli.files.records import located
+from tierserve.common.errors import RequestError, shown
+from tierserve.serving.inputs.values import to_numpy
+
+if TYPE_CHECKING:
+    import pyarrow
+    from safetensors import safe_open
+
+
+def from_parquet(path: Path, options: RowReadOptions) -> Iterator[RowChunk]:
+    """Yield the rows of a Parquet file, whose values are a column of lists or numbered columns."""
+    with open_parquet(path) as file:
+        columns = find_row_columns(path, file.schema_arrow.names, options)
+        first_row = 1
+        for batch in file.iter_batches(options.chunk_rows, columns=[columns.ids, *columns.values]):
+            _refuse_nulls(path, batch, first_row)
+            parts = [_column_values(path, batch[name], first_row, options.dim) for name in columns.values]
+            ids = batch[columns.ids].to_numpy(zero_copy_only=False)
+            yield _checked_chunk(path, ids, np.column_stack(parts), first_row, options.dim)
+            first_row += len(ids)
+
+
+def from_npz(path: Path, options: RowReadOptions) -> Iterator[RowChunk]:
+    """Yield the rows of an npz file that holds an array of ids and a matrix of values."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+            columns = find_row_columns(path, names, options)
+            ids = _NpzArray(archive, columns.ids)
+            values = _NpzArray(archive, columns.values[0])
+            yield from _from_arrays(path, ids, values, options)
+    except (zipfile.BadZipFile, zlib.error, ValueError, KeyError, EOFError) as error:
+        raise RequestError(f"{path} can't be read as an npz file of numbers: {error}") from None
+
+
+def from_safetensors(path: Path, options: RowReadOptions) -> Iterator[RowChunk]:
+    """Yield the rows of a safetensors file that holds a tensor of ids and a matrix of values."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:  # It is read through torch, since NumPy has no bfloat16.
+            columns = find_row_columns(path, file.keys(), options)
+            ids = _SafetensorsArray(file, columns.ids)
+            values = _SafetensorsArray(file, columns.values[0])
+            yield from _from_arrays(path, ids, values, options)
+    except SafetensorError as error:
+        raise RequestError(f"{path} can't be read as safetensors: {error}") from None
+
+
+def _refuse_nulls(path: Path, batch: "pyarrow.RecordBatch", first_row: int) -> None:
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if column.null_count:
+            row = first_row + column.is_null().index(True).as_py()
+            raise RequestError(f"{path}, row {row}: {shown(name)} is null.")
+
+
+def _column_values(path: Path, column: "pyarrow.Array", first_row: int, dim: int) -> Array:
+    """Return a column of numbers as a vector, and a column of lists as a matrix."""
+    holds_lists = hasattr(column, "value_lengths")
+    if not holds_lists:
+        return np.asarray(column.to_numpy(zero_copy_only=False))
+    lengths = column.value_lengths().to_numpy()
+    wrong = np.flatnonzero(lengths != dim)
+    if len(wrong):
+        index = wrong[0]
+        problem = f"it has {lengths[index]} values, but the table's rows have {dim}"
+        raise RequestError(f"{path}, row {first_row + index}: {problem}.")
+    return np.reshape(column.flatten().to_numpy(zero_copy_only=False), (-1, dim))
+
+
+class _NpzArray:
+    """An array in an npz file. Its rows must be read in order, so that not all of it is loaded."""
+
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self._file = archive.open(f"{name}.npy")
+        if np.lib.format.read_magic(self._file) == (1, 0):
+            header = np.lib.format.read_array_header_1_0(self._file)
+        else:
+            header = np.lib.format.read_array_header_2_0(self._file)
+        self.shape, fortran_order, self._dtype = header
+        self._loaded: Array | None = None
+        if fortran_order:  # It is stored by columns, so its rows can't be streamed.
+            self._loaded = np.lib.format.read_array(archive.open(f"{name}.npy"))
+
+    def read(self, start: int, stop: int) -> Array:
+        if self._loaded is not None:
+            return self._loaded[start:stop]
+        shape = (stop - start, *self.shape[1:])
+        data = self._file.read(math.prod(shape) * self._dtype.itemsize)
+        return np.frombuffer(data, self._dtype).reshape(shape)
+
+
+class _SafetensorsArray:
+    """A tensor in a safetensors file, which is read a range of rows at a time."""
+
+    def __init__(self, file: "safe_open", name: str) -> None:
+        self._tensor = file.get_slice(name)
+        self.shape: Sequence[int] = self._tensor.get_shape()
+
+    def read(self, start: int, stop: int) -> Array:
+        return np.asarray(to_numpy(self._tensor[start:stop]))
+
+
+_StoredArray = _NpzArray | _SafetensorsArray
+
+
+def _from_arrays(
+    path: Path, ids: _StoredArray, values: _StoredArray, options: RowReadOptions
+) -> Iterator[RowChunk]:
+    if not ids.shape or ids.shape[:1] != values.shape[:1]:
+        raise RequestError(f"{path} has ids of shape {ids.shape} but values of shape {values.shape}.")
+    rows = ids.shape[0]
+    for start in range(0, rows, options.chunk_rows):
+        stop = min(start + options.chunk_rows, rows)
+        yield _checked_chunk(path, ids.read(start, stop), values.read(start, stop), start + 1, options.dim)
+
+
+def _checked_chunk(path: Path, ids: Array, values: Array, first_row: int, dim: int) -> RowChunk:
+    values_are_numbers = values.dtype.kind in "fiu"
+    if ids.ndim != 1 or values.shape != (len(ids), dim) or not values_are_numbers:
+        raise RequestError(
+            f"{path} must hold one id and {dim} numbers a row, but holds ids of shape "
+            f"{('N', *ids.shape[1:])} and {values.dtype} values of shape {('N', *values.shape[1:])}."
+        )
+    return RowChunk(_exact_ids(path, ids, first_row), values, first_row)
+
+
+def _exact_ids(path: Path, ids: Array, first_row: int) -> Array:
+    """Convert ids that were saved as floats or text to integers, unless they may have been rounded."""
+    if ids.dtype.kind in "iu":
+        return ids
+    if ids.dtype.kind == "f":
+        exact_limit = 2 ** (np.finfo(ids.dtype).nmant + 1)
+        if np.abs(ids).max() >= exact_limit:
+            raise RequestError(
+                f"{path} holds ids too large for {ids.dtype} to keep exactly. Save them as int64."
+            )
+    exact = []
+    for row, item in enumerate(ids.tolist(), first_row):
+        with located(path, f"row {row}"):
+            exact.append(whole_number(item))
+    return id_array(exact)

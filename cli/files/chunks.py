@@ -1,0 +1,119 @@
+"""What the readers of embedding rows share: the chunks that they yield, and their choice of columns."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from tierserve.cli.files.columns import find_column, find_numbered_columns, stem_of
+from tierserve.cli.files.records import located
+from tierserve.common.errors import RequestError, choices, shown
+
+_USUAL_VALUE_NAMES = ("values", "value", "embedding", "embeddings", "vector", "vectors", "weight", "weights")
+
+Array = npt.NDArray[Any]
+
+
+class RowReadOptions(NamedTuple):
+    """What to look for in a file of rows."""
+
+    id_names: Sequence[str]  # the names that the column of ids may have
+    values_name: str | None  # the name that the user gave for the values
+    dim: int
+    chunk_rows: int
+
+
+class RowColumns(NamedTuple):
+    ids: str
+    values: list[str]  # one column that holds whole rows, or one for each dimension
+
+
+class RowChunk(NamedTuple):
+    """Consecutive rows of a file."""
+
+    ids: Array  # of an integer dtype, or Python ints where int64 doesn't hold them all
+    values: Array
+    first_row: int  # counted from 1
+    places: Sequence[str] = ()  # of each row, in a text file
+
+    def place(self, index: int) -> str:
+        """Say where a row of this chunk lies in the file."""
+        if self.places:
+            return self.places[index]
+        return f"row {self.first_row + index}"
+
+
+def id_array(ids: list[int]) -> Array:
+    """Return the ids as int64 if they all fit, and otherwise as Python ints."""
+    if min(ids) >= -(2**63) and max(ids) < 2**63:
+        return np.array(ids, np.int64)
+    return np.array(ids, object)
+
+
+def find_row_columns(path: Path, columns: Sequence[str], options: RowReadOptions) -> RowColumns:
+    """Pick the columns that hold the ids and the values.
+
+    Raises:
+        RequestError: There is no candidate, or more than one.
+    """
+    with located(path):
+        ids = _find_ids(columns, options)
+        others = [column for column in columns if column != ids]
+        return RowColumns(ids, _find_values(others, options))
+
+
+def _find_ids(columns: Sequence[str], options: RowReadOptions) -> str:
+    found = set()
+    for name in options.id_names:
+        column = find_column(columns, name)
+        if column is not None:
+            found.add(column)
+    if len(found) == 1:
+        return found.pop()
+    candidates = sorted(found) or columns[:10]
+    listed = ", ".join(shown(column, 30) for column in candidates)
+    raise RequestError(f"can't tell which holds the ids among {listed}. Name it with --ids.")
+
+
+def _find_values(columns: Sequence[str], options: RowReadOptions) -> list[str]:
+    candidates = _whole_row_columns(columns, options.values_name)
+    if not candidates:
+        candidates = _numbered_groups(columns, options.values_name)
+    if len(candidates) > 1:
+        candidates = [group for group in candidates if len(group) == options.dim]
+    if len(candidates) != 1:
+        raise RequestError(
+            f"can't tell which holds the values: a column of lists, or {options.dim} like v0, v1. "
+            f"Name it with --values. {choices(options.values_name or 'values', columns)}"
+        )
+    return candidates[0]
+
+
+def _whole_row_columns(columns: Sequence[str], given_name: str | None) -> list[list[str]]:
+    """Return each column whose name says that it holds whole rows, as a group of one."""
+    names: Sequence[str] = _USUAL_VALUE_NAMES
+    if given_name:
+        names = [given_name]
+    groups = []
+    for name in names:
+        column = find_column(columns, name)
+        if column:
+            groups.append([column])
+    return groups
+
+
+def _numbered_groups(columns: Sequence[str], given_name: str | None) -> list[list[str]]:
+    """Return each group of columns such as v0, v1, v2."""
+    stems = set(map(stem_of, columns))
+    if given_name:
+        stems = {given_name}
+    groups = []
+    for stem in stems:
+        if stem is None:
+            continue
+        group = find_numbered_columns(columns, stem)
+        if group:
+            groups.append(group)
+    return groups

@@ -1,0 +1,114 @@
+"""Prints a manifest for `tierserve inspect`: each entry's submodules and boundary, then the tables."""
+
+from collections import defaultdict
+
+from tierserve.cli.output.page import Page
+from tierserve.cli.output.tables import print_tables
+from tierserve.common.sizes import format_size
+from tierserve.serving.folder.manifest import (
+    MAIN,
+    Entry,
+    FeaturePart,
+    GraphStep,
+    LookupStep,
+    Manifest,
+    Tensor,
+)
+
+_BATCH_INFO = {"example": "a row per example", "request": "once per request", "constant": "constant"}
+
+
+def print_manifest(manifest: Manifest, version: int | None = None) -> None:
+    """Print all that a manifest says. `version` is the live version, if it is known."""
+    page = Page()
+    title = f"Export {manifest.export}, generation {manifest.generation}"
+    if version is not None:
+        title += f", version {version}"
+    page.line(title, style="bold")
+
+    for name, entry in manifest.entries.items():
+        of_entry = "" if name == MAIN else f" of the entry '{name}'"
+        page.heading(f"Submodules{of_entry}")
+        _print_submodules(page, entry)
+        page.heading(f"Boundary{of_entry}")
+        _print_boundary(page, entry)
+    print_tables(page, manifest)
+    page.section("Notes", manifest.notes)
+
+
+def _print_submodules(page: Page, entry: Entry) -> None:
+    names = [submodule.name for submodule in entry.submodules]
+    page.line(" -> ".join(["request", *names, "response"]), indent=2)
+    for submodule in entry.submodules:
+        page.line(f"{submodule.name}, on {submodule.device}", indent=2, style="bold")
+        for number, step in enumerate(submodule.steps, 1):
+            summary = _graph_summary(step) if isinstance(step, GraphStep) else _lookup_summary(step)
+            page.line(f"{number}. {summary} -> {', '.join(step.outputs)}", indent=4)
+
+
+def _graph_summary(step: GraphStep) -> str:
+    details = format_size(step.files[step.engine].size)
+    if step.once:
+        details += ", once if its inputs are shared"
+    return f"graph, {step.engine} engine ({details})"
+
+
+def _lookup_summary(step: LookupStep) -> str:
+    tables_by_kernel: dict[str, list[str]] = defaultdict(list)
+    for group in step.groups:
+        for lookup in group.lookups:
+            tables = tables_by_kernel[lookup.kernel]
+            if lookup.table not in tables:
+                tables.append(lookup.table)
+    summaries = []
+    for kernel, tables in tables_by_kernel.items():
+        summaries.append(f"lookup, {kernel} kernel: {', '.join(tables)}")
+    return "; ".join(summaries)
+
+
+def _print_boundary(page: Page, entry: Entry) -> None:
+    tensors_by_edge: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+    for crossing in entry.boundary:
+        if crossing.source != crossing.target:
+            tensors_by_edge[crossing.source, crossing.target].append(crossing.tensor)
+
+    for (source, target), tensors in tensors_by_edge.items():
+        page.line(f"{source} -> {target}", indent=2, style="bold")
+        _print_crossing_tensors(page, entry, tensors, are_outputs=target == "response")
+
+    if entry.unmergeable:
+        page.line(f"Requests are never merged, since {entry.unmergeable}.", indent=2)
+    else:
+        page.line("Requests are merged into batches.", indent=2)
+
+
+def _print_crossing_tensors(page: Page, entry: Entry, tensors: list[Tensor], are_outputs: bool) -> None:
+    """Print one line for all the features among the tensors, and a line for each other tensor."""
+    feature_of_part = {}
+    for feature in entry.features:
+        for part in FeaturePart:
+            feature_of_part[feature.part_name(part)] = feature.name
+    output_of_result = dict(zip(entry.results, entry.outputs, strict=True))
+
+    features = []
+    others = []
+    for tensor in tensors:
+        if tensor.name not in feature_of_part:
+            others.append(tensor)
+        elif feature_of_part[tensor.name] not in features:
+            features.append(feature_of_part[tensor.name])
+
+    if features:
+        page.line(f"{', '.join(features)}: jagged ids, a bag per example", indent=4)
+    for tensor in others:
+        name = tensor.name
+        if are_outputs:
+            name = output_of_result[tensor.name].name
+        page.line(f"{name}: {_tensor_summary(tensor)}", indent=4)
+
+
+def _tensor_summary(tensor: Tensor) -> str:
+    shape = ", ".join(map(str, tensor.shape))
+    if tensor.batch == "jagged":
+        return f"{tensor.dtype} [{shape}], jagged, by the lengths of {tensor.feature}"
+    return f"{tensor.dtype} [{shape}], {_BATCH_INFO[tensor.batch]}"
