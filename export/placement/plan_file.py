@@ -13,8 +13,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from tierserve.common.errors import ExportError, RequestError, choices, shown
-from tierserve.common.text import decode_text
+from tierserve.common.errors import ExportError, choices, shown
 from tierserve.export.placement.syntax import format_placement
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.tables.spec import Shard
@@ -169,12 +168,9 @@ def _read_text(path: Path) -> str:
         raise ExportError(f"Can't read the plan {path}: {error.strerror}.") from None
     if len(data) > MAX_PLAN_BYTES:
         raise ExportError(f"{path} is too large for a plan: the limit is {MAX_PLAN_BYTES:,} bytes.")
-    # A plan starts with ASCII, as JSON does, so its first bytes show UTF-16 even without a byte-order mark.
-    encoding = json.detect_encoding(data)
-    try:
-        return decode_text(data, encoding)
-    except RequestError:
-        return data.decode(encoding, "replace")  # A comment in another encoding does no harm.
+    # A plan starts with ASCII, as JSON does, so its first bytes show its encoding and nothing is guessed.
+    # Its comments may hold any bytes.
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _parse_toml(path: Path, text: str) -> dict[str, object]:
