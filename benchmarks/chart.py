@@ -1,30 +1,44 @@
-"""Draw the ratios that the benchmarks last measured, beside their goals."""
+"""Draws each ratio of a run as a bar that starts at 1, where both sides are level."""
 
-import json
+from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.measure import RESULTS
+from benchmarks.results import Ratio
+
+AHEAD_COLOUR = "#2a7f62"
+BEHIND_COLOUR = "#d9822b"
+TICKS = [0.1, 0.25, 0.5, 1, 2, 4, 10, 20]
 
 
-def main() -> None:
-    rows = {work: row for work, row in json.loads(RESULTS.read_text()).items() if row["goal"]}
-    figure = Figure(figsize=(9, 0.27 * len(rows) + 1.2), layout="constrained")
+def draw_chart(ratios: dict[str, Ratio], path: Path) -> None:
+    figure = Figure(figsize=(9, 0.27 * len(ratios) + 1.2), layout="constrained")
     axes = figure.subplots()
-    for place, row in enumerate(rows.values()):
-        axes.barh(place, row["ratio"], color="#2a7f62" if row["met"] else "#d9822b", height=0.7)
-        axes.plot([row["goal"]] * 2, [place - 0.42, place + 0.42], color="black")
-        axes.text(1.06 * max(row["ratio"], row["goal"]), place, f"{row['ratio']:.2f}", va="center", size=8)
-    axes.set_yticks(
-        range(len(rows)), [work + " (lower is better)" * row["at_most"] for work, row in rows.items()]
-    )
-    axes.set(xscale="log", xlim=(0.25, 40), ylim=(len(rows) - 0.4, -0.6), xlabel="ratio to the peer")
-    axes.set_xticks([0.5, 1, 2, 4, 10, 20], ["0.5", "1", "2", "4", "10", "20"])
-    axes.set_title("Green meets its goal (the black mark); orange falls short", size=10)
+    labels = []
+    for place, (work, ratio) in enumerate(ratios.items()):
+        axes.barh(place, ratio.value - 1, left=1, height=0.7, color=colour(ratio))
+        axes.text(1.04 * max(ratio.value, 1), place, f"{ratio.value:.2f}", va="center", size=8)
+        if ratio.lower_is_better:
+            labels.append(f"{work} (lower is better)")
+        else:
+            labels.append(work)
+
+    values = [ratio.value for ratio in ratios.values()]
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log")
+    axes.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
+    axes.minorticks_off()
+    axes.set_xlim(min(*values, 1) / 1.2, max(*values, 1) * 1.4)
+    axes.set_xlabel("ratio to the peer")
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels) - 0.4, -0.6)  # the first row is at the top
+    axes.set_title("Green is ahead of its peer; orange is behind", size=10)
     axes.tick_params(labelsize=8)
-    figure.savefig(RESULTS.with_name("performance.png"), dpi=90)
-    print(f"Wrote {RESULTS.with_name('performance.png')}")
+    figure.savefig(path, dpi=90)
 
 
-if __name__ == "__main__":
-    main()
+def colour(ratio: Ratio) -> str:
+    is_ahead = ratio.value >= 1
+    if ratio.lower_is_better:
+        is_ahead = ratio.value <= 1
+    return AHEAD_COLOUR if is_ahead else BEHIND_COLOUR

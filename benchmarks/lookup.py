@@ -1,62 +1,83 @@
 """Lookups in RAM on dlrm-26, id checks included, beside FBGEMM's CPU TBE. One thread each."""
 
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from benchmarks import workload
-from benchmarks.measure import in_turns, report_times
+from benchmarks.measure import Contender, in_turns
+from benchmarks.results import Results, argument_parser
+from benchmarks.workload import TABLES, Batch
 from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.inputs.features import checked_bags
 from tierserve.serving.runtime.tiers import Tiers
 from tierserve.serving.settings import Settings
 from tierserve.tables.lookup import Lookups
 
-CASES = [(1, 1, 4), (32, 1, 1.4), (256, 1, 1.4), (256, 20, 1.4)]  # batch, ids a bag, goal
+SHAPES = [(1, 1), (32, 1), (256, 1), (256, 20)]  # the batch size, and the ids in a bag
 
 
-class Ours:
+class LookupInput(NamedTuple):
+    ids: np.ndarray
+    lengths: np.ndarray
+    spans: np.ndarray  # each feature's first bag, and its number of bags
+
+
+def lookup_inputs(batches: list[Batch]) -> list[LookupInput]:
+    size = len(batches[0].dense)
+    spans = np.array([[number * size, size] for number in range(TABLES)])
+    return [
+        LookupInput(batch.sparse.values().numpy(), batch.sparse.lengths().long().numpy(), spans)
+        for batch in batches
+    ]
+
+
+class OurLookup:
     """The lookup step of an exported folder, from ids and lengths to pooled rows."""
 
     def __init__(self, folder: Path, state: Path | None = None) -> None:
         manifest = read_manifest(folder)
-        self.tiers = Tiers(manifest, Settings(str(folder), state and str(state), threads=1), {})
+        settings = Settings(str(folder), state=str(state or folder / "state"), threads=1)
+        self.tiers = Tiers(manifest, settings, torch_devices={})
         self.tiers.view.files.preload().join()
-        (group,) = manifest.entries["main"].submodules[0].steps[0].groups
-        self._lookups = Lookups(self.tiers.view, [group.lookups], range(26))
+        (step,) = manifest.entries["main"].lookup_steps
+        (group,) = step.groups
+        self._lookups = Lookups(self.tiers.view, [group.lookups], range(TABLES))
 
-    def __call__(self, given: tuple[Any, Any, Any]) -> Any:
+    def __call__(self, given: LookupInput) -> np.ndarray:
         ids, lengths, spans = given
         bags = checked_bags("ids", ids, lengths, None, spans)
-        return self.tiers.host.run(self.tiers.follower.view, self._lookups, bags)[0]
+        (pooled,) = self.tiers.host.run(self.tiers.follower.view, self._lookups, bags)
+        return pooled
 
-    @staticmethod
-    def inputs(batches: list[workload.Batch]) -> list[tuple[Any, Any, Any]]:
-        size = len(batches[0][0])
-        spans = np.array([[number * size, size] for number in range(26)])
-        return [(sparse.values().numpy(), sparse.lengths().long().numpy(), spans) for _, sparse in batches]
+
+def compare(results: Results, work: str, ours: OurLookup, tbe: torch.nn.Module, batches: list[Batch]) -> None:
+    def run_peer(ids_and_offsets: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        return tbe(*ids_and_offsets)
+
+    our_inputs = lookup_inputs(batches)
+    peer_inputs = [(batch.sparse.values().int(), batch.sparse.offsets().int()) for batch in batches]
+    np.testing.assert_allclose(ours(our_inputs[0]), run_peer(peer_inputs[0]), atol=1e-5)
+    times = in_turns({"ours": Contender(ours, our_inputs), "peer": Contender(run_peer, peer_inputs)})
+    results.compare_times("lookup", work, times["ours"], times["peer"])
 
 
 def main() -> None:
+    options = argument_parser(__doc__).parse_args()
+    results = Results()
     torch.set_num_threads(1)
     model = workload.dlrm()
     for dtype in workload.TORCH_DTYPES:
-        with workload.scratch() as folder, torch.inference_mode():
-            with torch.inference_mode(False):
-                ours = Ours(workload.exported(model, folder, dtype=dtype, format="torch"))
-                (tbe,) = workload.quantized(model, dtype).sparse_arch.embedding_bag_collection.tbes
-            for size, bag, goal in CASES:
-                batches = workload.batches(size, bag)
-                mine, theirs = (
-                    Ours.inputs(batches),
-                    [(s.values().int(), s.offsets().int()) for _, s in batches],
-                )
-                np.testing.assert_allclose(ours(mine[0]), tbe(*theirs[0]), atol=1e-5)
-                times = in_turns({"ours": (ours, mine), "peer": (lambda given, tbe=tbe: tbe(*given), theirs)})
-                work = f"Lookup, {dtype}, batch {size}" + f", {bag} ids a bag" * (bag > 1)
-                report_times(work, times["ours"], times["peer"], goal)
+        with workload.scratch() as folder:
+            ours = OurLookup(workload.exported(model, folder, dtype=dtype, format="torch"))
+            (tbe,) = workload.quantized(model, dtype).sparse_arch.embedding_bag_collection.tbes
+            with torch.inference_mode():
+                for size, ids_per_bag in SHAPES:
+                    work = f"Lookup, {dtype}, {workload.batch_name(size, ids_per_bag)}"
+                    compare(results, work, ours, tbe, workload.uniform_batches(size, ids_per_bag))
+    results.save(options.save)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Start-up and memory of real workers as a table grows from 1 GB to 10 GB. Needs 13 GB of disk."""
 
+import statistics
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -9,66 +10,110 @@ import psutil
 import torch
 
 from benchmarks import workload
-from benchmarks.measure import report
-from benchmarks.writes import private_bytes
+from benchmarks.measure import private_bytes
+from benchmarks.results import Ratio, Results, argument_parser
 from tierserve.common.sizes import format_size
 from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.reshard import reshard
 from tierserve.serving import Client
-from tierserve.serving.servers.torchserve.server import Server
+from tierserve.serving.launcher import Server
 from tierserve.serving.settings import Settings
 
-DIM = 256  # in fp32, so a million rows are a gigabyte
+DIM = 256
+ROWS_PER_GB = 1 << 20  # in fp32
 MIXED = "cpu=40%,ssd"
+STARTS = 2
+
+# Enough uniform ids to fill a worker's 256 MB cache.
+REQUESTS_PER_WORKER = 400
+IDS_PER_REQUEST = 2000
 
 
-class Served(NamedTuple):
-    private: int  # of the first worker
-    resident: int  # of the first worker, with the files that it maps
-    together: int  # of all workers, with each shared page counted once
+class ExportedTable(NamedTuple):
+    gigabytes: int
+    folder: Path
+    weight: torch.Tensor
 
 
-def start_s(folder: Path) -> float:
+def export_table(gigabytes: int, parent: Path, placement: str) -> ExportedTable:
+    folder = parent / str(gigabytes)
+    rows = gigabytes * ROWS_PER_GB
+    weight = workload.export_one_table(rows, DIM, folder, dtype="fp32", placement=placement, cache="256MB")
+    return ExportedTable(gigabytes, folder, weight)
+
+
+def predicting_workers() -> list[psutil.Process]:
+    """TorchServe runs each worker in its model's folder."""
+    children = psutil.Process().children(recursive=True)
+    return [process for process in children if Path(process.cwd()).name == "predict"]
+
+
+def measure_memory(results: Results, table: ExportedTable, placement: str, workers: int) -> int:
+    """Add a row for a warm server, and return the private bytes of one of its workers."""
+    rng = np.random.default_rng(0)
+    with Server(table.folder, port=0, workers=workers) as server, Client(server.url, server.name) as client:
+        for _ in range(REQUESTS_PER_WORKER * workers):
+            ids = rng.integers(len(table.weight), size=IDS_PER_REQUEST)
+            np.testing.assert_array_equal(client.predict({"ids": ids}).outputs["output"], table.weight[ids])
+        processes = predicting_workers()
+        private = private_bytes(processes[0])
+        resident = processes[0].memory_info().rss
+        together = sum(process.memory_full_info().pss for process in processes)
+
+    row = {
+        "Table": f"{table.gigabytes} GB",
+        "Placement": f"`{placement}`",
+        "Workers": str(workers),
+        "A worker's private memory": format_size(private),
+        "Its resident memory": format_size(resident),
+        "All workers together": format_size(together),
+    }
+    results.add_row("scale_memory", row)
+    return private
+
+
+def start_up_s(table: ExportedTable) -> float:
     started = time.perf_counter()
-    with Server(folder, port=0, workers=1):
+    with Server(table.folder, port=0, workers=1):
         return time.perf_counter() - started
 
 
-def serve(folder: Path, weight: torch.Tensor, workers: int) -> Served:
-    """After enough uniform ids to fill a 256 MB cache several times over."""
-    rng = np.random.default_rng(0)
-    with Server(folder, port=0, workers=workers) as server, Client(server.url, server.name) as client:
-        for _ in range(400 * workers):
-            ids = rng.integers(len(weight), size=2000)
-            np.testing.assert_array_equal(client.predict({"ids": ids}).outputs["output"], weight[ids])
-        found = [p for p in psutil.Process().children(recursive=True) if Path(p.cwd()).name == "predict"]
-        together = sum(process.memory_full_info().pss for process in found)
-        return Served(private_bytes(found[0]), found[0].memory_info().rss, together)
+def compare_start_up(results: Results, small: ExportedTable, large: ExportedTable) -> None:
+    small_times = []
+    large_times = []
+    for _ in range(STARTS):
+        small_times.append(start_up_s(small))
+        large_times.append(start_up_s(large))
+    small_s = statistics.median(small_times)
+    large_s = statistics.median(large_times)
+    ratio = Ratio(large_s / small_s, lower_is_better=True)
+    results.compare(
+        "scale", "Start-up, table ten times larger", f"{large_s:.1f} s", f"{small_s:.1f} s", ratio
+    )
 
 
 def main() -> None:
-    private = {}
+    options = argument_parser(__doc__).parse_args()
+    results = Results()
     with workload.scratch() as scratch:
-        folders = {gigabytes: scratch / str(gigabytes) for gigabytes in (1, 10)}
-        for gigabytes, folder in folders.items():
-            weight = workload.one_table(
-                gigabytes << 20, DIM, folder, dtype="fp32", placement="ssd", cache="256MB"
-            )
-            for placement, workers in [("ssd", 1), (MIXED, 2), (MIXED, 1)]:  # start-up is timed on the last
-                reshard(Settings(str(folder)), PlacementOptions(placement=placement))
-                served = serve(folder, weight, workers)
-                private[gigabytes, placement, workers] = served.private
-                print(
-                    f"  {gigabytes:>2} GB, {placement:<12} {workers} workers: a worker "
-                    f"has {format_size(served.private)} private, {format_size(served.resident)} resident; "
-                    f"all together {format_size(served.together)}"
-                )
-        small, large = np.median([list(map(start_s, folders.values())) for _ in range(5)], axis=0)
-    times = f"{large:.1f} s", f"{small:.1f} s"
-    report("Start-up, table ten times larger", *times, large / small, 1.2, at_most=True)
-    small, large = (private[gigabytes, MIXED, 1] for gigabytes in folders)
-    sizes = format_size(large), format_size(small)
-    report("Private memory, table ten times larger", *sizes, large / small, 1.2, at_most=True)
+        small = export_table(1, scratch, MIXED)
+        small_bytes = measure_memory(results, small, MIXED, workers=1)
+
+        large = export_table(10, scratch, "ssd")
+        measure_memory(results, large, "ssd", workers=1)
+        reshard(Settings(str(large.folder)), PlacementOptions(placement=MIXED))
+        large_bytes = measure_memory(results, large, MIXED, workers=1)
+        measure_memory(results, large, MIXED, workers=2)
+
+        compare_start_up(results, small, large)
+    results.compare(
+        "scale",
+        "Private memory, table ten times larger",
+        format_size(large_bytes),
+        format_size(small_bytes),
+        Ratio(large_bytes / small_bytes, lower_is_better=True),
+    )
+    results.save(options.save)
 
 
 if __name__ == "__main__":

@@ -1,136 +1,187 @@
 """The SSD tier beside RocksDB and fio, and a whole model on SSD beside itself in RAM."""
 
 import json
-import shutil
+import statistics
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import rocksdict
 
 from benchmarks import workload
-from benchmarks.measure import in_turns, report_rates
+from benchmarks.measure import Contender, in_turns
+from benchmarks.results import Results, Row, argument_parser
+from benchmarks.workload import TABLES, Zipf
 from tierserve.serving import Predictor
 from tierserve.serving.folder.generations import files_of, read_manifest
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.kernels.reads import DEPTH
 
-ROWS, DIM, ROW_BYTES, IDS = 16_000_000, 68, 72, 6656
+INT8 = FORMATS["int8"]
+ROWS = 16_000_000
+DIM = 68
+ROW_BYTES = INT8.row_bytes(DIM)
 CACHE_BYTES = ROWS * ROW_BYTES // 10
+IDS_PER_CALL = TABLES * 256
+
+FIO_TURNS = 3
+FIO_TURN_S = 2
+# fio reads one 512-byte block at a time. A row takes two where it crosses a boundary.
+FIO = [
+    *("fio", "--name=peer", "--readonly", "--rw=randread", "--bs=512", "--direct=1", "--ioengine=libaio"),
+    *(f"--iodepth={DEPTH}", "--iodepth_batch_submit=32", "--iodepth_batch_complete_max=128"),
+    *("--norandommap", "--randrepeat=0", "--file_service_type=random"),
+    *("--time_based", f"--runtime={FIO_TURN_S}", "--output-format=json"),
+]
 
 
-def hit_rate(predictor: Predictor, call: Any, inputs: list[Any]) -> float:
-    """Of the ids asked for, the share that needed no read of their own."""
-    before = predictor._runner.counters()["ssd_reads"]
-    for given in inputs:
-        call(given)
-    return 1 - (predictor._runner.counters()["ssd_reads"] - before) / (len(inputs) * IDS)
+def ssd_reads(predictor: Predictor) -> int:
+    return predictor._runner.counters()["ssd_reads"]
 
 
-def open_rocksdb(folder: Path, path: Path) -> Any:
-    """The same rows in one sorted file: uncompressed, small blocks, and an index outside the cache."""
-    import rocksdict
+def hit_rates(predictor: Predictor, requests: Sequence[object], best: float) -> Row:
+    """A hit is an id that needed no read of its own."""
+    before = ssd_reads(predictor)
+    for request in requests:
+        predictor.predict(request)
+    miss_rate = (ssd_reads(predictor) - before) / (len(requests) * IDS_PER_CALL)
+    return {"Our hit rate": f"{1 - miss_rate:.1%}", "Best possible": f"{best:.1%}"}
 
-    table = rocksdict.BlockBasedOptions()
-    table.set_block_cache(rocksdict.Cache(CACHE_BYTES))
-    table.set_block_size(1024)
+
+def row_files(folder: Path) -> list[Path]:
+    (table,) = read_manifest(folder).tables
+    return [files_of(folder).path(blob) for blob in table.data.files]
+
+
+def copy_to_rocksdb(folder: Path, path: Path) -> rocksdict.Rdict:
+    """The same rows in one sorted file: uncompressed, with small blocks and an index outside the cache."""
+    table_options = rocksdict.BlockBasedOptions()
+    table_options.set_block_cache(rocksdict.Cache(CACHE_BYTES))
+    table_options.set_block_size(1024)
     options = rocksdict.Options(raw_mode=True)
-    options.set_block_based_table_factory(table)
+    options.set_block_based_table_factory(table_options)
     options.set_compression_type(rocksdict.DBCompressionType.none())
     options.set_use_direct_reads(True)
-    writer, row = rocksdict.SstFileWriter(options), 0
+
+    writer = rocksdict.SstFileWriter(options)
     writer.open(f"{path}.sst")
-    for blob in read_manifest(folder).tables[0].data.files:
-        data = files_of(folder).read(blob)
+    row = 0
+    for file in row_files(folder):
+        data = file.read_bytes()
         for start in range(0, len(data), ROW_BYTES):
             writer[row.to_bytes(4)] = data[start : start + ROW_BYTES]
             row += 1
     writer.finish()
+
     database = rocksdict.Rdict(str(path), options)
     database.ingest_external_file([f"{path}.sst"])
     return database
 
 
-def beside_rocksdb(folder: Path, path: Path) -> None:
-    zipf, database = workload.Zipf(ROWS, np.random.default_rng(0)), open_rocksdb(folder, path)
+def beside_rocksdb(results: Results, folder: Path, path: Path) -> None:
+    zipf = Zipf(ROWS, np.random.default_rng(0))
+    database = copy_to_rocksdb(folder, path)
 
-    def theirs(ids: Any) -> Any:
+    def run_peer(ids: np.ndarray) -> np.ndarray:
+        """RocksDB's rows are not even dequantized."""
         distinct, places = np.unique(ids, return_inverse=True)
-        found = database.get(distinct.astype(">u4").view("V4").tolist())
-        return np.frombuffer(b"".join(found), np.uint8).reshape(-1, ROW_BYTES)[places]  # not even dequantized
+        keys = distinct.astype(">u4").view("V4").tolist()
+        rows = np.frombuffer(b"".join(database.get(keys)), np.uint8).reshape(-1, ROW_BYTES)
+        return rows[places]
 
     with Predictor(folder, cache=CACHE_BYTES, threads=1) as predictor:
 
-        def ours(ids: Any) -> Any:
+        def run_ours(ids: np.ndarray) -> np.ndarray:
             return predictor.predict({"ids": ids}).outputs["output"]
 
-        ids = zipf.draw(IDS)
-        np.testing.assert_allclose(ours(ids), FORMATS["int8"].dequantize(theirs(ids), DIM), atol=1e-6)
-        for _ in range(5000):
-            ours(zipf.draw(IDS))
-        for _ in range(60):  # its cache is full after 25
-            theirs(zipf.draw(IDS))
-        times = in_turns({"ours": (ours, zipf.draw(3000, IDS)), "peer": (theirs, zipf.draw(500, IDS))}, 12)
-        report_rates("SSD, Zipf ids beside RocksDB", IDS / times["ours"], IDS / times["peer"], 10)
-        hits = hit_rate(predictor, ours, list(zipf.draw(200, IDS)))
-        print(f"  hit rate {hits:.1%}; the best for a tenth of the rows is {zipf.cumulative[ROWS // 10]:.1%}")
+        ids = zipf.draw(IDS_PER_CALL)
+        np.testing.assert_allclose(run_ours(ids), INT8.dequantize(run_peer(ids), DIM), atol=1e-6)
+        for _ in range(3000):  # more misses than our cache holds rows
+            run_ours(zipf.draw(IDS_PER_CALL))
+        for _ in range(60):  # RocksDB's cache is full after 25
+            run_peer(zipf.draw(IDS_PER_CALL))
+
+        # Neither side gets through its inputs, so none finds its rows cached by an earlier pass.
+        contenders = {
+            "ours": Contender(run_ours, zipf.draw(1500, IDS_PER_CALL)),
+            "peer": Contender(run_peer, zipf.draw(250, IDS_PER_CALL)),
+        }
+        times = in_turns(contenders, seconds=6)
+        requests = [{"ids": ids} for ids in zipf.draw(200, IDS_PER_CALL)]
+        hits = hit_rates(predictor, requests, zipf.share_of_busiest(ROWS // 10))
     database.close()
-
-
-def beside_fio(folder: Path) -> None:
-    """fio reads one 512-byte block at a time. A row takes two where it crosses a boundary."""
-    paths = ":".join(str(files_of(folder).path(blob)) for blob in read_manifest(folder).tables[0].data.files)
-    fio = f"fio --name=peer --readonly --rw=randread --bs=512 --direct=1 --ioengine=libaio --iodepth={DEPTH}"
-    fio += " --iodepth_batch_submit=32 --iodepth_batch_complete_max=128 --norandommap --randrepeat=0"
-    fio += " --file_service_type=random --time_based --runtime=2 --output-format=json"
-    rng, ours, peer = np.random.default_rng(0), [], []
-    with Predictor(folder, cache=0, threads=1) as predictor:
-        for _ in range(5):
-            before, started = predictor._runner.counters()["ssd_reads"], time.perf_counter()
-            while time.perf_counter() < started + 2:
-                predictor.predict({"ids": rng.integers(ROWS, size=IDS)})
-            ours.append(
-                (predictor._runner.counters()["ssd_reads"] - before) / (time.perf_counter() - started)
-            )
-            output = subprocess.check_output([*fio.split(), f"--filename={paths}"])
-            peer.append(json.loads(output)["jobs"][0]["read"]["iops"])
-    report_rates("SSD, every id a miss beside fio", np.median(ours), np.median(peer), 0.75)
-
-
-def beside_ram(folder: Path) -> None:
-    model, rng = workload.dlrm(), np.random.default_rng(0)
-    zipf = workload.Zipf(workload.ROWS, rng)
-    cache = 26 * workload.ROWS * FORMATS["int8"].row_bytes(workload.DIM) // 10
-
-    def requests(count: int) -> list[Any]:
-        return [workload.as_inputs(workload.batch(256, rng, ids=zipf.draw(26, 256))) for _ in range(count)]
-
-    in_ram, on_ssd = (
-        workload.exported(model, folder / "ram"),
-        workload.exported(model, folder / "ssd", placement="ssd"),
+    results.compare_rates(
+        "ssd",
+        "SSD, Zipf ids beside RocksDB",
+        IDS_PER_CALL / times["ours"],
+        IDS_PER_CALL / times["peer"],
+        hits,
     )
-    with Predictor(in_ram, threads=1) as ram, Predictor(on_ssd, cache=cache, threads=1) as ssd:
-        for request in requests(1500):
+
+
+def our_reads_per_second(predictor: Predictor, rng: np.random.Generator) -> float:
+    before = ssd_reads(predictor)
+    started = time.perf_counter()
+    while time.perf_counter() < started + FIO_TURN_S:
+        predictor.predict({"ids": rng.integers(ROWS, size=IDS_PER_CALL)})
+    return (ssd_reads(predictor) - before) / (time.perf_counter() - started)
+
+
+def fio_reads_per_second(folder: Path) -> float:
+    files = ":".join(map(str, row_files(folder)))
+    (job,) = json.loads(subprocess.check_output([*FIO, f"--filename={files}"]))["jobs"]
+    return job["read"]["iops"]
+
+
+def beside_fio(results: Results, folder: Path) -> None:
+    rng = np.random.default_rng(0)
+    ours = []
+    peer = []
+    with Predictor(folder, cache=0, threads=1) as predictor:
+        for _ in range(FIO_TURNS):
+            ours.append(our_reads_per_second(predictor, rng))
+            peer.append(fio_reads_per_second(folder))
+    work = "SSD, every id a miss beside fio"
+    results.compare_rates("ssd", work, statistics.median(ours), statistics.median(peer))
+
+
+def beside_ram(results: Results, folder: Path) -> None:
+    rng = np.random.default_rng(0)
+    zipf = Zipf(workload.ROWS, rng)
+
+    def requests(count: int) -> list[dict[str, object]]:
+        return [workload.batch_of(zipf.draw(TABLES, 256), rng).as_inputs() for _ in range(count)]
+
+    model = workload.dlrm()
+    in_ram = workload.exported(model, folder / "ram")
+    on_ssd = workload.exported(model, folder / "ssd", placement="ssd")
+    cache_bytes = TABLES * workload.ROWS * INT8.row_bytes(workload.DIM) // 10
+    with Predictor(in_ram, threads=1) as ram, Predictor(on_ssd, cache=cache_bytes, threads=1) as ssd:
+        for request in requests(800):  # twice as many misses as the cache holds rows
             scores = ssd.predict(request).outputs["output"]
         np.testing.assert_allclose(scores, ram.predict(request).outputs["output"], atol=1e-6)
-        times = in_turns({"ssd": (ssd.predict, requests(1500)), "ram": (ram.predict, requests(1500))}, 8)
-        report_rates("predict on SSD beside RAM, batch 256", 1 / times["ssd"], 1 / times["ram"], 0.5)
-        best = zipf.cumulative[workload.ROWS // 10]
-        print(
-            f"  hit rate {hit_rate(ssd, ssd.predict, requests(100)):.1%}; "
-            f"the best for a tenth of the rows is {best:.1%}"
-        )
+
+        contenders = {
+            "ssd": Contender(ssd.predict, requests(1000)),
+            "ram": Contender(ram.predict, requests(1000)),
+        }
+        times = in_turns(contenders, seconds=5)
+        hits = hit_rates(ssd, requests(100), zipf.share_of_busiest(workload.ROWS // 10))
+    work = "predict on SSD beside RAM, batch 256"
+    results.compare_rates("ssd", work, 1 / times["ssd"], 1 / times["ram"], hits)
 
 
 def main() -> None:
-    if not shutil.which("fio"):
-        raise SystemExit("This benchmark needs fio. On Debian: apt-get install fio")
+    options = argument_parser(__doc__).parse_args()
+    results = Results()
     with workload.scratch() as folder:
-        workload.one_table(ROWS, DIM, folder / "table", placement="ssd")
-        beside_rocksdb(folder / "table", folder / "rocksdb")
-        beside_fio(folder / "table")
-        beside_ram(folder)
+        workload.export_one_table(ROWS, DIM, folder / "table", placement="ssd")
+        beside_rocksdb(results, folder / "table", folder / "rocksdb")
+        beside_fio(results, folder / "table")
+        beside_ram(results, folder)
+    results.save(options.save)
 
 
 if __name__ == "__main__":

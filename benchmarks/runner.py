@@ -1,0 +1,123 @@
+"""Runs the benchmarks, each in a process of its own.
+
+python -m benchmarks                  Run those on the performance page, and then write the page.
+python -m benchmarks --resume         Run those that the last full run lacks, and then write the page.
+python -m benchmarks --resume ssd     The same, and measure these again.
+python -m benchmarks lookup predict   Only print the figures of these.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import page
+from benchmarks.machine import describe_machine
+from benchmarks.results import Results
+
+# In the order in which they run. The first ones compile the kernels, before any memory is measured.
+ON_THE_PAGE = [
+    "lookup",
+    "predict",
+    "rest",
+    "ssd",
+    "writes",
+    "streaming",
+    "scale",
+    "export_memory",
+    "swap_memory",
+]
+OFF_THE_PAGE = ["gpu", "remote"]  # they need a GPU, or Ray
+
+PROGRAMS = {"rest": "wrk", "ssd": "fio"}  # what a benchmark needs beside Python's packages
+
+RUN_FOLDER = Path("build/bench/run")  # the last full run: its machine, and the results of each benchmark
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ON_THE_PAGE + OFF_THE_PAGE))
+    parser.add_argument("--resume", action="store_true", help="complete the last full run")
+    options = parser.parse_args(arguments)
+
+    known = ON_THE_PAGE if options.resume else ON_THE_PAGE + OFF_THE_PAGE
+    for name in options.names:
+        if name not in known:
+            parser.error(f"{name} is not one of: {', '.join(known)}")
+
+    machine = describe_machine()
+    print(machine, flush=True)
+    if options.resume:
+        resume_run(machine, again=options.names)
+    elif options.names:
+        print_only(options.names)
+    else:
+        start_run(machine)
+
+
+def print_only(names: list[str]) -> None:
+    check_programs(names)
+    failed = [name for name in names if not run_benchmark(name)]
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
+
+
+def start_run(machine: str) -> None:
+    check_programs(ON_THE_PAGE)
+    shutil.rmtree(RUN_FOLDER, ignore_errors=True)
+    RUN_FOLDER.mkdir(parents=True)
+    (RUN_FOLDER / "machine.txt").write_text(machine)
+    complete_run(machine)
+
+
+def resume_run(machine: str, again: list[str]) -> None:
+    machine_file = RUN_FOLDER / "machine.txt"
+    if not machine_file.exists():
+        sys.exit("There is no run to resume. Start one with: make bench")
+    if machine_file.read_text() != machine:
+        sys.exit(f"The last run was on another machine or other versions:\n{machine_file.read_text()}")
+    for name in again:
+        results_file(name).unlink(missing_ok=True)
+    complete_run(machine)
+
+
+def complete_run(machine: str) -> None:
+    """Run each benchmark that has no results yet. The page is written only once all have them."""
+    missing = [name for name in ON_THE_PAGE if not results_file(name).exists()]
+    check_programs(missing)
+    failed = []
+    for name in missing:
+        if not run_benchmark(name, "--save", str(results_file(name))):
+            results_file(name).unlink(missing_ok=True)
+            failed.append(name)
+    if failed:
+        sys.exit(
+            f"Failed: {', '.join(failed)}. The page is unchanged, and the other results are kept.\n"
+            "To run only what is missing: make bench ARGS=--resume"
+        )
+    page.write(machine, [Results.load(results_file(name)) for name in ON_THE_PAGE])
+
+
+def results_file(name: str) -> Path:
+    return RUN_FOLDER / f"{name}.json"
+
+
+def check_programs(names: list[str]) -> None:
+    """Stop at the start, and not minutes into the run."""
+    needed = [PROGRAMS[name] for name in names if name in PROGRAMS]
+    absent = [program for program in needed if not shutil.which(program)]
+    if absent:
+        sys.exit(f"Install {' and '.join(absent)} first. On Debian: apt-get install {' '.join(absent)}")
+
+
+def run_benchmark(name: str, *options: str) -> bool:
+    """Return whether the benchmark succeeded."""
+    os.sync()  # so that the disk isn't still busy with the files of the one before
+    started = time.monotonic()
+    status = subprocess.call([sys.executable, "-m", f"benchmarks.{name}", *options])
+    print(f"[{name} took {time.monotonic() - started:.0f} s]", flush=True)
+    return status == 0
