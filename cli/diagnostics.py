@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tierserve.cli.arguments.target import folder_settings
-from tierserve.common.errors import TierserveError
 from tierserve.serving.servers.torchserve import java
 
 TORCHSERVE_VERSION = "0.12.0"
@@ -45,9 +44,8 @@ def check_java() -> Finding:
     """Check that there is a Java that TorchServe can run on."""
     try:
         found = java.find_java()
-    except TierserveError as error:
-        problem = str(error).removesuffix(f" Run: {java.INSTALL}")
-        return Finding("fault", problem, java.INSTALL)
+    except java.NoJavaError as error:
+        return Finding("fault", error.problem, java.INSTALL)
     return Finding("ok", f"Java {found.version}")
 
 

@@ -58,11 +58,6 @@ class Shard(Struct, frozen=True):
     def device_type(self) -> DeviceKind:
         return self.location.kind
 
-    @property
-    def runs_on(self) -> str:
-        """The device that pools this shard's rows. All other hosts together are one."""
-        return {"cuda": self.device, "remote": "remote"}.get(self.device_type, "cpu")
-
 
 class Keys(Struct, frozen=True):
     """A key-value table's map from any 64-bit id to a row."""

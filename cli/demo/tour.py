@@ -24,6 +24,7 @@ from tierserve.export.report import auc
 from tierserve.serving import Client
 from tierserve.serving.http.keys import AccessKeys
 from tierserve.serving.messages import Prediction
+from tierserve.serving.runtime.tiers import stand_in_warning
 from tierserve.serving.servers.torchserve import jvm
 from tierserve.serving.servers.torchserve.server import Server
 from tierserve.serving.settings import Settings
@@ -82,8 +83,9 @@ def serve(folder: Path, port: int) -> Iterator[tuple[Server, Client]]:
     _heading("3. Serve it on TorchServe")
     if not torch.cuda.is_available():
         _say("There is no GPU here, so the GPU submodule and its shards run on the CPU.")
-        # The worker is about to warn of the same. Its warnings arrive as plain text in TorchServe's log.
-        logging.getLogger(jvm.__name__).addFilter(lambda record: "usable GPU" not in record.getMessage())
+        # The worker is about to warn of the same. One mention is enough.
+        repeated = stand_in_warning(lacking=["cuda:0"], present=0)
+        logging.getLogger(jvm.__name__).addFilter(lambda record: record.getMessage() != repeated)
     settings = Settings(str(folder), threads=1)  # As in training, more threads gain nothing.
     with Server(settings, port=port) as server, Client(server.url, server.name, server.write_key) as client:
         _say(f"Ready on {server.url}/predictions/{server.name}")

@@ -100,15 +100,22 @@ def find_gpus(manifest: Manifest, required: bool) -> TorchDevices:
     lacking = [str(device) for device in planned if device.gpu >= present]
     if not lacking:
         return {device: torch.device("cuda", device.gpu) for device in planned}
-    problem = (
-        f"This model is planned for {', '.join(lacking)}, and this host has {present or 'no'} usable GPU"
-    )
     if required:
+        problem = _too_few_gpus(lacking, present)
         raise UnavailableError(
             f"{problem}. Run `tierserve doctor`, reshard the model, or drop --require-gpu."
         )
-    log.warning("%s, so its GPU submodules run on the CPU.", problem)
+    log.warning("%s", stand_in_warning(lacking, present))
     return cpu_stand_ins(manifest)
+
+
+def stand_in_warning(lacking: list[str], present: int) -> str:
+    """What a worker says when its host lacks these planned GPUs, and has only `present` of them."""
+    return f"{_too_few_gpus(lacking, present)}, so its GPU submodules run on the CPU."
+
+
+def _too_few_gpus(lacking: list[str], present: int) -> str:
+    return f"This model is planned for {', '.join(lacking)}, and this host has {present or 'no'} usable GPU"
 
 
 def cpu_stand_ins(manifest: Manifest) -> TorchDevices:

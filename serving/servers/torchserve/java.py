@@ -17,11 +17,19 @@ class Java(NamedTuple):
     version: int  # the major version, such as 17
 
 
+class NoJavaError(UnavailableError):
+    """There is no Java that is new enough. `problem` says so without the remedy, which is INSTALL."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem} Run: {INSTALL}")
+        self.problem = problem
+
+
 def find_java() -> Java:
     """Returns the first Java that is new enough: JAVA_HOME's, PATH's, or the one that `make setup` installs.
 
     Raises:
-        UnavailableError: There is none. The message says how to install one.
+        NoJavaError: There is none. The message says how to install one.
     """
     commands = ["java", f"{sys.prefix}/java/bin/java"]
     java_home = os.environ.get("JAVA_HOME")
@@ -35,7 +43,7 @@ def find_java() -> Java:
         if version >= MIN_VERSION:
             return Java(command, version)
         problem = f"{command} is Java {version}"
-    raise UnavailableError(f"TorchServe needs Java {MIN_VERSION} or later, and {problem}. Run: {INSTALL}")
+    raise NoJavaError(f"TorchServe needs Java {MIN_VERSION} or later, and {problem}.")
 
 
 def _major_version(command: str) -> int | None:
