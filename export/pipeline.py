@@ -7,7 +7,6 @@ together in `build_entry`, because a reshard runs them too, and a failed verific
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.prepare import Prepared, prepare
 from tierserve.export.capture.usage import check_usage, find_usage
-from tierserve.export.checkpoints import CheckpointSource, open_checkpoint
+from tierserve.export.checkpoints import CheckpointSource
 from tierserve.export.engines.choice import AUTO, ONNX_INT8, TORCH
 from tierserve.export.engines.int8 import in_int8
 from tierserve.export.notes import Note, NoteKind
@@ -136,9 +135,6 @@ def export(
     resolver = PlacementResolver(
         PlacementOptions(device, placement, buckets, cache, gpu_memory, ram, workers, sample, plan)
     )
-    opener = None
-    if checkpoint is not None:
-        opener = partial(open_checkpoint, checkpoint, prefix=prefix, allow_pickle=allow_pickle)
 
     with Draft(Path(out).expanduser().absolute()) as draft:
         if dense_only:
@@ -148,7 +144,7 @@ def export(
 
         # Capture: each entry becomes a graph over plain tensors, with one op for each lookup.
         with progress.step("Capturing the graph"):
-            prepared = prepare(model, opener)
+            prepared = prepare(model, checkpoint, prefix=prefix, allow_pickle=allow_pickle)
             entry_points = _entry_points(prepared, example_inputs, checked_entries(entries))
             captured = {entry_point.name: capture(entry_point) for entry_point in entry_points}
             usage = find_usage(each.graph() for each in captured.values())

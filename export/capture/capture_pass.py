@@ -1,19 +1,20 @@
-"""Capture: record one entry as a graph of ATen ops and lookups, over plain tensors.
+"""Capture: record one entry point as a graph of ATen ops and lookups, over plain tensors.
 
-The batch, each feature's number of ids, and any other axis that the model allows are dynamic.
+The batch size, each feature's number of ids, and any other axis that the model allows are dynamic.
 The graph has no in-place op, no FBGEMM op and no table.
 """
 
-from collections.abc import Callable
-
 import torch
+from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.captured import Captured, Interface
 from tierserve.export.capture.entry_point import EntryPoint
-from tierserve.export.capture.tracing import Tracing
+from tierserve.export.capture.signature import Sample
 from tierserve.export.patches.quiet import quiet
+from tierserve.export.patches.tracing import Tracing
+from tierserve.serving.folder.manifest import FeaturePart
 
 _ADVICE = (
     "A graph can't branch on or loop over the values in a tensor, nor hand them to NumPy. Use torch.where "
@@ -21,101 +22,145 @@ _ADVICE = (
 )
 
 
-class _Flat(torch.nn.Module):
-    def __init__(self, entry_point: EntryPoint, names: list[str], outputs: list[str]) -> None:
-        super().__init__()
-        self.model = entry_point.prepared.model
-        self._call: Callable[..., tuple[torch.Tensor, ...]] = lambda tensors: _traced(
-            entry_point, dict(zip(names, tensors, strict=True)), outputs
-        )
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self._call(tensors)
-
-
-def _traced(
-    entry_point: EntryPoint, sample: dict[str, torch.Tensor], names: list[str]
-) -> tuple[torch.Tensor, ...]:
-    for name in entry_point.samples.batched[1:]:
-        torch._check(sample[name].shape[0] == sample[entry_point.samples.batched[0]].shape[0])
-    for feature in entry_point.signature.features:
-        if feature.weighted:
-            torch._check(
-                sample[f"{feature.name}.weights"].shape[0] == sample[f"{feature.name}.values"].shape[0]
-            )
-    sizes = (
-        {"the batch size": sample[entry_point.samples.batched[0]].shape[0]}
-        if entry_point.samples.batched
-        else {}
-    )
-    sizes |= {
-        f"the number of ids in '{f.name}'": sample[f"{f.name}.values"].shape[0]
-        for f in entry_point.signature.features
-    }
-    stage = entry_point.prepared.lookups
-    stage.tracing = Tracing({what: size for what, size in sizes.items() if isinstance(size, torch.SymInt)})
-    try:
-        with entry_point.len_callers.symbolic(), stage.tracing.active():
-            outputs = entry_point.call(sample)
-    finally:
-        stage.tracing = None
-    names[:] = outputs
-    return tuple(outputs.values())
-
-
 def capture(entry_point: EntryPoint) -> Captured:
+    """Record an entry point with `torch.export`.
+
+    Args:
+        entry_point: What to record, with the example to record it on.
+
+    Returns:
+        The program, with the names of its inputs and outputs.
+
+    Raises:
+        ExportError: The model's code can't be recorded, or it is random in eval mode.
+    """
     sample = entry_point.samples.for_capture()
-    outputs: list[str] = []
-    flat = _Flat(entry_point, list(sample), outputs)
-
-    def record(other_axes: object) -> ExportedProgram:
-        shapes = tuple(
-            {
-                axis: other_axes if axis else Dim.DYNAMIC if name in entry_point.samples.batched else Dim.AUTO
-                for axis in range(t.dim())
-            }
-            for name, t in sample.items()
-        )
-        with (
-            quiet(),
-            torch.enable_grad(),
-        ):  # without gradients, nn.Transformer takes a fused path that no engine has
-            program = torch.export.export(
-                flat, tuple(sample.values()), dynamic_shapes=(shapes,), strict=False
-            )
-            functional: ExportedProgram = program.run_decompositions({})
-            return functional
-
+    recorder = _Recorder(entry_point, sample)
     try:
         try:
-            program = record(Dim.AUTO)
-        except Exception:
-            program = record(Dim.STATIC)
+            program = recorder.record(inner_axes_are_free=True)
+        except Exception:  # the model's code may need those sizes as numbers
+            program = recorder.record(inner_axes_are_free=False)
     except Exception as error:
         raise entry_point.failure("can't be captured as a graph", error, _ADVICE) from error
     _check_deterministic(entry_point, program)
-    return Captured(
-        program, Interface(list(sample), entry_point.samples.batched, entry_point.signature.features, outputs)
+
+    interface = Interface(
+        inputs=list(sample),
+        batched=entry_point.samples.batched,
+        features=entry_point.signature.features,
+        outputs=recorder.output_names,
     )
+    return Captured(program, interface)
+
+
+class _Recorder:
+    """Runs an entry point under `torch.export`, which sees only a tuple of tensors in and a tuple out."""
+
+    def __init__(self, entry_point: EntryPoint, sample: Sample) -> None:
+        self._entry_point = entry_point
+        self._sample = sample
+        self.output_names: list[str] = []  # known once `record` has run
+
+    def record(self, inner_axes_are_free: bool) -> ExportedProgram:
+        """Export the model. The inner axes of an input are all but its first."""
+        module = _FlatModule(self._entry_point.prepared.model, self)
+        inputs = tuple(self._sample.values())
+        shapes = tuple(self._dynamic_shape(name, inner_axes_are_free) for name in self._sample)
+        # Without gradients, nn.Transformer takes a fused path that no engine has.
+        with quiet(), torch.enable_grad():
+            program = torch.export.export(module, inputs, dynamic_shapes=(shapes,), strict=False)
+            # With an empty table nothing is decomposed, and only the in-place ops are rewritten.
+            functional: ExportedProgram = program.run_decompositions({})
+        return functional
+
+    def _dynamic_shape(self, name: str, inner_axes_are_free: bool) -> dict[int, object]:
+        """A DYNAMIC axis must stay free, and an AUTO one stays free unless the model's code fixes it."""
+        shape: dict[int, object] = {}
+        for axis in range(self._sample[name].dim()):
+            if axis == 0 and name in self._entry_point.samples.batched:
+                shape[axis] = Dim.DYNAMIC
+            elif axis == 0 or inner_axes_are_free:
+                shape[axis] = Dim.AUTO
+            else:
+                shape[axis] = Dim.STATIC
+        return shape
+
+    def run_traced(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Call the model on the symbolic tensors of `torch.export`, with the patches turned on."""
+        entry_point = self._entry_point
+        inputs = dict(zip(self._sample, tensors, strict=True))
+        self._declare_equal_sizes(inputs)
+
+        tracing = Tracing(self._free_sizes(inputs))
+        entry_point.prepared.lookups.tracing = tracing
+        try:
+            with entry_point.len_callers.symbolic(), tracing.active():
+                outputs = entry_point.call(inputs)
+        finally:
+            entry_point.prepared.lookups.tracing = None
+        self.output_names = list(outputs)
+        return tuple(outputs.values())
+
+    def _declare_equal_sizes(self, inputs: Sample) -> None:
+        """torch gives every axis a symbol of its own, until it is told that two are equal."""
+        batched = self._entry_point.samples.batched
+        for name in batched[1:]:
+            torch._check(inputs[name].shape[0] == inputs[batched[0]].shape[0])
+        for feature in self._entry_point.signature.features:
+            if feature.weighted:
+                weights = inputs[feature.part_name(FeaturePart.WEIGHTS)]
+                ids = inputs[feature.part_name(FeaturePart.VALUES)]
+                torch._check(weights.shape[0] == ids.shape[0])
+
+    def _free_sizes(self, inputs: Sample) -> dict[str, torch.SymInt]:
+        """Return the sizes that the model must not fix, each under the words that an error uses for it."""
+        sizes: dict[str, int | torch.SymInt] = {}
+        batched = self._entry_point.samples.batched
+        if batched:
+            sizes["the batch size"] = inputs[batched[0]].shape[0]
+        for feature in self._entry_point.signature.features:
+            ids = inputs[feature.part_name(FeaturePart.VALUES)]
+            sizes[f"the number of ids in '{feature.name}'"] = ids.shape[0]
+        return {words: size for words, size in sizes.items() if isinstance(size, torch.SymInt)}
+
+
+class _FlatModule(torch.nn.Module):
+    """The module that `torch.export` is given. The model is its child, so that its weights are found."""
+
+    def __init__(self, model: torch.nn.Module, recorder: _Recorder) -> None:
+        super().__init__()
+        self.model = model
+        self._recorder = recorder
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return self._recorder.run_traced(tensors)
 
 
 def _check_deterministic(entry_point: EntryPoint, program: ExportedProgram) -> None:
-    sample, runs = entry_point.samples.for_capture(), []
-    for seed in (1, 2):
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            runs.append(entry_point.run(sample))
-    if all(
-        first.tobytes() == second.tobytes()
-        for first, second in zip(*(run.values() for run in runs), strict=True)
-    ):
+    sample = entry_point.samples.for_capture()
+    if _output_bytes(entry_point, sample, seed=1) == _output_bytes(entry_point, sample, seed=2):
         return
-    random = [
-        n for n in program.graph.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())
-    ]
-    random = [node for node in random if False not in node.args[1:]]  # not a dropout that is turned off
-    culprit = f" (it calls {random[0].target})" if random else ""
+    culprit = ""
+    for node in program.graph.nodes:
+        if _draws_random_numbers(node):
+            culprit = f" (it calls {node.target})"
+            break
     raise ExportError(
         f"{entry_point.title} is random in eval mode{culprit}: the same inputs give different outputs, so no "
         "export could be verified. A common cause is F.dropout(x, p) without training=self.training."
     )
+
+
+def _output_bytes(entry_point: EntryPoint, sample: Sample, seed: int) -> list[bytes]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        outputs = entry_point.run(sample)
+    return [output.tobytes() for output in outputs.values()]
+
+
+def _draws_random_numbers(node: torch.fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    options = node.args[1:]
+    return False not in options  # a dropout that is turned off has `train=False` among them

@@ -1,4 +1,4 @@
-"""One way into the prepared model, callable on named plain tensors."""
+"""An entry point: the model's forward, or another function of the model, called with named plain tensors."""
 
 import contextlib
 import traceback
@@ -7,97 +7,156 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy.typing as npt
 import torch
 
 from tierserve.common.errors import ExportError, TierserveError
+from tierserve.export.capture.outputs import named_outputs
 from tierserve.export.capture.prepare import Prepared
 from tierserve.export.capture.samples import Samples
-from tierserve.export.capture.signature import Sample, Signature, named_outputs
+from tierserve.export.capture.signature import Sample, Signature
 from tierserve.export.patches.quiet import quiet
-from tierserve.export.patches.symbolic_len import LenCallers
+from tierserve.export.patches.symbolic_len import LenCallers, package_of
 from tierserve.serving.folder.manifest import MAIN
 
-_LIBRARIES = ("torch", "torchrec", "tierserve", "fbgemm_gpu", "sympy", "contextlib", "unittest", "copy")
+# An error points at the innermost line that is in none of these packages.
+_LIBRARIES = (
+    "torch",
+    "torchrec",
+    "tierserve",
+    "fbgemm_gpu",
+    "sympy",
+    "contextlib",
+    "functools",
+    "unittest",
+    "copy",
+)
+_MAX_CAUSE_LENGTH = 400
 
 
 class EntryPoint:
+    """A function of the prepared model that is served under a name. Making one runs its example.
+
+    Args:
+        name: The name by which requests choose it. The model's forward is `MAIN`.
+        prepared: The model's copy.
+        function: What to call as `function(model, *inputs)`, or None for the model's forward.
+        example: The function's inputs for one batch, as the user gave them.
+
+    Attributes:
+        signature: Converts between the function's arguments and named plain tensors.
+        samples: Makes more batches from the example.
+        len_callers: The Python modules that called `len(tensor)` when the example ran.
+
+    Raises:
+        ExportError: The example doesn't suit the function, or the function fails on it.
+    """
+
     def __init__(
-        self, name: str, prepared: Prepared, function: Callable[..., Any] | None, example: Any
+        self, name: str, prepared: Prepared, function: Callable[..., object] | None, example: object
     ) -> None:
-        """`function(model, *inputs)`, or the model's own forward."""
-        self.name, self.prepared = name, prepared
-        self._function = partial(function, prepared.model) if function else prepared.model
-        self.signature = Signature.of(self._function if function else prepared.model.forward, example)
+        self.name = name
+        self.prepared = prepared
+        self._function: Callable[..., object]
+        if function is None:
+            self._function = prepared.model
+            self.signature = Signature.of(prepared.model.forward, example)
+        else:
+            self._function = partial(function, prepared.model)
+            self.signature = Signature.of(self._function, example)
         self.len_callers = LenCallers()
         self.samples = Samples(self.signature)
-        self._probe()
+        if not self._examples_can_be_picked():
+            self.samples.batched = []
 
     @property
     def title(self) -> str:
-        return "The model" if self.name == MAIN else f"The entry '{self.name}'"
+        """The words with which a message about this entry point begins."""
+        if self.name == MAIN:
+            return "The model"
+        return f"The entry '{self.name}'"
 
     def call(self, sample: Sample) -> dict[str, torch.Tensor]:
+        """Call the function on a batch, which it may change in place, and return its outputs by name."""
         args, kwargs = self.signature.build(sample)
         return named_outputs(self._function(*args, **kwargs))
 
-    def run(self, sample: Sample) -> dict[str, Any]:
-        """The original's outputs, with whichever rows the stand-ins are set to give."""
-        with _eagerly():
-            outputs = self.call({name: value.clone() for name, value in sample.items()})
-        return {name: value.detach().numpy() for name, value in outputs.items()}
-
-    def _probe(self) -> None:
-        """Run the example once, and find out what can't be seen from its shapes."""
-        samples = self.samples
-        try:
-            gives_offsets = self._gives_offsets(samples.example)
-        except Exception as error:
-            raise self.failure(
-                "fails on example_inputs", error, "Check that model(*example_inputs) runs."
-            ) from error
-        if gives_offsets:  # offsets are places in one request's ids: rows can't be picked or joined
-            samples.batched = []
-        elif samples.batched:
-            self._probe_batch()
-
-    def _gives_offsets(self, sample: Sample) -> bool:
-        """Run the model, and say whether an input went to a bag as its offsets."""
-        sample, seen = (
-            {name: value.clone() for name, value in sample.items()},
-            self.prepared.lookups.offsets_seen,
-        )
-        seen.clear()
-        with _eagerly(), torch.random.fork_rng(devices=[]), self.len_callers:
-            self.call(sample)
-        return any(sample[name].untyped_storage().data_ptr() in seen for name in self.signature.tensors)
-
-    def _probe_batch(self) -> None:
-        """An input without a row for each example may still go with the rows, as ids do with lengths."""
-        samples = self.samples
-        if all(name in samples.batched or not samples.example[name].dim() for name in self.signature.tensors):
-            return
-        try:
-            self._gives_offsets(samples.pick(samples.example, [*range(samples.size)] * 2))
-        except Exception:
-            samples.batched = []
+    def run(self, sample: Sample) -> dict[str, npt.NDArray[Any]]:
+        """Return the original model's outputs for a batch, with the rows of `prepared.lookups.rows_of`."""
+        with _eager_inference():
+            outputs = self.call(_cloned(sample))
+        return {name: output.detach().numpy() for name, output in outputs.items()}
 
     def failure(self, what: str, error: BaseException, advice: str) -> ExportError:
-        """An error that points at the user's own line."""
-        cause = str(error).strip().partition("\n")[0][:400]
+        """Turn an error from the model into one that points at the user's own line.
+
+        Args:
+            what: What went wrong, as words that follow `title`, such as 'fails on example_inputs'.
+            error: The error that the model raised.
+            advice: What to do about it. It is left out for our own errors, which have their own.
+        """
         if isinstance(error, TierserveError):
-            cause, advice = str(error), ""
+            cause = str(error)
+            advice = ""
         else:
-            cause = f"{type(error).__name__}: {cause}"
-        frames = list(traceback.walk_tb(error.__traceback__))
-        own = [
-            (f, n) for f, n in frames if f.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
-        ]
-        own = [(frame, line) for frame, line in own if Path(frame.f_code.co_filename).exists()]
-        where = f" at {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""
-        return ExportError(f"{self.title} {what}{where}. {cause}\n{advice}".strip())
+            first_line, _, _ = str(error).strip().partition("\n")
+            cause = f"{type(error).__name__}: {first_line[:_MAX_CAUSE_LENGTH]}"
+        summary = f"{self.title} {what}"
+        line = _users_line(error)
+        if line:
+            summary += f" at {line}"
+        return ExportError(f"{summary}. {cause}\n{advice}".strip())
+
+    def _examples_can_be_picked(self) -> bool:
+        """Run the example, to learn what shapes can't show: whether its rows can be picked and joined."""
+        samples = self.samples
+        try:
+            takes_offsets = self._probe(samples.example)
+        except Exception as error:
+            advice = "Check that model(*example_inputs) runs."
+            raise self.failure("fails on example_inputs", error, advice) from error
+        if takes_offsets:  # offsets are positions in the ids of one request
+            return False
+        if not samples.batched:
+            return False
+
+        unbatched = [name for name in self.signature.tensors if name not in samples.batched]
+        if all(samples.example[name].dim() == 0 for name in unbatched):
+            return True
+        # An input without a row for each example may still go with the rows, as ids do with their lengths.
+        each_example_twice = list(range(samples.size)) * 2
+        try:
+            self._probe(samples.pick(samples.example, each_example_twice))
+        except Exception:
+            return False
+        return True
+
+    def _probe(self, sample: Sample) -> bool:
+        """Run a batch, note who calls `len`, and return whether an input was used as a bag's offsets."""
+        sample = _cloned(sample)
+        offset_storages = self.prepared.lookups.offset_storages
+        offset_storages.clear()
+        with _eager_inference(), torch.random.fork_rng(devices=[]), self.len_callers:
+            self.call(sample)
+        input_storages = {sample[name].untyped_storage().data_ptr() for name in self.signature.tensors}
+        return not input_storages.isdisjoint(offset_storages)
 
 
 @contextlib.contextmanager
-def _eagerly() -> Iterator[None]:
+def _eager_inference() -> Iterator[None]:
     with quiet(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield
+
+
+def _cloned(sample: Sample) -> Sample:
+    return {name: tensor.clone() for name, tensor in sample.items()}
+
+
+def _users_line(error: BaseException) -> str | None:
+    """Return 'file:number' for the innermost line of the user's code that the error passed through."""
+    innermost = None
+    for frame, line_number in traceback.walk_tb(error.__traceback__):
+        file = frame.f_code.co_filename
+        if package_of(frame) not in _LIBRARIES and Path(file).exists():
+            innermost = f"{file}:{line_number}"
+    return innermost

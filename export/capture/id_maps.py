@@ -1,110 +1,167 @@
-"""Read the map from raw ids to slots out of a TorchRec managed-collision module's state."""
+"""Read the map from raw ids to slots out of the state of a TorchRec managed-collision module.
+
+TorchRec has two such modules. MCH keeps each rank's raw ids sorted, beside their slots. HashZch is a hash
+table with linear probing, cut into buckets. `tables/fallback.py` has the rules by which they place an id.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from tierserve.common.errors import ExportError
 from tierserve.export.checkpoints import StoredTensor
 from tierserve.tables import fallback
+from tierserve.tables.formats import Ints
 
-Owners = Iterator[tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]]
+if TYPE_CHECKING:
+    from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
+    from torchrec.modules.mc_modules import MCHManagedCollisionModule
+
+Owners = Iterator[tuple[Ints, Ints]]  # chunks of raw ids, each with the slots that those ids own
 
 CHUNK_SLOTS = 1 << 20
-MCH_FREE = 2**63 - 1  # the raw id in MCH's free slots
+_MCH_FREE = 2**63 - 1  # the raw id in MCH's free slots
+_HASHZCH_FREE = -1  # the identity in HashZch's free slots
 
 
 class IdMap(NamedTuple):
-    """How a module maps raw ids, taken after its input_hash_func, to slots in eval mode."""
+    """How a module maps raw ids, taken after its `input_hash_func`, to slots in eval mode.
+
+    Attributes:
+        rule: The rule of `tables.fallback` that gives a slot to an id which owns none.
+        params: That rule's parameters.
+        drops: Whether such an id leaves its bag instead.
+        owners: Reads the ids that own a slot, a chunk at a time. No id or slot comes twice.
+    """
 
     rule: Literal["mch", "hashzch"]
-    params: list[int]  # of tables.fallback
-    drops: bool  # unseen ids leave their bag
-    owners: Callable[[], Owners]  # chunks of (raw ids, slots); no id or slot comes twice
+    params: list[int]
+    drops: bool
+    owners: Callable[[], Owners]
 
 
 def id_map(module: torch.nn.Module, state: Mapping[str, StoredTensor]) -> IdMap:
-    """`state` holds the module's own state-dict entries. The module, which may be on meta, gives settings."""
-    for kind in type(module).__mro__:
-        if build := _RULES.get(kind.__name__):
-            return build(module, state)
-    raise ExportError(f"Can't export a {type(module).__name__}. Ids may be managed by {' or '.join(_RULES)}.")
+    """Read one module's id map.
+
+    Args:
+        module: The module, which gives only its settings, and so may be on the meta device.
+        state: The trained entries of its own state dict.
+
+    Raises:
+        ExportError: The module is of an unknown class, or it was built with other settings than the state.
+    """
+    for base in type(module).__mro__:
+        if base.__name__ in _READERS:
+            return _READERS[base.__name__](module, state)
+    raise ExportError(
+        f"Can't export a {type(module).__name__}. Ids may be managed by {' or '.join(_READERS)}."
+    )
 
 
-def _mch(module: Any, state: Mapping[str, StoredTensor]) -> IdMap:
-    ids, slots = state["_mch_sorted_raw_ids"], state["_mch_remapped_ids_mapping"]
+def _read_mch(module: MCHManagedCollisionModule, state: Mapping[str, StoredTensor]) -> IdMap:
+    raw_ids = state["_mch_sorted_raw_ids"]
+    slots = state["_mch_remapped_ids_mapping"]
+    slot_count = raw_ids.shape[0]
+
     # The checkpoint, not the module, knows how the table was sharded in training.
-    segments = [edge for edge in state["_output_segments_tensor"].whole().tolist() if edge >= 0]
-    if segments[:1] != [0] or segments[-1] != ids.shape[0] or segments != sorted(set(segments)):
+    padded_bounds = state["_output_segments_tensor"].whole().tolist()
+    rank_bounds = [bound for bound in padded_bounds if bound >= 0]
+    covers_all_slots = rank_bounds[:1] == [0] and rank_bounds[-1] == slot_count
+    is_ascending = all(start < stop for start, stop in pairwise(rank_bounds))
+    if not covers_all_slots or not is_ascending:
         raise ExportError(
-            f"{ids.name} has {ids.shape[0]} slots, but its ranks' slots are bounded by {segments[:10]}. "
+            f"{raw_ids.name} has {slot_count} slots, but its ranks' slots are bounded by {rank_bounds[:10]}. "
             "Export the unsharded model, with a checkpoint of all ranks."
         )
-    params = fallback.mch_params(module.input_size(), segments)
-    return IdMap("mch", params, False, partial(_mch_owners, ids, slots, segments, np.array(params)))
+
+    params = fallback.mch_params(module.input_size(), rank_bounds)
+    owners = partial(_mch_owners, raw_ids, slots, rank_bounds, np.array(params))
+    return IdMap("mch", params, drops=False, owners=owners)
 
 
 def _mch_owners(
-    ids: StoredTensor, slots: StoredTensor, segments: list[int], params: fallback.Params
+    raw_ids: StoredTensor, slots: StoredTensor, rank_bounds: list[int], params: fallback.Params
 ) -> Owners:
-    for start, stop in pairwise(segments):
-        # To MCH the marker of a free slot is an id like any other: it finds its rank's first free slot.
-        seeks_free = fallback.fallback_slot(fallback.MCH, params, MCH_FREE) == stop - 1
+    for start, stop in pairwise(rank_bounds):
+        # An unseen id falls back to the last slot of its rank, so that slot tells which rank an id goes to.
+        last_slot = stop - 1
+        # To MCH, the marker of a free slot is an id like any other. It finds its rank's first free slot.
+        marker_needs_slot = fallback.fallback_slot(fallback.MCH, params, _MCH_FREE) == last_slot
         for first in range(start, stop, CHUNK_SLOTS):
             rows = torch.arange(first, min(first + CHUNK_SLOTS, stop))
-            keys = ids.take(rows).numpy()
-            owned = keys != MCH_FREE
-            if (fallback.fallback_slots(fallback.MCH, params, keys[owned]) != stop - 1).any():
+            ids = raw_ids.take(rows).numpy()
+            is_owned = ids != _MCH_FREE
+            if (fallback.fallback_slots(fallback.MCH, params, ids[is_owned]) != last_slot).any():
                 raise ExportError(
-                    f"{ids.name} holds ids on ranks that the model would not send them to. "
+                    f"{raw_ids.name} holds ids on ranks that the model would not send them to. "
                     "Build the model with the input_hash_size that it was trained with."
                 )
-            if seeks_free and not owned.all():
-                owned[owned.argmin()], seeks_free = True, False
-            yield keys[owned], slots.take(rows).numpy()[owned]
+            if marker_needs_slot and not is_owned.all():
+                first_free = is_owned.argmin()
+                is_owned[first_free] = True
+                marker_needs_slot = False
+            yield ids[is_owned], slots.take(rows).numpy()[is_owned]
 
 
-def _hashzch(module: Any, state: Mapping[str, StoredTensor]) -> IdMap:
-    identities, segments = state["_hash_zch_identities"], list(module._output_segments)
-    buckets = int(state["_hash_zch_bucket"].whole()) if "_hash_zch_bucket" in state else module.buckets()
-    if buckets != len(segments) - 1 or segments[-1] != identities.shape[0]:
+def _read_hashzch(module: HashZchManagedCollisionModule, state: Mapping[str, StoredTensor]) -> IdMap:
+    identities = state["_hash_zch_identities"]
+    bucket_bounds = list(module._output_segments)
+    model_buckets = len(bucket_bounds) - 1
+    model_slots = bucket_bounds[-1]
+    if "_hash_zch_bucket" in state:
+        trained_buckets = int(state["_hash_zch_bucket"].whole())
+    else:
+        trained_buckets = module.buckets()
+    if trained_buckets != model_buckets or identities.shape[0] != model_slots:
         raise ExportError(
-            f"{identities.name} has {identities.shape[0]} slots in {buckets} buckets, but the model has "
-            f"{segments[-1]} in {len(segments) - 1}. Build it unsharded, with total_num_buckets as trained."
+            f"{identities.name} has {identities.shape[0]} slots in {trained_buckets} buckets, but the model "
+            f"has {model_slots} in {model_buckets}. Build it unsharded, with total_num_buckets as trained."
         )
-    _check_hash(identities.name)
-    reserved, drops = max(module.get_reserved_slots_per_bucket(), 0), module._disable_fallback
+    _check_same_hash_as_fbgemm(identities.name)
+
+    reserved = max(module.get_reserved_slots_per_bucket(), 0)
+    drops = module._disable_fallback
     divides = module.input_mapper._inference_dispatch_div_train_world_size
-    params = fallback.hashzch_params(module.input_size(), segments, divides, reserved, drops)
-    owners = partial(_hashzch_owners, identities, segments, reserved, module._max_probe, np.array(params))
+    params = fallback.hashzch_params(module.input_size(), bucket_bounds, divides, reserved, drops)
+    owners = partial(
+        _hashzch_owners, identities, bucket_bounds, reserved, module._max_probe, np.array(params)
+    )
     return IdMap("hashzch", params, drops, owners)
 
 
-def _check_hash(name: str) -> None:
+def _check_same_hash_as_fbgemm(name: str) -> None:
     """With another hash than FBGEMM's, every trained id would seem out of place, and lose its row."""
-    keys, size = torch.arange(-32, 32) * (2**57 + 1), 1_000_003
-    free = torch.full((1, 1), -1).expand(size, 1)
-    theirs, _ = torch.ops.fbgemm.zero_collision_hash(keys, free, 1, circular_probe=True, readonly=True)
-    params = np.array(fallback.hashzch_params(0, [0, size], divides=False, reserved=0, drops=False))
-    if not np.array_equal(theirs, fallback.fallback_slots(fallback.HASHZCH, params, keys.numpy())):
+    ids = torch.arange(-32, 32) * (2**57 + 1)  # spread over all of int64
+    slot_count = 1_000_003
+    empty_table = torch.full((1, 1), _HASHZCH_FREE).expand(slot_count, 1)
+    theirs, _ = torch.ops.fbgemm.zero_collision_hash(ids, empty_table, 1, circular_probe=True, readonly=True)
+
+    params = fallback.hashzch_params(0, [0, slot_count], divides=False, reserved=0, drops=False)
+    ours = fallback.fallback_slots(fallback.HASHZCH, np.array(params), ids.numpy())
+    if not np.array_equal(theirs, ours):
         raise ExportError(f"This FBGEMM hashes the ids of {name} in a new way. Export with FBGEMM 1.8.")
 
 
 def _hashzch_owners(
-    identities: StoredTensor, segments: list[int], reserved: int, max_probe: int, params: fallback.Params
+    identities: StoredTensor, bucket_bounds: list[int], reserved: int, max_probe: int, params: fallback.Params
 ) -> Owners:
-    for bucket, (start, stop) in enumerate(pairwise(segments)):
-        size = stop - reserved - start
-        probes = min(max_probe, size)
-        for first in range(0, size, CHUNK_SLOTS):
-            rows = start + torch.arange(first - probes, min(first + CHUNK_SLOTS, size)) % size
+    for bucket, (start, stop) in enumerate(pairwise(bucket_bounds)):
+        slot_count = stop - reserved - start
+        probes = min(max_probe, slot_count)
+        for first in range(0, slot_count, CHUNK_SLOTS):
+            # Whether an id is found in its slot depends on the slots that are probed before it. So a chunk
+            # is read with those before it, which wrap around within the bucket.
+            positions = torch.arange(first - probes, min(first + CHUNK_SLOTS, slot_count))
+            rows = start + positions % slot_count
             window = identities.take(rows)[:, 0].numpy()
             yield fallback.hashzch_owners(params, bucket, start + first, window, probes)
 
 
-_RULES = {"MCHManagedCollisionModule": _mch, "HashZchManagedCollisionModule": _hashzch}
+# By the name of TorchRec's class, so that TorchRec need not be imported.
+_READERS = {"MCHManagedCollisionModule": _read_mch, "HashZchManagedCollisionModule": _read_hashzch}

@@ -1,129 +1,174 @@
-"""A model's arguments and results as named plain tensors, and back."""
+"""A model's arguments as named plain tensors, and back."""
 
-import contextlib
-import copy
-import dataclasses
 import inspect
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
+from inspect import Parameter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tierserve.common.errors import ExportError
-from tierserve.export.capture.tracing import keyed
-from tierserve.serving.folder.manifest import Feature
+from tierserve.export.capture.axes import id_count_name
+from tierserve.export.capture.nesting import find_leaves, is_jagged, is_keyed, replace_leaves
+from tierserve.export.capture.outputs import without_bfloat16
+from tierserve.export.patches.torchrec_jagged import join_features
+from tierserve.serving.folder.manifest import Feature, FeaturePart
 
 Sample = dict[str, Tensor]  # a batch by the names that steps use: 'x', 'user.values', 'user.lengths'
-_JAGGED = "torchrec.sparse.jagged_tensor"
 
 
 class Signature(NamedTuple):
+    """The inputs of a function, as its example shows them.
+
+    Attributes:
+        parameters: The function's Python signature.
+        example_inputs: The example, as the user gave it.
+        tensors: The path of each plain tensor within the arguments, such as 'viewer.history'.
+        features: Each JaggedTensor, and each key of each KeyedJaggedTensor.
+    """
+
     parameters: inspect.Signature
-    inputs: Any  # the example, as it was given
+    example_inputs: object
     tensors: list[str]
     features: list[Feature]
 
     @classmethod
-    def of(cls, function: Callable[..., Any], inputs: Any) -> "Signature":
-        parameters = inspect.signature(function)
-        leaves = _all_leaves(parameters, inputs).items()
-        tensors = [path for path, value in leaves if isinstance(value, Tensor)]
-        sparse = [
-            (path, key, value.weights_or_none() is not None)
-            for path, value in leaves
-            if _is_jagged(value)
-            for key in (value.keys() if hasattr(value, "keys") else [path])
-        ]
-        taken = tensors + [key for _, key, _ in sparse]
-        features = []
-        for path, key, weighted in sparse:
-            name = key if taken.count(key) == 1 or key == path else f"{path}.{key}"
-            features.append(Feature(name, path, key, weighted, f"{name}.ids"))
-        return cls(parameters, inputs, tensors, features)
+    def of(cls, function: Callable[..., object], example_inputs: object) -> "Signature":
+        """Find the tensors and the sparse features in a function's example.
 
-    def flatten(self, inputs: Any) -> Sample:
-        """`inputs` are given as the example was."""
-        leaves = _all_leaves(self.parameters, inputs)
-        if absent := {*self.tensors, *(feature.parameter for feature in self.features)} - leaves.keys():
+        Args:
+            function: The function, whose parameters give the inputs their names.
+            example_inputs: A tuple in the order of the parameters, a dict by their names, or one argument.
+
+        Raises:
+            ExportError: The example doesn't suit the parameters, or it holds a NumPy array.
+        """
+        parameters = inspect.signature(function)
+        leaves = dict(find_leaves(_arguments_by_name(parameters, example_inputs)))
+        tensors = [path for path, leaf in leaves.items() if isinstance(leaf, Tensor)]
+        return cls(parameters, example_inputs, tensors, _find_features(leaves, tensors))
+
+    def flatten(self, inputs: object) -> Sample:
+        """Copy a batch that has the form of the example into named plain tensors on the CPU.
+
+        Raises:
+            ExportError: The batch lacks an input, or one is on the meta device.
+        """
+        leaves = dict(find_leaves(_arguments_by_name(self.parameters, inputs)))
+        needed = set(self.tensors) | {feature.parameter for feature in self.features}
+        absent = needed - leaves.keys()
+        if absent:
             raise ExportError(f"A batch lacks '{min(absent)}'. Give it the form of example_inputs.")
-        sample = {name: _plain(leaves[name]) for name in self.tensors}
+
+        sample = {name: _plain_copy(leaves[name]) for name in self.tensors}
         for feature in self.features:
             jagged = leaves[feature.parameter]
-            if hasattr(jagged, "keys"):
+            if is_keyed(jagged):
                 jagged = jagged[feature.key]
-            sample[f"{feature.name}.values"] = _plain(jagged.values()).long()
-            sample[f"{feature.name}.lengths"] = _plain(jagged.lengths()).long()
+            sample[feature.part_name(FeaturePart.VALUES)] = _plain_copy(jagged.values()).long()
+            sample[feature.part_name(FeaturePart.LENGTHS)] = _plain_copy(jagged.lengths()).long()
             if feature.weighted:
-                sample[f"{feature.name}.weights"] = _plain(jagged.weights()).float()
+                sample[feature.part_name(FeaturePart.WEIGHTS)] = _plain_copy(jagged.weights()).float()
         return sample
 
-    def build(self, sample: Sample) -> tuple[list[Any], dict[str, Any]]:
-        """The function's arguments. Whatever is not a tensor stays as it was in the example."""
+    def build(self, sample: Sample) -> tuple[list[object], dict[str, object]]:
+        """Undo `flatten`, and return the function's positional and keyword arguments.
 
-        def leaf(path: str, value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return sample[path].to(value.dtype) if value.dtype == torch.bfloat16 else sample[path]
-            module = sys.modules[_JAGGED]
-            mine = [feature for feature in self.features if feature.parameter == path]
-            jagged = [
-                module.JaggedTensor(
-                    **{part: sample.get(f"{f.name}.{part}") for part in ("values", "lengths", "weights")}
-                )
-                for f in mine
-            ]
-            return keyed(module, [f.key for f in mine], jagged) if hasattr(value, "keys") else jagged[0]
+        Whatever is not a tensor stays as it was in the example.
+        """
+        example = _arguments_by_name(self.parameters, self.example_inputs)
+        new_leaves = {path: self._build_leaf(path, leaf, sample) for path, leaf in find_leaves(example)}
+        arguments: dict[str, Any] = {}
+        for name, value in example.items():
+            arguments[name] = replace_leaves(name, value, new_leaves)
 
-        example = _arguments(self.parameters, self.inputs)
-        by_name = {name: _mapped(name, value, leaf) for name, value in example.items()}
-        by_place = []
+        positional: list[object] = []
         for name, parameter in self.parameters.parameters.items():
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                by_place += by_name.pop(name, ())
-            elif parameter.kind < parameter.KEYWORD_ONLY:
-                by_place.append(by_name.pop(name, parameter.default))
-        return by_place, by_name
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                positional += arguments.pop(name, ())
+            elif parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD):
+                positional.append(arguments.pop(name, parameter.default))
+        return positional, arguments
+
+    def _build_leaf(self, path: str, example_leaf: object, sample: Sample) -> object:
+        if isinstance(example_leaf, Tensor):
+            if example_leaf.dtype == torch.bfloat16:  # a sample holds it as float32
+                return sample[path].to(torch.bfloat16)
+            return sample[path]
+
+        features = [feature for feature in self.features if feature.parameter == path]
+        jagged_tensors = [_build_jagged(feature, sample) for feature in features]
+        if is_keyed(example_leaf):
+            return join_features([feature.key for feature in features], jagged_tensors)
+        (jagged,) = jagged_tensors
+        return jagged
 
 
-def named_outputs(result: Any) -> dict[str, Tensor]:
-    if isinstance(result, list | tuple) and not hasattr(result, "_fields"):
-        result = {f"output_{number}": value for number, value in enumerate(result)}
-    top = _children(result)
-    outputs = {}
-    for path, value in (
-        leaf for name, each in (top or {"output": result}).items() for leaf in _leaves(str(name), each)
-    ):
-        if isinstance(value, Tensor):
-            outputs[path] = value
-        elif hasattr(value, "keys"):  # a KeyedTensor or KeyedJaggedTensor is a dict of its keys
-            outputs |= named_outputs({f"{path}.{key}": each for key, each in value.to_dict().items()})
-        else:
-            outputs |= {f"{path}.values": value.values(), f"{path}.lengths": value.lengths()}
-    if not outputs:
-        raise ExportError(f"The model returns no tensor, but a {type(result).__name__}. Return its scores.")
-    return {
-        name: value.float() if value.dtype == torch.bfloat16 else value for name, value in outputs.items()
-    }
+def _build_jagged(feature: Feature, sample: Sample) -> object:
+    from torchrec.sparse.jagged_tensor import JaggedTensor
+
+    return JaggedTensor(
+        values=sample[feature.part_name(FeaturePart.VALUES)],
+        lengths=sample[feature.part_name(FeaturePart.LENGTHS)],
+        weights=sample.get(feature.part_name(FeaturePart.WEIGHTS)),
+    )
 
 
-def _arguments(parameters: inspect.Signature, inputs: Any) -> dict[str, Any]:
-    """From a tuple in the parameters' order, keyword-only ones too; a dict by name; or the only one."""
-    kinds = {name: parameter.kind for name, parameter in parameters.parameters.items()}
-    if type(inputs) is dict:
-        with contextlib.suppress(TypeError):  # then it is the one argument
-            parameters.bind(**inputs)
-            return inputs
-    values = list(inputs) if type(inputs) in (tuple, list) else [inputs]
-    names = [name for name, kind in kinds.items() if kind is not inspect.Parameter.VAR_KEYWORD]
-    by_name = {
-        name: value
-        for name, value in zip(names, values, strict=False)
-        if kinds[name] is inspect.Parameter.KEYWORD_ONLY
-        and inspect.Parameter.VAR_POSITIONAL not in kinds.values()
-    }
+def _find_features(leaves: Mapping[str, Any], tensors: list[str]) -> list[Feature]:
+    """A feature is named by its key. If another input has that name too, its path goes before the key."""
+    keys_by_path = {}
+    for path, leaf in leaves.items():
+        if is_jagged(leaf) and is_keyed(leaf):
+            keys_by_path[path] = leaf.keys()
+        elif is_jagged(leaf):
+            keys_by_path[path] = [path]
+
+    times_used = Counter(tensors)
+    for keys in keys_by_path.values():
+        times_used.update(keys)
+
+    features = []
+    for path, keys in keys_by_path.items():
+        weighted = leaves[path].weights_or_none() is not None
+        for key in keys:
+            name = key
+            if times_used[key] > 1 and key != path:
+                name = f"{path}.{key}"
+            features.append(Feature(name, path, key, weighted, id_count_name(name)))
+    return features
+
+
+def _arguments_by_name(parameters: inspect.Signature, inputs: object) -> dict[str, object]:
+    """Take a dict by the parameters' names, a tuple or list in their order, or the only argument."""
+    if type(inputs) is dict and _are_keyword_arguments(parameters, inputs):
+        return inputs
+    # A named tuple is one argument, so subclasses don't count.
+    if type(inputs) is tuple or type(inputs) is list:
+        return _bind_in_order(parameters, list(inputs))
+    return _bind_in_order(parameters, [inputs])
+
+
+def _are_keyword_arguments(parameters: inspect.Signature, inputs: dict[str, object]) -> bool:
     try:
-        return dict(parameters.bind(*values[: len(values) - len(by_name)], **by_name).arguments)
+        parameters.bind(**inputs)
+    except TypeError:
+        return False
+    return True
+
+
+def _bind_in_order(parameters: inspect.Signature, values: list[object]) -> dict[str, object]:
+    """Give the values to the parameters in order. Keyword-only ones get theirs too, unless `*args` does."""
+    keywords = {}
+    for parameter, value in zip(parameters.parameters.values(), values, strict=False):
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            break
+        if parameter.kind is Parameter.KEYWORD_ONLY:
+            keywords[parameter.name] = value
+    positional = values[: len(values) - len(keywords)]
+    try:
+        return dict(parameters.bind(*positional, **keywords).arguments)
     except TypeError as error:
         raise ExportError(
             f"The inputs have {len(values)} values, which don't suit {parameters}: {error}. "
@@ -131,63 +176,9 @@ def _arguments(parameters: inspect.Signature, inputs: Any) -> dict[str, Any]:
         ) from None
 
 
-def _all_leaves(parameters: inspect.Signature, inputs: Any) -> dict[str, Any]:
-    return dict(
-        leaf for name, value in _arguments(parameters, inputs).items() for leaf in _leaves(name, value)
-    )
-
-
-def _is_jagged(value: Any) -> bool:
-    return hasattr(value, "weights_or_none")
-
-
-def _is_leaf(value: Any) -> bool:
-    return isinstance(value, Tensor) or _is_jagged(value) or hasattr(value, "length_per_key")
-
-
-def _children(value: Any) -> dict[Any, Any] | None:
-    if _is_leaf(value):
-        return None
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, list | tuple):
-        return value._asdict() if hasattr(value, "_asdict") else dict(enumerate(value))
-    return None
-
-
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if _is_leaf(value):
-        yield path, value
-    elif hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0:
-        raise ExportError(
-            f"'{path}' is a {type(value).__name__}, which a graph can't take or give. Use a tensor."
-        )
-    for key, child in (_children(value) or {}).items():
-        yield from _leaves(f"{path}.{key}", child)
-
-
-def _mapped(path: str, value: Any, leaf: Callable[[str, Any], Any]) -> Any:
-    children = _children(value)
-    if children is None:
-        return leaf(path, value) if _is_leaf(value) else value
-    children = {key: _mapped(f"{path}.{key}", child, leaf) for key, child in children.items()}
-    if isinstance(value, list | tuple):
-        return value._make(children.values()) if hasattr(value, "_make") else type(value)(children.values())
-    rebuilt = copy.copy(value)
-    for key, child in children.items():
-        if isinstance(value, Mapping):
-            rebuilt[key] = child
-        else:
-            object.__setattr__(rebuilt, key, child)  # the dataclass may be frozen
-    return rebuilt
-
-
-def _plain(tensor: Tensor) -> Tensor:
+def _plain_copy(tensor: Tensor) -> Tensor:
     if tensor.is_meta:
         raise ExportError(
             "An example input is on the meta device. Only the model may be: make the example on the CPU."
         )
-    tensor = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return without_bfloat16(tensor.detach().cpu().clone(memory_format=torch.contiguous_format))

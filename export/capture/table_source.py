@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy.typing as npt
 import torch
 
 from tierserve.export.capture.id_maps import IdMap
@@ -12,34 +14,53 @@ from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat
 
 @dataclass(eq=False)
 class TableSource:
+    """One table of the user's model.
+
+    Attributes:
+        name: The name under which it is served.
+        weight: Its key in the model's state dict.
+        stored: Its rows, in a checkpoint or in the model.
+        dim: How many values a row has.
+        features: The keys that TorchRec looks up in it.
+        quantized: The format of `stored`, if that holds FBGEMM's rows rather than floats.
+        id_map: How raw ids find their rows, if it is a managed-collision table.
+        used_as_matrix: Whether the model has used its weight for anything but a lookup.
+    """
+
     name: str
-    weight: str  # its key in the model's state dict
+    weight: str
     stored: StoredTensor
     dim: int
     features: list[str] = field(default_factory=list)
-    quantized: RowFormat | None = None  # if `stored` holds FBGEMM's rows rather than floats
+    quantized: RowFormat | None = None
     id_map: IdMap | None = None
     used_as_matrix: bool = False
 
     @property
     def rows(self) -> int:
+        """How many rows were trained."""
         return self.stored.shape[0]
 
     @property
     def size(self) -> int:
-        return self.rows * self.stored.shape[1] * self.stored.dtype.itemsize
+        """How many bytes the trained table takes."""
+        rows, columns = self.stored.shape
+        return rows * columns * self.stored.dtype.itemsize
 
     def chunks(self, max_rows: int) -> Iterator[Floats | Bytes]:
-        """Floats; or, if it is quantized already, its rows' bytes."""
-        return map(self._plain, self.stored.chunks(max_rows))
+        """Yield all rows in order: as floats, or as their bytes if the table is quantized already."""
+        for chunk in self.stored.chunks(max_rows):
+            yield self._to_array(chunk)
 
     def take(self, rows: Ints) -> Floats:
-        taken = self._plain(self.stored.take(torch.from_numpy(rows)))
-        return self.quantized.dequantize(taken, self.dim) if self.quantized else taken
-
-    def _plain(self, rows: torch.Tensor):  # type: ignore[no-untyped-def]
+        """Read the rows with these numbers, as floats."""
+        taken = self._to_array(self.stored.take(torch.from_numpy(rows)))
         if self.quantized:
-            return (
-                rows[:, : self.quantized.row_bytes(self.dim)].contiguous().numpy()
-            )  # without FBGEMM's padding
-        return rows.float().numpy()
+            return self.quantized.dequantize(taken, self.dim)
+        return taken
+
+    def _to_array(self, rows: torch.Tensor) -> npt.NDArray[Any]:
+        if not self.quantized:
+            return rows.float().numpy()
+        unpadded = rows[:, : self.quantized.row_bytes(self.dim)]  # FBGEMM pads each row
+        return unpadded.contiguous().numpy()

@@ -1,9 +1,13 @@
-"""Read the checkpoints that training leaves, in one CPU process, without holding them in memory."""
+"""Read the checkpoints that training leaves, in one CPU process, without holding them in memory.
+
+`files` lists the files that a source names, and `formats` finds the tensors in each. `names` matches
+their keys with the model's. `stored` then joins each wanted tensor from the blocks that the ranks saved.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 
+from tierserve.export.checkpoints.files import CheckpointSource, read_source
 from tierserve.export.checkpoints.names import match_names
-from tierserve.export.checkpoints.readers import CheckpointSource, read_source
 from tierserve.export.checkpoints.stored import StoredTensor, assemble, in_memory
 
 __all__ = ["CheckpointSource", "StoredTensor", "in_memory", "open_checkpoint"]
@@ -18,13 +22,26 @@ def open_checkpoint(
     tied: Collection[Sequence[str]] = (),
     buffers: Collection[str] = (),
 ) -> dict[str, StoredTensor]:
-    """The tensors that `wanted` gives the state-dict names and shapes of, under those names.
+    """Find a model's tensors in a checkpoint.
 
-    Each group in `tied` names one tensor, which may be stored under any of them. Copies of a tensor in
-    several files must be equal, except that `buffers` come from the first file: ranks update them apart,
-    and DistributedDataParallel keeps rank 0's.
+    Args:
+        source: A file, a folder, a glob, a list of those, or a state dict.
+        wanted: The shape of each tensor, by its name in the model's state dict.
+        prefix: What the checkpoint's keys have before those names, or None to find that out.
+        allow_pickle: Whether a file may run any code as it is unpickled.
+        tied: Groups of names that stand for one tensor, which may be stored under any of them.
+        buffers: The names whose copies may differ between files, since ranks update buffers apart. They
+            come from the first file, as DistributedDataParallel keeps rank 0's. Other copies must be equal.
+
+    Returns:
+        Each wanted tensor, by its name in the model.
+
+    Raises:
+        ExportError: A file is missing or damaged, the files disagree, or they don't fit the model.
     """
     saved = read_source(source, allow_pickle)
-    shapes = {key: parts[0].shape for key, parts in saved.items()}
-    keys = match_names(shapes, wanted, tied, prefix)
-    return {name: assemble(name, saved[key], is_buffer=name in buffers) for name, key in keys.items()}
+    saved_shapes = {key: copies[0].shape for key, copies in saved.items()}
+    stored = {}
+    for name, key in match_names(saved_shapes, wanted, tied, prefix).items():
+        stored[name] = assemble(name, saved[key], is_buffer=name in buffers)
+    return stored

@@ -1,41 +1,55 @@
-"""Map the tensors in what torch.save wrote: a whole file, or a chunk of a distributed checkpoint."""
+"""Map the tensors in what torch.save wrote: a whole file, or a chunk of a distributed checkpoint.
+
+That is a zip archive. One member is a pickle, and each tensor's storage is another, which is not compressed.
+"""
 
 import io
 import struct
 import zipfile
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from tierserve.common.errors import ExportError
 from tierserve.export.checkpoints.mapped import reading, view_as
 from tierserve.export.checkpoints.pickles import load_saved
+from tierserve.export.patches.torch_load import sparse_tensors_unchecked
 
-ZIP_MAGIC = b"PK\x03\x04"
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow
+# The header before a zip member's bytes. It ends with the lengths of the name and the padding that follow it.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 class Archive:
-    """`content` is the saved object with meta tensors in it, and `view` gives one its values."""
+    """An archive whose pickle is loaded, and whose tensors' values stay in the file.
+
+    Args:
+        data: The archive's mapped bytes.
+        path: Its file, for messages.
+        allow_pickle: Whether the pickle may run any code.
+
+    Attributes:
+        content: The saved object, with meta tensors in it. `view` gives each of them its values.
+
+    Raises:
+        ExportError: It is a TorchScript program, its tensors can't be mapped, or it needs `allow_pickle`.
+    """
 
     def __init__(self, data: memoryview, path: Path, allow_pickle: bool) -> None:
-        self._data, self._path = data, path
+        self._data = data
+        self._path = path
+        self._size_by_start = {}  # of the members that are not compressed
         with zipfile.ZipFile(_MappedFile(data)) as archive:
-            self._sizes = {
-                self._start(member): member.file_size
-                for member in archive.infolist()
-                if member.compress_type == zipfile.ZIP_STORED
-            }
+            for member in archive.infolist():
+                if member.compress_type == zipfile.ZIP_STORED:
+                    self._size_by_start[self._start_of(member)] = member.file_size
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
                 raise ExportError(f"{path} is a TorchScript program. Save its state_dict() and give that.")
+
+        file = io.BufferedReader(_MappedFile(data))
         try:
-            with _sparse_values_unread():
-                self.content: Any = load_saved(
-                    io.BufferedReader(_MappedFile(data)), path, "meta", allow_pickle
-                )
+            with sparse_tensors_unchecked():
+                self.content: Any = load_saved(file, path, "meta", allow_pickle)
         except NotImplementedError as error:
             raise ExportError(
                 f"{path} holds tensors that can't be mapped, such as torch.qint8 ones. "
@@ -43,29 +57,40 @@ class Archive:
             ) from error
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the values of a tensor in `content`, mapped read-only.
+
+        A tensor that was saved from the meta device has no values, and is returned as it is.
+
+        Raises:
+            ExportError: The values are not where torch.save would have put them.
+        """
         with reading(self._path):
             storage = tensor.untyped_storage()
+            if tensor.numel() == 0:
+                return torch.empty(tensor.shape, dtype=tensor.dtype)
             start = storage._checkpoint_offset
-            if start is None or not tensor.numel():  # the file holds no values for it
-                return tensor if tensor.numel() else view_as(self._data, tensor)
-            # torch works the offset out from the way that it writes archives.
-            if self._sizes.get(start) != storage.nbytes():
+            if start is None:
+                return tensor
+            # torch works the offset out from the way that it writes archives, and doesn't look it up.
+            if self._size_by_start.get(start) != storage.nbytes():
                 raise ExportError(
                     f"{self._path} was repacked or damaged after torch.save wrote it. "
                     "Give the original, or load it with torch.load and save it again."
                 )
             return view_as(self._data[start : start + storage.nbytes()], tensor)
 
-    def _start(self, member: zipfile.ZipInfo) -> int:
-        lengths: tuple[int, int] = _LOCAL_HEADER.unpack_from(self._data, member.header_offset)
-        return member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+    def _start_of(self, member: zipfile.ZipInfo) -> int:
+        name_length, padding_length = _LOCAL_HEADER.unpack_from(self._data, member.header_offset)
+        header_size: int = _LOCAL_HEADER.size + name_length + padding_length
+        return member.header_offset + header_size
 
 
 class _MappedFile(io.RawIOBase):
-    """A file over mapped bytes. BytesIO would copy them all."""
+    """A file object over mapped bytes. BytesIO would copy them all."""
 
     def __init__(self, data: memoryview) -> None:
-        self._data, self._at = data, 0
+        self._data = data
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -74,17 +99,16 @@ class _MappedFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(0, offset + (0, self._at, len(self._data))[whence])
-        return self._at
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += len(self._data)
+        self._position = max(0, offset)
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data = self._data[self._at : self._at + len(buffer)]
-        memoryview(buffer).cast("B")[: len(data)] = data
-        self._at += len(data)
+        data = self._data[self._position : self._position + len(buffer)]
+        target = memoryview(buffer).cast("B")
+        target[: len(data)] = data
+        self._position += len(data)
         return len(data)
-
-
-def _sparse_values_unread() -> AbstractContextManager[Any]:
-    """From 2.14 torch checks each sparse tensor's indices, which on meta has none. None is ever read here."""
-    waiting: Any = torch._utils._sparse_tensors_to_validate
-    return mock.patch.object(torch._utils, "_validate_loaded_sparse_tensors", lambda **_: waiting.clear())

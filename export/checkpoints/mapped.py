@@ -1,4 +1,4 @@
-"""Tensors that lie in a file, mapped read-only.
+"""Open a checkpoint's files: map them read-only, and blame them for what goes wrong in reading them.
 
 torch.load(mmap=True) and safetensors map files as writable and private. Linux counts such a mapping as
 memory, and refuses one that is larger than RAM and swap.
@@ -16,13 +16,19 @@ from tierserve.common.errors import ExportError, TierserveError, shown
 
 
 def map_file(path: Path) -> memoryview:
+    """Map a whole file, read-only."""
     with path.open("rb") as file:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def view_as(data: memoryview, like: torch.Tensor) -> torch.Tensor:
-    """`data` as the storage of `like`, a meta tensor. Writing to the result would crash the process."""
-    if not like.numel():
+    """Return a tensor that has mapped bytes as its storage. Writing to it would crash the process.
+
+    Args:
+        data: The bytes of the whole storage.
+        like: A meta tensor with the dtype, the shape, the strides and the offset to give it.
+    """
+    if like.numel() == 0:
         return torch.empty(like.shape, dtype=like.dtype)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
@@ -30,9 +36,20 @@ def view_as(data: memoryview, like: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(like.shape, like.stride(), like.storage_offset())
 
 
+def file_beside(index: Path, name: str) -> Path:
+    """Return the path of a file that an index or a `.metadata` names.
+
+    Raises:
+        ExportError: The name leads out of the index's folder.
+    """
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ExportError(f"{index} names a file outside its folder: {shown(name)}.")
+    return index.parent / name
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """A damaged file makes parsers raise nearly anything. Report it all as this file's fault."""
+    """Turn any error into an ExportError that names the file. Damage makes parsers raise nearly anything."""
     try:
         yield
     except TierserveError:

@@ -1,4 +1,9 @@
-"""Find where in a checkpoint the model's state dict lies."""
+"""Find where in a checkpoint the model's state dict lies.
+
+Here a *name* is the model's, and a *key* is the checkpoint's. A key is some prefix, followed by a name's
+*tail*: the name itself, or the name without outer modules that only the exported model has. Either may have
+wrappers such as `module.` anywhere in it.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -7,110 +12,184 @@ from typing import NamedTuple
 from tierserve.common.errors import ExportError, nearest, shown
 
 Shapes = Mapping[str, tuple[int, ...]]
+TiedNames = Collection[Sequence[str]]
 
 # What DDP, torch.compile, FSDP, activation checkpointing and DistributedModelParallel add to a path.
-WRAPPERS = frozenset(
+_WRAPPERS = frozenset(
     {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_dmp_wrapped_module"}
 )
-LISTED = 8  # names in one message
+_LISTED_NAMES = 8  # in one message
+_SHOWN_KEY_LENGTH = 200
 
 
-class _Match(NamedTuple):
+class _PrefixMatch(NamedTuple):
+    """The names that are found under one prefix, whatever their shapes."""
+
     prefix: str
-    keys: dict[str, str]  # the model's name -> the checkpoint's
+    key_by_name: dict[str, str]
+
+    def count_fitting(self, saved: Shapes, wanted: Shapes) -> int:
+        """Return how many of the names have the shape that the model wants."""
+        return sum(saved[key] == tuple(wanted[name]) for name, key in self.key_by_name.items())
 
 
-def match_names(
-    saved: Shapes, wanted: Shapes, tied: Collection[Sequence[str]], prefix: str | None
-) -> dict[str, str]:
-    """The checkpoint's key for each wanted name, under the one prefix where names and shapes all match."""
+def match_names(saved: Shapes, wanted: Shapes, tied: TiedNames, prefix: str | None) -> dict[str, str]:
+    """Find the one prefix under which all names and shapes match.
+
+    Args:
+        saved: The checkpoint's shapes, by key.
+        wanted: The model's shapes, by name.
+        tied: Groups of names that stand for one tensor, which may be stored under any of them.
+        prefix: The only prefix to try, or None to try all.
+
+    Returns:
+        The key of each wanted name.
+
+    Raises:
+        ExportError: No prefix matches, or several do.
+    """
     if not wanted:
         return {}
     if prefix:
         prefix = prefix.removesuffix(".") + "."
-    matches = next(filter(None, (_matches(saved, tails, tied, prefix) for tails in _tails(wanted))), [])
+    matches = []
+    for tail_by_name in _ever_shorter_tails(wanted):
+        matches = _find_matches(saved, tail_by_name, tied, prefix)
+        if matches:
+            break
     if not matches:
-        where = "" if prefix is None else f" under the prefix {shown(prefix)}"
-        raise ExportError(
-            f"The checkpoint has none of the model's weights{where}. The model has {_listed(list(wanted))}. "
-            f"The checkpoint has {_listed([shown(key, 200) for key in saved]) or 'no tensors'}."
-        )
-    fits = [sum(saved[key] == tuple(wanted[name]) for name, key in m.keys.items()) for m in matches]
-    if max(fits) < len(wanted):
-        raise _mismatch(matches[fits.index(max(fits))], saved, wanted)
-    # "model." and "model.module." are one match where they lead to the same tensors.
-    complete = {tuple(m.keys.values()): m for m, fit in zip(matches, fits, strict=True) if fit == len(wanted)}
+        raise _nothing_found(saved, wanted, prefix)
+
+    # "model." and "model.module." count as one match where they lead to the same keys.
+    complete = {}
+    for match in matches:
+        if match.count_fitting(saved, wanted) == len(wanted):
+            complete[tuple(match.key_by_name.values())] = match
+    if not complete:
+        closest = max(matches, key=lambda match: match.count_fitting(saved, wanted))
+        raise _mismatch(closest, saved, wanted)
     if len(complete) > 1:
+        prefixes = [shown(match.prefix) for match in complete.values()]
         raise ExportError(
             f"The checkpoint holds the model's weights {len(complete)} times, under the prefixes "
-            f"{_listed([shown(m.prefix) for m in complete.values()])}. Choose one with --prefix (prefix=)."
+            f"{_listed(prefixes)}. Choose one with --prefix (prefix=)."
         )
-    return next(iter(complete.values())).keys
+    (only_match,) = complete.values()
+    return only_match.key_by_name
 
 
-def _tails(wanted: Shapes) -> Iterator[dict[str, str]]:
-    """The model's names, then the same without each outer module that all of them lie in."""
-    tails = {name: name for name in wanted}
+def _ever_shorter_tails(wanted: Shapes) -> Iterator[dict[str, str]]:
+    """Yield each name's tail: first the whole name, then without each outer module that all names lie in."""
+    tail_by_name = {name: name for name in wanted}
     while True:
-        yield tails
-        heads = {tail.partition(".")[0] for tail in tails.values()}
-        tails = {name: tail.partition(".")[2] for name, tail in tails.items()}
-        # A bare "weight" would match any layer of that shape.
-        if len(heads) > 1 or not any("." in tail for tail in tails.values()):
+        yield tail_by_name
+        outer_modules = set()
+        shorter = {}
+        for name, tail in tail_by_name.items():
+            outer_module, _, rest = tail.partition(".")
+            outer_modules.add(outer_module)
+            shorter[name] = rest
+        if len(outer_modules) > 1:
             return
+        if not any("." in tail for tail in shorter.values()):  # "weight" would match any layer of its shape
+            return
+        tail_by_name = shorter
 
 
-def _matches(
-    saved: Shapes, tails: dict[str, str], tied: Collection[Sequence[str]], only: str | None
-) -> list[_Match]:
-    """Every prefix under which some name is found."""
-    names = defaultdict(list)
-    for name, tail in tails.items():
-        names[_unwrapped(tail)].append(name)
-    found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+def _find_matches(
+    saved: Shapes, tail_by_name: dict[str, str], tied: TiedNames, only_prefix: str | None
+) -> list[_PrefixMatch]:
+    """Return a match for every prefix under which some name is found."""
+    names_by_bare_tail = defaultdict(list)
+    for name, tail in tail_by_name.items():
+        names_by_bare_tail[_without_wrappers(tail)].append(name)
+
+    candidates_by_prefix: dict[str, dict[str, list[str]]] = {}  # under each prefix: each name's possible keys
     for key in saved:
-        for cut in [0, *(at + 1 for at, letter in enumerate(key) if letter == ".")]:
-            if only in (None, key[:cut]):
-                found_names = names.get(_unwrapped(key[cut:]), [])
-                for name in found_names:
-                    # Where the model itself has both "a.weight" and "a.module.weight", spelling decides.
-                    if len(found_names) == 1 or key[cut:] == tails[name]:
-                        found[key[:cut]][name].append(key)
-    return [_Match(prefix, _choose(prefix, keys, tails, tied)) for prefix, keys in found.items()]
+        for prefix in _prefixes(key):
+            if only_prefix is not None and prefix != only_prefix:
+                continue
+            key_tail = key.removeprefix(prefix)
+            names = names_by_bare_tail.get(_without_wrappers(key_tail), [])
+            # Where the model itself has both "a.weight" and "a.module.weight", the exact spelling decides.
+            if len(names) > 1:
+                names = [name for name in names if tail_by_name[name] == key_tail]
+            for name in names:
+                candidates = candidates_by_prefix.setdefault(prefix, {})
+                candidates.setdefault(name, []).append(key)
+
+    matches = []
+    for prefix, candidates in candidates_by_prefix.items():
+        matches.append(_PrefixMatch(prefix, _choose_keys(prefix, candidates, tail_by_name, tied)))
+    return matches
 
 
-def _choose(
-    prefix: str, found: dict[str, list[str]], tails: dict[str, str], tied: Collection[Sequence[str]]
+def _prefixes(key: str) -> Iterator[str]:
+    """Yield '', 'a.' and 'a.b.' for the key 'a.b.c'."""
+    yield ""
+    for position, character in enumerate(key):
+        if character == ".":
+            yield key[: position + 1]
+
+
+def _without_wrappers(path: str) -> str:
+    *modules, tensor = path.split(".")
+    own_modules = [module for module in modules if module not in _WRAPPERS]
+    return ".".join([*own_modules, tensor])
+
+
+def _choose_keys(
+    prefix: str, candidates: dict[str, list[str]], tail_by_name: dict[str, str], tied: TiedNames
 ) -> dict[str, str]:
-    keys = {}
-    for name, candidates in found.items():
-        if prefix + tails[name] in candidates:
-            keys[name] = prefix + tails[name]
-        elif len(candidates) == 1:
-            keys[name] = candidates[0]
+    """Return the key of each name that has a clear one, in the order of the model's names."""
+    chosen = {}
+    for name, keys in candidates.items():
+        exact_key = prefix + tail_by_name[name]
+        if exact_key in keys:
+            chosen[name] = exact_key
+        elif len(keys) == 1:
+            chosen[name] = keys[0]
+
     for group in tied:
-        if key := next((keys[name] for name in group if name in keys), None):
-            keys = dict.fromkeys(group, key) | keys
-    return {name: keys[name] for name in tails if name in keys}
+        group_keys = [chosen[name] for name in group if name in chosen]
+        if group_keys:
+            for name in group:
+                chosen.setdefault(name, group_keys[0])
+    return {name: chosen[name] for name in tail_by_name if name in chosen}
 
 
-def _unwrapped(name: str) -> str:
-    *path, last = name.split(".")
-    return ".".join([*(step for step in path if step not in WRAPPERS), last])
+def _nothing_found(saved: Shapes, wanted: Shapes, prefix: str | None) -> ExportError:
+    where = ""
+    if prefix is not None:
+        where = f" under the prefix {shown(prefix)}"
+    keys = "no tensors"
+    if saved:
+        keys = _listed([shown(key, _SHOWN_KEY_LENGTH) for key in saved])
+    return ExportError(
+        f"The checkpoint has none of the model's weights{where}. The model has {_listed(list(wanted))}. "
+        f"The checkpoint has {keys}."
+    )
 
 
-def _mismatch(match: _Match, saved: Shapes, wanted: Shapes) -> ExportError:
-    unused = saved.keys() - set(match.keys.values())
+def _mismatch(match: _PrefixMatch, saved: Shapes, wanted: Shapes) -> ExportError:
+    unused_keys = saved.keys() - set(match.key_by_name.values())
     problems: list[str] = []
     for name, shape in wanted.items():
-        key = match.keys.get(name)
+        key = match.key_by_name.get(name)
         if key is None:
-            alike = (other for other in unused if saved[other] == tuple(shape))
-            guess = nearest(match.prefix + name, alike) if len(problems) < LISTED else None
-            problems.append(f"{name} is missing" + (f" (is it {shown(guess, 200)}?)" if guess else ""))
+            problem = f"{name} is missing"
+            if len(problems) < _LISTED_NAMES:  # a guess is slow, so none is made for a name that isn't shown
+                same_shape = [unused for unused in unused_keys if saved[unused] == tuple(shape)]
+                guess = nearest(match.prefix + name, same_shape)
+                if guess:
+                    problem += f" (is it {shown(guess, _SHOWN_KEY_LENGTH)}?)"
+            problems.append(problem)
         elif saved[key] != tuple(shape):
             problems.append(f"{name} has shape {saved[key]} there and {tuple(shape)} in the model")
-    where = f" under {shown(match.prefix)}" if match.prefix else ""
+
+    where = ""
+    if match.prefix:
+        where = f" under {shown(match.prefix)}"
     return ExportError(
         f"The checkpoint{where} does not fit the model: {_listed(problems)}. "
         "Build the model with the settings that it was trained with."
@@ -118,4 +197,7 @@ def _mismatch(match: _Match, saved: Shapes, wanted: Shapes) -> ExportError:
 
 
 def _listed(items: list[str]) -> str:
-    return ", ".join(items[:LISTED]) + (f" and {len(items) - LISTED} more" if len(items) > LISTED else "")
+    text = ", ".join(items[:_LISTED_NAMES])
+    if len(items) > _LISTED_NAMES:
+        text += f" and {len(items) - _LISTED_NAMES} more"
+    return text

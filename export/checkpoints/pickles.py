@@ -1,9 +1,8 @@
 """Unpickle checkpoints without running their code, and without a process group.
 
-The classes that describe shards are replaced by records, which keep their state and do nothing.
+The classes that describe shards are replaced with placeholders, which keep their state and do nothing.
 """
 
-import logging
 import pickle
 import re
 from collections.abc import Iterator
@@ -13,151 +12,164 @@ from types import SimpleNamespace
 from typing import IO, Any
 
 import torch
-from torch import serialization
 
 from tierserve.common.errors import ExportError, shown
+from tierserve.export.patches.quiet import quiet_device_meshes
+from tierserve.export.patches.torch_load import PickleGlobal, safe_globals_replaced
 
 
 class PickledObject:
-    """Any pickled object: its attributes are kept, and its arguments and any other state dropped."""
+    """A placeholder for any object. It keeps the attributes, and drops the arguments and any other state."""
 
     def __init__(self, *_: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
-        for attributes in state if isinstance(state, tuple) else [state]:  # a pair, with __slots__
+    def __setstate__(self, state: object) -> None:
+        if not isinstance(state, tuple):  # a class with __slots__ saves a pair of dicts
+            state = (state,)
+        for attributes in state:
             if isinstance(attributes, dict):
                 self.__dict__.update(attributes)
 
 
-class TensorRecord(torch.Tensor):
-    """A pickled tensor subclass that only wraps others."""
+class PickledWrapperTensor(torch.Tensor):
+    """A placeholder for a subclass of Tensor that only wraps other tensors."""
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+    def __torch_dispatch__(cls, *_: object, **__: object) -> Any:
         return NotImplemented
 
 
-class ShardedRecord(TensorRecord):
-    """A ShardedTensor, whose own unpickling demands the process group that saved it."""
+class PickledShardedTensor(PickledWrapperTensor):
+    """A placeholder for a ShardedTensor, whose own unpickling demands the process group that saved it."""
 
     ProcessGroupState = PickledObject
 
-    def __setstate__(self, state: Any) -> None:
-        self._local_shards = state[0]
+    def __setstate__(self, state: tuple[object, ...]) -> None:
+        self._local_shards, *_ = state
 
 
-_SHARD = "torch.distributed._shard."
-_DCP = "torch.distributed.checkpoint."
-_RECORDS = (
-    _SHARD + "metadata.ShardMetadata",
-    _SHARD + "sharded_tensor.api.ShardedTensor.ProcessGroupState",
-    _SHARD + "sharded_tensor.metadata.MEM_FORMAT_ENCODING",
-    _SHARD + "sharded_tensor.metadata.ShardedTensorMetadata",
-    _SHARD + "sharded_tensor.metadata.TensorProperties",
-    _SHARD + "sharded_tensor.shard.Shard",
-    _SHARD + "sharding_spec.api.EnumerableShardingSpec",
-    _SHARD + "sharding_spec.chunk_sharding_spec.ChunkShardingSpec",
+_SHARD = "torch.distributed._shard"
+_CHECKPOINT = "torch.distributed.checkpoint"
+# The classes that are unpickled as a PickledObject.
+_PLAIN_CLASSES = (
+    f"{_SHARD}.metadata.ShardMetadata",
+    f"{_SHARD}.sharded_tensor.api.ShardedTensor.ProcessGroupState",
+    f"{_SHARD}.sharded_tensor.metadata.MEM_FORMAT_ENCODING",
+    f"{_SHARD}.sharded_tensor.metadata.ShardedTensorMetadata",
+    f"{_SHARD}.sharded_tensor.metadata.TensorProperties",
+    f"{_SHARD}.sharded_tensor.shard.Shard",
+    f"{_SHARD}.sharding_spec.api.EnumerableShardingSpec",
+    f"{_SHARD}.sharding_spec.chunk_sharding_spec.ChunkShardingSpec",
     "torch.distributed.remote_device._remote_device",
-    _DCP + "filesystem._StorageInfo",
-    _DCP + "metadata.BytesStorageMetadata",
-    _DCP + "metadata.ChunkStorageMetadata",
-    _DCP + "metadata.Metadata",
-    _DCP + "metadata.MetadataIndex",
-    _DCP + "metadata.StorageMeta",
-    _DCP + "metadata.TensorProperties",
-    _DCP + "metadata.TensorStorageMetadata",
-    _DCP + "metadata._MEM_FORMAT_ENCODING",
+    f"{_CHECKPOINT}.filesystem._StorageInfo",
+    f"{_CHECKPOINT}.metadata.BytesStorageMetadata",
+    f"{_CHECKPOINT}.metadata.ChunkStorageMetadata",
+    f"{_CHECKPOINT}.metadata.Metadata",
+    f"{_CHECKPOINT}.metadata.MetadataIndex",
+    f"{_CHECKPOINT}.metadata.StorageMeta",
+    f"{_CHECKPOINT}.metadata.TensorProperties",
+    f"{_CHECKPOINT}.metadata.TensorStorageMetadata",
+    f"{_CHECKPOINT}.metadata._MEM_FORMAT_ENCODING",
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 )
-_TENSORS: dict[str, Any] = {
-    _SHARD + "sharded_tensor.api.ShardedTensor": ShardedRecord,
-    "torchrec.distributed.shards_wrapper.LocalShardsWrapper": TensorRecord,
+# These are replaced even when any code is allowed.
+_TENSOR_CLASSES: dict[str, PickleGlobal] = {
+    f"{_SHARD}.sharded_tensor.api.ShardedTensor": PickledShardedTensor,
+    "torchrec.distributed.shards_wrapper.LocalShardsWrapper": PickledWrapperTensor,
 }
 
 
-def _nested_class(owner: object, name: str) -> type[PickledObject]:
-    """Pickle spells ShardedTensor.ProcessGroupState as a call of getattr. This allows no other."""
-    if owner is not ShardedRecord or name != "ProcessGroupState":
-        raise pickle.UnpicklingError("GLOBAL builtins.getattr")
-    return PickledObject
+def load_saved(file: IO[bytes], path: Path, device: str, allow_pickle: bool) -> object:
+    """Load what torch.save wrote.
 
+    Args:
+        file: The open file.
+        path: Its path, for messages.
+        device: Where the tensors go. On 'meta', their values are not read.
+        allow_pickle: Whether the file may run any code.
 
-class _FullUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _TENSORS.get(f"{module}.{name}") or super().find_class(module, name)
+    Raises:
+        ExportError: The file needs `allow_pickle`.
+    """
+    import torch.distributed.tensor  # puts DTensor on the allowlist of `weights_only`
 
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        path = f"{module}.{name}"
-        if path in _RECORDS or path == "torch.serialization._get_layout":
-            return PickledObject
-        if path == "torch.Size":
-            return torch.Size
-        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
-            return dtype
-        raise pickle.UnpicklingError(f"GLOBAL {path}")
-
-
-def load_metadata(path: Path, allow_pickle: bool) -> Any:
-    """The `.metadata` of a distributed checkpoint."""
-    with path.open("rb") as file, _refusing(path):
-        return (_FullUnpickler if allow_pickle else _MetadataUnpickler)(file).load()
-
-
-def load_saved(file: IO[bytes], path: Path, device: str, allow_pickle: bool) -> Any:
-    """What torch.save wrote."""
-    import torch.distributed.tensor  # allows DTensor under weights_only
-
-    with _quiet_meshes():
+    with quiet_device_meshes():
         if allow_pickle:
-            module = SimpleNamespace(__name__="pickle", Unpickler=_FullUnpickler, load=pickle.load)
-            return torch.load(file, device, module, weights_only=False)
-        with _stand_ins_allowed(), _refusing(path):
+            pickle_module = SimpleNamespace(__name__="pickle", Unpickler=_FullUnpickler, load=pickle.load)
+            return torch.load(file, device, pickle_module, weights_only=False)
+
+        placeholders: dict[str, PickleGlobal] = dict.fromkeys(_PLAIN_CLASSES, PickledObject)
+        placeholders.update(_TENSOR_CLASSES)
+        placeholders["builtins.getattr"] = _restricted_getattr
+        with safe_globals_replaced(placeholders), _explaining_refusal(path):
             return torch.load(file, device, weights_only=True)
 
 
-@contextmanager
-def _quiet_meshes() -> Iterator[None]:
-    """Each DeviceMesh warns that it has no process group, which reading its shape does not need."""
-    logger = logging.getLogger("torch.distributed.device_mesh")
-    before, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = before
+def load_metadata(path: Path, allow_pickle: bool) -> Any:
+    """Load the `.metadata` of a distributed checkpoint. The result has the attributes of torch's Metadata.
+
+    Raises:
+        ExportError: The file needs `allow_pickle`.
+    """
+    with path.open("rb") as file, _explaining_refusal(path):
+        if allow_pickle:
+            return _FullUnpickler(file).load()
+        return _MetadataUnpickler(file).load()
+
+
+class _FullUnpickler(pickle.Unpickler):
+    """Runs any code, and still needs no process group."""
+
+    def find_class(self, module: str, name: str) -> object:
+        full_name = f"{module}.{name}"
+        if full_name in _TENSOR_CLASSES:
+            return _TENSOR_CLASSES[full_name]
+        return super().find_class(module, name)
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Allows only torch's own descriptions of tensors."""
+
+    def find_class(self, module: str, name: str) -> object:
+        full_name = f"{module}.{name}"
+        if full_name in _PLAIN_CLASSES or full_name == "torch.serialization._get_layout":
+            return PickledObject
+        if full_name == "torch.Size":
+            return torch.Size
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        raise _refusal(full_name)
+
+
+def _restricted_getattr(owner: object, name: str) -> type[PickledObject]:
+    """Pickle spells ShardedTensor.ProcessGroupState as a call of `getattr`. This allows no other call."""
+    if owner is not PickledShardedTensor or name != "ProcessGroupState":
+        raise _refusal("builtins.getattr")
+    return PickledObject
+
+
+def _refusal(full_name: str) -> pickle.UnpicklingError:
+    """Refuse a name in torch's own words, so that `_explaining_refusal` reads ours and torch's alike."""
+    return pickle.UnpicklingError(f"GLOBAL {full_name}")
 
 
 @contextmanager
-def _stand_ins_allowed() -> Iterator[None]:
-    """torch's allowlist has no order, so real classes of the same names leave it meanwhile."""
-    ours = dict.fromkeys(_RECORDS, PickledObject) | _TENSORS | {"builtins.getattr": _nested_class}
-    before = serialization.get_safe_globals()
-    others = [entry for entry in before if _allowed_name(entry) not in ours]
-    serialization.clear_safe_globals()
-    try:
-        serialization.add_safe_globals([*others, *((value, name) for name, value in ours.items())])
-        yield
-    finally:
-        serialization.clear_safe_globals()
-        serialization.add_safe_globals(before)
+def _explaining_refusal(path: Path) -> Iterator[None]:
+    """Tell the user what was refused, and how to allow it.
 
-
-def _allowed_name(entry: Any) -> str:
-    return str(entry[1]) if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
-
-
-@contextmanager
-def _refusing(path: Path) -> Iterator[None]:
+    torch raises one class of error for a refusal and for damage, and says which only in its message.
+    """
     try:
         yield
     except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error)) or re.search(r"Unpickler error:\s*(.+)", str(error))
-        if not found:
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused is None:  # it is not a name, but something like an opcode of a newer protocol
+            refused = re.search(r"Unpickler error:\s*(.+)", str(error))
+        if refused is None:
             raise
         raise ExportError(
-            f"{path} needs full unpickling ({shown(found[1], 160)}), which can run any code. "
+            f"{path} needs full unpickling ({shown(refused.group(1), 160)}), which can run any code. "
             "If you trust the file, pass --allow-pickle (allow_pickle=True)."
         ) from None

@@ -1,1 +1,49 @@
-"""Every patch that export makes to another library."""
+"""Every patch that export makes to another library. Look here first after upgrading one of them.
+
+No patch outlives the export. Each holds within a `with` block, or applies to export's own copy of the model.
+(`swap_tbes` changes the user's own modules, as it is asked to, and so lies in `tbe_swap/`.)
+
+While a graph is recorded:
+
+- `tracing` intercepts torch's `cat`, `split` and `squeeze`, since they would lose a feature's size or
+  the batch axis. It also turns on the next two patches.
+- `torchrec_jagged` replaces methods of TorchRec's KeyedJaggedTensor, JaggedTensor, KeyedTensor and
+  KTRegroupAsDict, since they read sizes out of tensors or call FBGEMM.
+- `fbgemm_ops` replaces FBGEMM's jagged ops with ATen ops, since a saved model may not need FBGEMM.
+- `symbolic_len` shadows Python's `len` in the modules that call it on a tensor, since it would fix the
+  batch size.
+
+In the copy of the model:
+
+- `hidden_slots` makes TorchRec's managed-collision collections refuse to show their slots, since only the
+  server knows them.
+
+While a checkpoint is unpickled:
+
+- `torch_load` turns off torch's check of sparse tensors, which fails on the meta device. It also puts our
+  placeholders on the allowlist of `weights_only`, since the real classes need a process group.
+
+While torch exports, saves or loads:
+
+- `quiet` silences its loggers, its warnings and stderr, since none of that output is for our users.
+
+`CHECKED_VERSIONS` lists the releases that the patches were checked against. Export doesn't refuse or warn
+on others, since it verifies what it wrote. The tests fail if the project pins a release that is not listed.
+"""
+
+from typing import NamedTuple
+
+
+class LibraryVersions(NamedTuple):
+    """Releases of the patched libraries that are built for each other."""
+
+    torch: str
+    torchrec: str
+    fbgemm: str
+
+
+# These are the CPU builds. Add a line once the tests pass on it.
+CHECKED_VERSIONS = (
+    LibraryVersions(torch="2.13.0", torchrec="1.8.0", fbgemm="1.8.0"),  # `make test`
+    LibraryVersions(torch="2.14.1", torchrec="1.9.0", fbgemm="1.9.0"),  # `make test-next`
+)

@@ -1,4 +1,4 @@
-"""torch's exporters talk a great deal, and none of it is for our users."""
+"""Silence torch's logs and warnings, which are about its own workings and not about the user's model."""
 
 import contextlib
 import io
@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 
-_LOGGERS = (
+_EXPORTER_LOGGERS = (
     "torch.export",
     "torch._export",
     "torch.fx",
@@ -19,15 +19,28 @@ _LOGGERS = (
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    loggers = [
-        logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if name.startswith(_LOGGERS)
-    ]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
+    """Drop the exporters' logs, all warnings, and whatever is printed to stderr."""
+    former_levels = {}
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith(_EXPORTER_LOGGERS):  # a logger below one of them may have a level of its own
+            logger = logging.getLogger(name)
+            former_levels[logger] = logger.level
+            logger.setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
-        for logger, level in zip(loggers, levels, strict=True):
+        for logger, level in former_levels.items():
             logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def quiet_device_meshes() -> Iterator[None]:
+    """Drop the warning of each unpickled DeviceMesh that it has no process group. Its shape needs none."""
+    logger = logging.getLogger("torch.distributed.device_mesh")
+    was_disabled = logger.disabled
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

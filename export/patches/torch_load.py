@@ -1,0 +1,55 @@
+"""Patches to `torch.load`, so that it reads a sharded checkpoint onto the meta device in one process."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from unittest import mock
+
+import torch
+from torch import serialization
+
+PickleGlobal = Callable[..., object]  # a class or a function that a pickle names
+
+
+@contextlib.contextmanager
+def sparse_tensors_unchecked() -> Iterator[None]:
+    """Skip torch's check of the sparse tensors that it loads, such as those of an optimizer's state.
+
+    From 2.14 on, the check reads each tensor's indices, and on the meta device it has none. Export never
+    reads a sparse tensor, so it needs no check.
+    """
+    waiting_for_check = torch._utils._sparse_tensors_to_validate
+
+    def skip_check(**_: object) -> None:
+        waiting_for_check.clear()
+
+    with mock.patch.object(torch._utils, "_validate_loaded_sparse_tensors", skip_check):
+        yield
+
+
+@contextlib.contextmanager
+def safe_globals_replaced(replacements: Mapping[str, PickleGlobal]) -> Iterator[None]:
+    """Make `torch.load(weights_only=True)` resolve some names to other objects than the real ones.
+
+    torch's allowlist has no order, so an entry can't override another of the same name. The real classes
+    therefore leave the list until the block ends.
+
+    Args:
+        replacements: The object to use for each full name, such as 'pathlib.PosixPath'.
+    """
+    former = serialization.get_safe_globals()
+    kept = [entry for entry in former if _full_name(entry) not in replacements]
+    added = [(replacement, name) for name, replacement in replacements.items()]
+    serialization.clear_safe_globals()
+    try:
+        serialization.add_safe_globals([*kept, *added])
+        yield
+    finally:
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(former)
+
+
+def _full_name(entry: PickleGlobal | tuple[PickleGlobal, str]) -> str:
+    if isinstance(entry, tuple):
+        _, name = entry
+        return name
+    return f"{entry.__module__}.{entry.__qualname__}"
