@@ -31,7 +31,8 @@ ON_THE_PAGE = [
     "export_memory",
     "swap_memory",
 ]
-OFF_THE_PAGE = ["gpu", "remote"]  # they need a GPU, or Ray
+# The first two need a GPU, or Ray. The last only gives the reason for Client's own HTTP code.
+OFF_THE_PAGE = ["gpu", "remote", "client"]
 
 PROGRAMS = {"rest": "wrk", "ssd": "fio"}  # what a benchmark needs beside Python's packages
 
