@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import urllib3
 
-from benchmarks.results import Results
+from benchmarks.results import Results, argument_parser
 from tierserve.serving.wire.connections import Connections
 
 HOST = "127.0.0.1"
@@ -72,6 +72,7 @@ def cpu_in_turns(contenders: Mapping[str, Callable[[], bytes]]) -> dict[str, flo
 
 
 def main() -> None:
+    options = argument_parser(__doc__).parse_args()
     header_lines = "".join(f"{name}: {value}\r\n" for name, value in REQUEST_HEADERS.items())
     with (
         stand_in_server() as port,
@@ -96,6 +97,7 @@ def main() -> None:
     results = Results()
     for peer in ("http.client", "urllib3"):
         results.compare_times("client", f"Client's CPU time, beside {peer}", cpu_s["ours"], cpu_s[peer])
+    results.save(options.save)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ ON_THE_PAGE = [
     "lookup",
     "predict",
     "rest",
+    "client",
     "ssd",
     "writes",
     "streaming",
@@ -31,8 +32,7 @@ ON_THE_PAGE = [
     "export_memory",
     "swap_memory",
 ]
-# The first two need a GPU, or Ray. The last only gives the reason for Client's own HTTP code.
-OFF_THE_PAGE = ["gpu", "remote", "client"]
+OFF_THE_PAGE = ["gpu", "remote"]  # they need a GPU, or Ray
 
 PROGRAMS = {"rest": "wrk", "ssd": "fio"}  # what a benchmark needs beside Python's packages
 
