@@ -1,5 +1,6 @@
-"""Turns the bytes of a user's file into text."""
+"""Finds the encoding of a user's text file."""
 
+import json
 import math
 
 from tierserve.common.errors import RequestError, shown
@@ -13,6 +14,9 @@ _ASSUMED_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 def guess_encoding(data: bytes) -> str:
     """Return the name of the codec that reads `data`, which must not end within a character."""
+    if data.startswith(b"\0") or data[1:2] == b"\0":
+        # UTF-16 or UTF-32 without a byte-order mark, which charset-normalizer can't tell from ids in UTF-8.
+        return json.detect_encoding(data)
     import charset_normalizer  # Imported here, so that `tierserve --help` and `Client` start quickly.
 
     # The library scores how much a text looks like prose, which ids and keys don't. Scoring a single byte,
@@ -26,27 +30,6 @@ def guess_encoding(data: bytes) -> str:
         preemptive_behaviour=False,
     )
     return matches[0].encoding  # The best comes first, and Latin-1 matches any bytes.
-
-
-def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """Return the text of a user's file, without its byte-order mark.
-
-    Args:
-        data: The file's bytes.
-        encoding: The file's encoding. Without it, the file may be UTF-8, Windows-1252, or UTF-16 or
-            UTF-32 with a byte-order mark.
-
-    Raises:
-        RequestError: The encoding is unknown, or the bytes are not text in it. The caller adds the
-            file's name to the message.
-    """
-    if encoding is None:
-        encoding = guess_encoding(data)
-    check_encoding(encoding)
-    try:
-        return data.decode(encoding).removeprefix(BYTE_ORDER_MARK)
-    except UnicodeError:
-        raise RequestError(f"it is not {encoding} text. Save it as UTF-8.") from None
 
 
 def check_encoding(name: str) -> None:

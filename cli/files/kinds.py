@@ -47,11 +47,6 @@ def kind_of(path: Path, encoding: str | None) -> FileKind:
 
 def _kind_of_text(path: Path, encoding: str | None) -> FileKind:
     first_line = _first_filled_line(path, encoding)
-    if "\0" in first_line[:2]:
-        raise RequestError(
-            f"{path} doesn't start with text. If it is UTF-16 without a byte-order mark, "
-            "give --encoding utf-16-le or utf-16-be."
-        )
     suffix = path.suffix.lower()
     if suffix in (".json", ".jsonl", ".ndjson"):
         return FileKind.JSON

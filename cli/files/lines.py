@@ -15,7 +15,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
     """Yield the file's lines with their line ends, and without the file's byte-order mark.
 
     ASCII says nothing about the encoding, and a file may start with gigabytes of it. So the guess is put
-    off until the first line that holds another byte.
+    off until the first line that holds another byte. UTF-16 shows at once, by its zero bytes.
 
     Raises:
         RequestError: A part of the file is not text in the named or guessed encoding.
@@ -26,7 +26,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
         # Latin-1 gives one character for each byte.
         with path.open(encoding="latin_1", newline="") as file:
             for line in file:
-                if not line.isascii():
+                if not line.isascii() or (offset == 0 and "\0" in line):
                     encoding = guess_encoding(_sample(path, offset, len(line) + SAMPLE_BYTES))
                     break
                 yield line

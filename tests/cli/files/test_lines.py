@@ -55,9 +55,8 @@ def test_a_named_encoding_drops_the_byte_order_mark(path, encoding):
     assert list(read_lines(path, encoding)) == ["id\r", "7\n"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_byte_order_mark_must_be_named(path, encoding):
-    path.write_bytes('{"id": 7}'.encode(encoding))
-    with pytest.raises(RequestError, match="--encoding utf-16-le or utf-16-be"):
-        kind_of(path, None)
-    assert kind_of(path, encoding) == "json"
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wide_text_needs_neither_a_byte_order_mark_nor_a_name(path, encoding):
+    path.write_bytes('{"id": 7}\n{"name": "Иван"}'.encode(encoding))
+    assert kind_of(path, None) == "json"
+    assert list(read_lines(path, None)) == ['{"id": 7}\n', '{"name": "Иван"}']
