@@ -1,1 +1,1 @@
-"""What every other package uses: the errors, sizes in bytes, and the decoding of text files."""
+"""What every other package uses: the errors, sizes in bytes, and the encodings of text files."""

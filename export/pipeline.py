@@ -274,7 +274,7 @@ def _buckets_with_files(plan: Plan) -> dict[str, int]:
     """Return, for each table, the number of buckets that get files of their own."""
     counts = {}
     for name, shards in plan.shards.items():
-        if name in plan.reasons:  # the planner placed it, in buckets too fine to be worth a file each
+        if plan.was_planned(name):  # the planner's buckets are too fine to be worth a file each
             counts[name] = 1
         else:
             counts[name] = sum(each.buckets for each in shards)

@@ -45,11 +45,13 @@ class Device(NamedTuple):
     @property
     def pooled_by(self) -> "Device":
         """The device whose submodule pools the rows that lie here."""
-        if self.kind is DeviceKind.CUDA:
-            return self
-        if self.kind is DeviceKind.REMOTE:
-            return REMOTE
-        return CPU
+        match self.kind:  # with no default, so that mypy asks who pools a new kind
+            case DeviceKind.CPU | DeviceKind.SSD:
+                return CPU
+            case DeviceKind.CUDA:
+                return self
+            case DeviceKind.REMOTE:
+                return REMOTE
 
 
 CPU = Device(DeviceKind.CPU)

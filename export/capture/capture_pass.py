@@ -1,7 +1,8 @@
 """Capture: record one entry point as a graph of ATen ops and lookups, over plain tensors.
 
-The batch size, each feature's number of ids, and any other axis that the model allows are dynamic.
-The graph has no in-place op, no FBGEMM op and no table.
+Requires: A model that `prepare.py` has copied, with its trained weights and a stand-in for each table.
+Ensures: The batch size, each feature's number of ids, and any other axis that the model allows are dynamic.
+    The graph has no in-place op, no FBGEMM op and no table.
 """
 
 import torch

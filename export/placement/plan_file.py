@@ -45,6 +45,10 @@ class Plan(NamedTuple):
         shards = {table.name: table.shards for table in manifest.tables}
         return cls(manifest.device, manifest.cache_bytes, shards)
 
+    def was_planned(self, table: str) -> bool:
+        """Return whether the planner placed this table, rather than the user."""
+        return table in self.reasons
+
     def explanation(self) -> list[str]:
         """Return the summary, and then a line for each table that the planner placed."""
         reasons = [f"{name}: {reason}" for name, reason in self.reasons.items()]

@@ -98,12 +98,13 @@ class Runner:
                 return
             acknowledged = model.tiers.follower.head.version
 
-        # That write went to another export. If it is a newer one, the present one is not good enough.
+        # The latest write went to another export. If the folder has moved on to that one, so must we.
         self._follow_folder()
         with self._running:
             model = self._open_model()
             model.tiers.refresh()
-            if self._retry_at is None:  # it may be an older one, as during a deploy
+            # Or it went to the former export, during a deploy. These rows are then right, at its version.
+            if self._retry_at is None:
                 model.tiers.follower.skip_to(acknowledged)
             yield model
 

@@ -69,7 +69,7 @@ class Tiers:
             changed = None
         view = self.follower.view
         self.remote.follow(view)
-        if changed != []:
+        if changed is None or len(changed) > 0:  # None means that any row may have changed
             for gpu in self.gpus.values():
                 gpu.update(view, changed)
         self._gpus_are_stale = False

@@ -32,7 +32,7 @@ def cut_into_frames(pending_writes: Iterable[Pending]) -> Iterator[list[Pending]
         if pending.write is None:
             continue
         frame_bytes += logged_bytes(pending.write)
-        # Stored rows bypass the router, so a later write of the same frame would not see their id-map cells.
+        # A replica's rollback carries ready-made rows that later writes must see, so it ends its frame.
         if frame_bytes > MAX_WRITE_BYTES or pending.write.stored:
             yield frame
             frame = []
