@@ -30,31 +30,8 @@ NOT_RUN = {
 # The other pages are for `make soak`: they export with the default engine, or start processes of their own.
 QUICK = {"README.md", "live-updates.md", "serving.md", "swap.md"}
 
-MODEL = """
+RATINGS = """
 import torch
-from examples.movies import build
-from tierserve.export import export
-
-model, example_inputs = build()
-model.load_state_dict(torch.load("model_store/demo/trained.pt"))
-"""
-META_TABLES = """
-from torchrec import EmbeddingBagCollection
-
-tables = model.sparse_arch.embedding_bag_collection.embedding_bag_configs()
-model.sparse_arch.embedding_bag_collection = EmbeddingBagCollection(tables, device=torch.device("meta"))
-"""
-RETRAINED = """
-export(*build(), "model_store/movies-new", format="torch")
-"""
-TRAINER = """
-data = [example_inputs] * 3
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-def train_step(batch):
-    optimizer.zero_grad()
-    model(*batch).sum().backward()
-    optimizer.step()
 
 with open("ratings.dat", "w") as ratings:
     for i, (user, film) in enumerate(torch.randint(50, (4000, 2)).tolist()):
@@ -64,17 +41,11 @@ CERTIFICATE = (
     "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out chain.pem -subj /CN=localhost "
     "-addext subjectAltName=IP:127.0.0.1"
 )
-ROWS = """echo '{"id": 7, "values": [1, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0]}' > rows.jsonl"""
 
-# What a page takes for granted.
+# These make the files that a page expects its reader to bring.
 PREAMBLES = {
-    "checkpoints.md": Step("python", MODEL + META_TABLES),
-    "deploying.md": Step("python", MODEL + RETRAINED),
-    "gpu.md": Step("python", MODEL),
     "operating.md": Step("sh", CERTIFICATE),
-    "scaling.md": Step("sh", ROWS),
-    "streaming.md": Step("python", MODEL + TRAINER),
-    "swap.md": Step("python", MODEL),
+    "streaming.md": Step("python", RATINGS),
 }
 
 
