@@ -1,7 +1,6 @@
-"""Arrays to a GPU and back, through pinned memory, with as few copies and waits as can be."""
+"""Copy arrays to a GPU and back, through pinned memory, with as few copies and waits as can be."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,66 +10,88 @@ import torch
 from tierserve.common.errors import UnavailableError
 
 Array = npt.NDArray[Any]
-_ALIGN = 16
+_ALIGN_BYTES = 16
+_MAX_CAUSE_CHARACTERS = 300
 
 
 @contextlib.contextmanager
 def device_errors() -> Iterator[None]:
-    """Work on a GPU is queued, so its failure can surface at any later call."""
+    """Turn a failure of the GPU into an UnavailableError that says what to do.
+
+    Work on a GPU is queued, so its failure can surface at any later call.
+    """
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise UnavailableError(
             "The GPU is out of memory. Send smaller batches, run fewer workers, or move rows off it with "
-            f"`tierserve reshard`. {_cause(error)}"
+            f"`tierserve reshard`. {_first_line(error)}"
         ) from error
     except torch.AcceleratorError as error:
-        raise UnavailableError(f"The GPU has failed, so restart this process. {_cause(error)}") from error
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]
-
-
-def _starts(sizes: Sequence[int]) -> list[int]:
-    """Where pieces of these sizes lie in one buffer, each aligned; then the buffer's size."""
-    return [0, *itertools.accumulate(-(-size // _ALIGN) * _ALIGN for size in sizes)]
+        raise UnavailableError(
+            f"The GPU has failed, so restart this process. {_first_line(error)}"
+        ) from error
 
 
 def send(arrays: Sequence[Array], device: torch.device) -> list[torch.Tensor]:
-    """All in one asynchronous copy. torch's allocator holds the pinned memory until it has finished."""
+    """Copy the arrays to a device, all in one asynchronous copy.
+
+    torch's allocator holds on to the pinned memory until the copy has finished.
+    """
     if not arrays:
         return []
-    *starts, size = _starts([array.nbytes for array in arrays])
-    packed = _staging(size, device)
-    staging = packed.numpy()
+    starts, size = _packed_starts(arrays)
+    on_host = _staging_buffer(size, device)
+    host_bytes = on_host.numpy()
     for array, start in zip(arrays, starts, strict=True):
-        staging[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-    sent = packed.to(device, non_blocking=True)
-    return [
-        _piece(sent, start, array, getattr(torch, array.dtype.name))
-        for array, start in zip(arrays, starts, strict=True)
-    ]
+        target = host_bytes[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+        target[...] = array
+    on_device = on_host.to(device, non_blocking=True)
+    tensors = []
+    for array, start in zip(arrays, starts, strict=True):
+        dtype = getattr(torch, array.dtype.name)
+        tensors.append(_view_like(array, dtype, on_device, start))
+    return tensors
 
 
 @device_errors()
 def fetch(tensors: Sequence[torch.Tensor]) -> list[Array]:
-    """Packed on the first one's device, then one copy and one wait."""
+    """Copy the tensors to the host. They are packed on the first one's device, for one copy and one wait."""
     device = tensors[0].device
-    *starts, size = _starts([tensor.nbytes for tensor in tensors])
-    packed = torch.empty(size, dtype=torch.uint8, device=device)
+    starts, size = _packed_starts(tensors)
+    on_device = torch.empty(size, dtype=torch.uint8, device=device)
     for tensor, start in zip(tensors, starts, strict=True):
-        _piece(packed, start, tensor, tensor.dtype).copy_(tensor.detach())
-    fetched = _staging(size, device).copy_(packed)
-    return [
-        _piece(fetched, start, tensor, tensor.dtype).numpy().copy()  # callers keep it, so not pinned memory
-        for tensor, start in zip(tensors, starts, strict=True)
-    ]
+        _view_like(tensor, tensor.dtype, on_device, start).copy_(tensor.detach())
+    on_host = _staging_buffer(size, device).copy_(on_device)
+    arrays = []
+    for tensor, start in zip(tensors, starts, strict=True):
+        pinned = _view_like(tensor, tensor.dtype, on_host, start).numpy()
+        arrays.append(pinned.copy())  # callers keep the result, which must not hold on to pinned memory
+    return arrays
 
 
-def _staging(size: int, device: torch.device) -> torch.Tensor:
+def _first_line(error: Exception) -> str:
+    line, _, _ = str(error).strip().partition("\n")
+    return line[:_MAX_CAUSE_CHARACTERS]
+
+
+def _packed_starts(pieces: Sequence[Array | torch.Tensor]) -> tuple[list[int], int]:
+    """Where each piece starts when they lie aligned in one buffer, and the size of that buffer."""
+    starts = []
+    size = 0
+    for piece in pieces:
+        starts.append(size)
+        size += piece.nbytes
+        size += -size % _ALIGN_BYTES
+    return starts, size
+
+
+def _staging_buffer(size: int, device: torch.device) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
 
 
-def _piece(packed: torch.Tensor, start: int, like: Array | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _view_like(
+    like: Array | torch.Tensor, dtype: torch.dtype, packed: torch.Tensor, start: int
+) -> torch.Tensor:
+    """The bytes of `packed` from `start` on, as a tensor with the shape of `like`."""
     return packed[start : start + like.nbytes].view(dtype).view(like.shape)

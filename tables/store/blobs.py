@@ -1,4 +1,4 @@
-"""A folder of files that never change, each named by its checksum."""
+"""Content-addressed storage: a folder of files that never change, each named by its checksum."""
 
 import os
 import re
@@ -14,36 +14,44 @@ from tierserve.tables.spec import Blob
 from tierserve.tables.store.disk import Buffer, Disk
 
 T = TypeVar("T")
-_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
+_BLOB_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
+_READ_BYTES = 4 << 20
 RESTORE = "Restore it from a backup, or export the model again."
 
 
 class Blobs:
+    """A folder of blobs. A model folder has one, and so have each export's snapshots and a remote host."""
+
     def __init__(self, folder: Path, disk: Disk | None = None) -> None:
         self.folder = folder
         self._disk = disk or Disk()
 
     def put(self, chunks: Iterable[Buffer], suffix: str) -> Blob:
-        """Store a file. Its name is durable after `sync`."""
+        """Store the chunks as one file. Its content is durable at once, and its name after `sync`."""
         digest = xxhash.xxh3_128()
 
-        def hashed() -> Iterator[Buffer]:
+        def hashed_chunks() -> Iterator[Buffer]:
             for chunk in chunks:
                 digest.update(chunk)
                 yield chunk
 
         draft = self.folder / f"{os.urandom(16).hex()}.tmp"
-        size = self._disk.write_file(draft, hashed())
+        size = self._disk.write_file(draft, hashed_chunks())
         blob = Blob(f"{digest.hexdigest()}.{suffix}", size)
         self._disk.rename(draft, self.folder / blob.name)
         return blob
 
     def sync(self) -> None:
+        """Make the names of all stored files durable."""
         self._disk.sync_folder(self.folder)
 
     def path(self, blob: Blob) -> Path:
-        """The file, once its size is seen to be right."""
-        if not _NAME.fullmatch(blob.name):
+        """The path of a blob's file. Its size is checked, but not its content.
+
+        Raises:
+            FolderError: The name is not a blob's, or the file is missing or has another size.
+        """
+        if not _BLOB_NAME.fullmatch(blob.name):
             raise FolderError(f"{shown(blob.name)} is not the name of a file in {self.folder}. {RESTORE}")
         path = self.folder / blob.name
         try:
@@ -55,30 +63,40 @@ class Blobs:
         return path
 
     def chunks(self, blob: Blob) -> Iterator[bytes]:
-        """The file's bytes. The checksum is checked after the last."""
-        path, digest = self.path(blob), xxhash.xxh3_128()
+        """Yield a blob's content in pieces.
+
+        Raises:
+            FolderError: As `path` does; or, only after the last piece, because the checksum is wrong.
+        """
+        path = self.path(blob)
+        digest = xxhash.xxh3_128()
         with path.open("rb", buffering=0) as file:
-            while chunk := file.read(4 << 20):
+            while chunk := file.read(_READ_BYTES):
                 digest.update(chunk)
                 yield chunk
         if not blob.name.startswith(digest.hexdigest()):
             raise FolderError(f"{path} is damaged: its checksum is wrong. {RESTORE}")
 
     def read(self, blob: Blob) -> bytes:
+        """A blob's whole content, verified against its checksum."""
         return b"".join(self.chunks(blob))
 
     def verify(self, blob: Blob) -> None:
+        """Raise FolderError unless the blob's file is intact."""
         for _ in self.chunks(blob):
             pass
 
     def others(self, keep: Iterable[Blob]) -> list[Path]:
-        names = {blob.name for blob in keep}
-        return [
-            path for path in self.folder.iterdir() if path.name not in names and _NAME.fullmatch(path.name)
-        ]
+        """The blobs and unfinished drafts here besides `keep`. Files with other names are not ours."""
+        kept_names = {blob.name for blob in keep}
+        others = []
+        for path in self.folder.iterdir():
+            if _BLOB_NAME.fullmatch(path.name) and path.name not in kept_names:
+                others.append(path)
+        return others
 
     def sweep(self, keep: Iterable[Blob]) -> None:
-        """Remove our other files. A process that has one open goes on reading it."""
+        """Remove the files that `others` lists. A process that has one open goes on reading it."""
         for path in self.others(keep):
             self._disk.remove(path)
 
@@ -88,7 +106,17 @@ class _Versioned(msgspec.Struct):
 
 
 def decode_versioned(path: Path, data: bytes, kind: type[T], newest: int) -> T:
-    """A JSON file that states its format's version."""
+    """Decode a JSON file whose `format` field states the version of its format.
+
+    Args:
+        path: The file, for error messages.
+        data: Its content.
+        kind: The msgspec type to decode it as.
+        newest: The highest version that this code can read.
+
+    Raises:
+        FolderError: The file is damaged, or its format is newer.
+    """
     try:
         found = msgspec.json.decode(data, type=_Versioned).format
         if found > newest:

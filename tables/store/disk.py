@@ -5,28 +5,34 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-Buffer = Any  # bytes, or a contiguous NumPy array
+# Bytes, or a contiguous NumPy array. Before Python 3.12, no type says that an array is a buffer.
+Buffer = Any
 _BLOCK_BYTES = 4 << 20
 
 
 class Disk:
-    bytes_written = 0
+    """The real file system. Tests override the single steps, from which the other methods are built."""
+
+    bytes_written = 0  # `Trash` paces itself by this count
 
     def open(self, path: Path) -> int:
-        """For writing; an empty file is made if there is none."""
+        """Open a file for writing, and return its descriptor. An empty file is made if there is none."""
         return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
 
     def write(self, fd: int, offset: int, data: Buffer) -> None:
+        """Write all of `data` at `offset`."""
         rest = _bytes_of(data)
         while rest:
             written = os.pwrite(fd, rest, offset)
-            offset, rest = offset + written, rest[written:]
+            offset += written
+            rest = rest[written:]
             self.bytes_written += written
 
     def truncate(self, fd: int, size: int) -> None:
         os.ftruncate(fd, size)
 
     def sync(self, fd: int) -> None:
+        """Make a file's content durable. Its name needs `sync_folder`."""
         os.fdatasync(fd)
 
     def rename(self, source: Path, target: Path) -> None:
@@ -46,9 +52,10 @@ class Disk:
         finally:
             os.close(fd)
 
-    # The rest is built from the steps above.
+    # The methods below change files only through the steps above.
 
     def make_folder(self, folder: Path) -> None:
+        """Make a folder and any missing parents, durably."""
         if not folder.parent.is_dir():
             self.make_folder(folder.parent)
         self.mkdir(folder)
@@ -57,11 +64,12 @@ class Disk:
     def write_file(self, path: Path, chunks: Iterable[Buffer]) -> int:
         """Write and sync a whole file, or leave none. Returns its size."""
         self.remove(path)
-        fd, size = self.open(path), 0
+        fd = self.open(path)
+        size = 0
         try:
             for block in _in_blocks(chunks):
                 self.write(fd, size, block)
-                self.sync(fd)  # one large sync at the end would hold up the log's
+                self.sync(fd)  # one large sync at the end would hold up the log's syncs
                 size += len(block)
         except BaseException:
             self.remove(path)
@@ -71,7 +79,7 @@ class Disk:
         return size
 
     def replace_file(self, path: Path, data: bytes) -> None:
-        """Afterwards, even after a crash, the file holds the old bytes or the new."""
+        """Replace a file atomically: even after a crash, it holds either the old bytes or the new."""
         draft = path.with_name(path.name + ".tmp")
         self.write_file(draft, [data])
         self.rename(draft, path)
@@ -80,17 +88,24 @@ class Disk:
 
 def _bytes_of(data: Buffer) -> memoryview:
     view = memoryview(data)
-    return view.cast("B") if view.nbytes else memoryview(b"")
+    if view.nbytes == 0:  # a view with a zero in its shape can't be cast
+        return memoryview(b"")
+    return view.cast("B")
 
 
 def _in_blocks(chunks: Iterable[Buffer]) -> Iterator[bytearray]:
-    """Large, aligned writes let the page cache hold a file in huge pages, which makes lookups faster."""
+    """Regroup the chunks into blocks of equal size, then yield what is left, even if that is nothing.
+
+    Large, aligned writes let the page cache hold a file in huge pages, which makes lookups faster.
+    """
     block = bytearray()
-    for rest in map(_bytes_of, chunks):
+    for chunk in chunks:
+        rest = _bytes_of(chunk)
         while len(block) + len(rest) >= _BLOCK_BYTES:
             room = _BLOCK_BYTES - len(block)
             block += rest[:room]
             yield block
-            block, rest = bytearray(), rest[room:]
+            block = bytearray()
+            rest = rest[room:]
         block += rest
     yield block

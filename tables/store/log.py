@@ -1,7 +1,8 @@
-"""The update log: segments of checksummed frames. docs/formats.md has the layout.
+"""The update log, a write-ahead log of rows: segment files of frames, with a record for each write request.
 
-A frame is all the requests of one sync, and the next frame is written only after that sync. So a
-crash can tear the last frame alone, and a bad frame with a good one after it is damage.
+A frame holds all the requests of one sync, and the next frame is written only after that sync. So a crash
+can tear only the last frame, and a bad frame with a good one after it is damage. docs/formats.md has the
+layout.
 """
 
 import contextlib
@@ -13,31 +14,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from tierserve.common.errors import FolderError, UnavailableError
 from tierserve.tables.formats import Ints
 from tierserve.tables.store.disk import Buffer, Disk
+from tierserve.tables.store.frames import FRAME_HEADER_BYTES, MAGIC, encode_frame, read_frame
 from tierserve.tables.store.mapping import Mapping
 
-FORMAT = 1
 MAX_SEGMENT_BYTES = 1 << 30
-_MAGIC = b"TSLG"
-_FRAME = struct.Struct("<4sIQQQQ")  # magic, format, version before, last version, size, checksum
-_HEADER_BYTES = _FRAME.size + 8  # and a checksum of that header
-_RECORD = struct.Struct("<Qd16sQQQ")  # version, time, request id, digest, rows, bytes of rows
 NO_ID = bytes(16)
+_KEY_BYTES = 8
+_RECORD_HEADER = struct.Struct("<Qd16sQQQ")  # the four fields of a Stamp, number of keys, bytes of rows
 
 
 class Stamp(NamedTuple):
+    """What identifies a write request in the log."""
+
     version: int
     time: float
     request: bytes  # a hash of the request's id, or NO_ID
-    digest: int  # of the request's content, to tell a retry from a reused id
+    digest: int  # a hash of the request's content, to tell a retry from a reused id
 
 
 class LogRecord(NamedTuple):
-    """One request, as read back."""
+    """One write request, as it is read back. Its keys and rows lie in the reader's mapping of the log."""
 
     stamp: Stamp
     keys: Ints
@@ -45,56 +45,84 @@ class LogRecord(NamedTuple):
 
 
 def segment_path(folder: Path, after: int) -> Path:
+    """The path of the segment whose first frame follows the version `after`."""
     return folder / f"after-{after:016d}.log"
 
 
 def segments(folder: Path) -> dict[int, Path]:
-    """By the version that each follows, oldest first."""
-    return {int(path.stem[6:]): path for path in sorted(folder.glob("after-" + "[0-9]" * 16 + ".log"))}
+    """The log's segments, oldest first, by the version that each follows."""
+    paths = sorted(folder.glob("after-" + "[0-9]" * 16 + ".log"))
+    return {int(path.stem.removeprefix("after-")): path for path in paths}
 
 
 def encode_record(stamp: Stamp, keys: list[Ints], rows: list[Buffer]) -> bytes:
-    size = sum(chunk.nbytes for chunk in rows)
-    header = _RECORD.pack(*stamp, sum(map(len, keys)), size + -size % 8)
-    pieces: list[Buffer] = [header, *keys, *rows, bytes(-size % 8)]
+    """The bytes of one request's record. Its keys and its rows may each come in several arrays."""
+    key_count = sum(map(len, keys))
+    rows_bytes = sum(chunk.nbytes for chunk in rows)
+    padding = bytes(-rows_bytes % _KEY_BYTES)  # keeps the next record's keys aligned
+    header = _RECORD_HEADER.pack(*stamp, key_count, rows_bytes + len(padding))
+    pieces: list[Buffer] = [header, *keys, *rows, padding]
     return b"".join(pieces)
 
 
-def _frame_at(fd: int, offset: int, path: Path, limit: int) -> tuple[int, int, int] | None:
-    """The version before, the last version and the size of a whole frame that is no newer than `limit`."""
-    header = os.pread(fd, _HEADER_BYTES, offset)
-    # Seeded by its place, so that a frame's copy inside someone's rows is not taken for one.
-    if header[_FRAME.size :] != xxhash.xxh3_64_digest(header[: _FRAME.size], seed=offset):
-        return None
-    _, version, before, last, size, checksum = _FRAME.unpack_from(header)
-    if version > FORMAT:
-        raise FolderError(f"{path} has format version {version}; this tierserve reads {FORMAT}. Upgrade it.")
-    if last > limit or xxhash.xxh3_64_intdigest(os.pread(fd, size, offset + _HEADER_BYTES)) != checksum:
-        return None
-    return before, last, size
-
-
 class LogReader:
-    """Follows the log from a version. Its records stay readable for as long as it exists."""
+    """Follows the log from a version on. Its records stay readable for as long as it exists.
+
+    Attributes:
+        version: The last version of the last frame that was read whole.
+        segment: The version that the current segment follows.
+        offset: Where the next frame starts in the current segment.
+        bytes_read: The size of all the frames that were read.
+    """
 
     def __init__(self, folder: Path, after: int) -> None:
-        self.version = self.segment = after
-        self.offset = self.bytes_read = 0
+        self.version = after
+        self.segment = after
+        self.offset = 0
+        self.bytes_read = 0
         self._folder = folder
-        self._mappings: dict[int, tuple[Mapping, Buffer]] = {}
+        self._mappings: dict[int, tuple[Mapping, Buffer]] = {}  # by segment
 
     @property
     def path(self) -> Path:
+        """The current segment's file, which may not exist yet."""
         return segment_path(self._folder, self.segment)
 
     def read(self, limit: int) -> Iterator[LogRecord]:
-        """The records of each whole frame that ends at or before the version `limit`."""
+        """Yield the records of each further intact frame that ends at or before the version `limit`.
+
+        Raises:
+            FolderError: A frame doesn't follow the one before it, or has a newer format.
+        """
         while True:
             yield from self._read_segment(limit)
-            ended = self.version >= limit or self.version == self.segment
-            if ended or not segment_path(self._folder, self.version).exists():
+            if self.version >= limit or not self._next_segment_exists():
                 return
-            self.segment, self.offset = self.version, 0
+            self.segment = self.version
+            self.offset = 0
+
+    def check_end(self) -> None:
+        """Call this after reading all there is, to check that at most one torn frame is left.
+
+        Raises:
+            FolderError: The log goes on after a gap.
+        """
+        has_later_segment = any(after > self.version for after in segments(self._folder))
+        if not has_later_segment and not self._has_later_frame():
+            return
+        # A running writer may have finished the next frame, or begun the next segment, since the last read.
+        if self._next_frame_is_intact() or self._next_segment_exists():
+            return
+        raise self.damage()
+
+    def damage(self) -> FolderError:
+        """The error that says that the log can't be read past this reader's place."""
+        return FolderError(
+            f"The update log is damaged or incomplete after version {self.version}, "
+            f"at byte {self.offset:,} of {self.path}. "
+            "Restore the state folder from a backup; or, to give up all later writes, cut that "
+            "file to that size and delete the later .log files and the state's `head` file."
+        )
 
     def _read_segment(self, limit: int) -> Iterator[LogRecord]:
         path = self.path
@@ -103,75 +131,148 @@ class LogReader:
         except FileNotFoundError:
             return
         try:
-            while self.version < limit and (frame := _frame_at(fd, self.offset, path, limit)):
-                before, last, size = frame
-                if before != self.version:
+            while self.version < limit:
+                frame = read_frame(fd, self.offset, path, limit)
+                if frame is None:
+                    return
+                if frame.version_before != self.version:
                     raise self.damage()
-                yield from self._records(self.offset + _HEADER_BYTES, size)
-                self.version = last
-                self.offset += _HEADER_BYTES + size
-                self.bytes_read += _HEADER_BYTES + size
+                yield from self._read_records(self.offset + FRAME_HEADER_BYTES, frame.records_bytes)
+                frame_bytes = FRAME_HEADER_BYTES + frame.records_bytes
+                self.version = frame.last_version
+                self.offset += frame_bytes
+                self.bytes_read += frame_bytes
         finally:
             os.close(fd)
 
-    def _records(self, offset: int, size: int) -> Iterator[LogRecord]:
+    def _read_records(self, offset: int, size: int) -> Iterator[LogRecord]:
         if self.segment not in self._mappings:
-            mapping = Mapping(self.path, MAX_SEGMENT_BYTES)  # past its end, so that it never has to move
-            self._mappings[self.segment] = mapping, mapping.bytes()
+            # The mapping reaches past the file's end, so that it never has to move as the file grows.
+            mapping = Mapping(self.path, MAX_SEGMENT_BYTES)
+            self._mappings[self.segment] = (mapping, mapping.bytes())
         mapping, data = self._mappings[self.segment]
         end = offset + size
         while offset < end:
-            version, time, request, digest, count, row_bytes = _RECORD.unpack_from(data, offset)
-            rows_at = offset + _RECORD.size + 8 * count
-            keys = data[offset + _RECORD.size : rows_at].view(np.int64)
-            yield LogRecord(Stamp(version, time, request, digest), keys, mapping.address + rows_at)
-            offset = rows_at + row_bytes
+            version, time, request, digest, key_count, rows_bytes = _RECORD_HEADER.unpack_from(data, offset)
+            keys_start = offset + _RECORD_HEADER.size
+            rows_start = keys_start + _KEY_BYTES * key_count
+            keys = data[keys_start:rows_start].view(np.int64)
+            yield LogRecord(Stamp(version, time, request, digest), keys, mapping.address + rows_start)
+            offset = rows_start + rows_bytes
 
-    def check_end(self) -> None:
-        """After reading all there is: raise unless what is left is at most one torn frame."""
-        later = [after for after in segments(self._folder) if after > self.version]
-        if not (later or self._frame_follows()):
-            return
-        if self.path.exists():  # a running writer may have finished this frame since
-            with self.path.open("rb") as file:
-                if _frame_at(file.fileno(), self.offset, self.path, 2**63):
-                    return
-        if self.segment == self.version or not segment_path(self._folder, self.version).exists():
-            raise self.damage()
+    def _next_segment_exists(self) -> bool:
+        if self.version == self.segment:  # the segment that follows this version is the current one
+            return False
+        return segment_path(self._folder, self.version).exists()
 
-    def _frame_follows(self) -> bool:
+    def _next_frame_is_intact(self) -> bool:
+        if not self.path.exists():
+            return False
+        with self.path.open("rb") as file:
+            return read_frame(file.fileno(), self.offset, self.path) is not None
+
+    def _has_later_frame(self) -> bool:
+        """Whether the current segment has an intact frame anywhere past the one that reading stopped at."""
         if not self.path.exists() or self.path.stat().st_size <= self.offset:
             return False
         with self.path.open("rb") as file:
             rest = os.pread(file.fileno(), MAX_SEGMENT_BYTES, self.offset)
-            at = 0
-            while (at := rest.find(_MAGIC, at + 1)) > 0:
-                if _frame_at(file.fileno(), self.offset + at, self.path, 2**63):
+            candidate = rest.find(MAGIC, 1)
+            while candidate != -1:
+                if read_frame(file.fileno(), self.offset + candidate, self.path) is not None:
                     return True
+                candidate = rest.find(MAGIC, candidate + 1)
         return False
-
-    def damage(self) -> FolderError:
-        return FolderError(
-            f"The update log is damaged or incomplete after version {self.version}, "
-            f"at byte {self.offset:,} of "
-            f"{self.path}. Restore the state folder from a backup; or, to give up all later writes, cut that "
-            "file to that size and delete the later .log files and the state's `head` file."
-        )
 
 
 class LogWriter:
-    """Appends frames where a reader of the whole log stopped."""
+    """Appends frames to the log.
+
+    Args:
+        folder: The folder of the log's segments.
+        end: A reader that has read the whole log. The next frame goes where it stopped.
+        disk: What every write and sync goes through.
+
+    Attributes:
+        version: The version that the next frame will follow.
+    """
 
     def __init__(self, folder: Path, end: LogReader, disk: Disk) -> None:
-        self._folder, self._disk = folder, disk
-        self._segment, self._offset, self.version = end.segment, end.offset, end.version
+        self.version = end.version
+        self._folder = folder
+        self._disk = disk
+        self._segment = end.segment
+        self._offset = end.offset
         self._fd: int | None = None
-        self._failure: str | None = None
+        self._failure: str | None = None  # why writes are refused, once a sync has failed
         if end.path.exists():
-            self._open()
+            self._open_segment()
 
-    def _open(self) -> int:
-        """Drop a torn tail, and make durable whatever a killed writer left whole but unsynced."""
+    def append(self, records: list[bytes], last: int) -> None:
+        """Write the records as one frame, and return once they are durable.
+
+        Args:
+            records: The results of `encode_record`.
+            last: The version of the last of them.
+
+        Raises:
+            UnavailableError: The write failed, and may be tried again; or this or an earlier sync failed.
+        """
+        self.check()
+        joined = b"".join(records)
+        if self._offset + FRAME_HEADER_BYTES + len(joined) > MAX_SEGMENT_BYTES:
+            self.start_segment(self.version)
+        frame = encode_frame(joined, self.version, last, self._offset)
+        try:
+            fd = self._open_segment()
+            self._disk.write(fd, self._offset, frame)
+        except OSError as error:
+            self.close()  # reopening drops the part that was written
+            raise self._write_error(error) from None
+        try:
+            self._disk.sync(fd)
+        except OSError as error:
+            self.fail(error)
+            self._erase_frame_header(fd)
+            self.check()  # raises the failure
+        self._offset += len(frame)
+        self.version = last
+
+    def start_segment(self, after: int) -> None:
+        """Have the next frame open a new segment, which follows the version `after`."""
+        self.close()
+        self._segment = after
+        self._offset = 0
+        self.version = after
+
+    def fail(self, error: OSError) -> None:
+        """Refuse every later write, because a sync has failed.
+
+        After that the page cache may not match the disk, so a retry that succeeded would prove nothing.
+        """
+        self._failure = (
+            f"A sync in {self._folder} failed: {error.strerror}. Writes are refused, and predictions go on. "
+            "Check the disk, then restart the server."
+        )
+
+    def check(self) -> None:
+        """Raise UnavailableError if a sync has failed."""
+        if self._failure is not None:
+            raise UnavailableError(self._failure)
+
+    def close(self) -> None:
+        """Close the current segment. A later `append` opens it again."""
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _open_segment(self) -> int:
+        """The current segment's descriptor.
+
+        Opening it drops a torn last frame, and makes durable what a killed writer left whole but unsynced.
+        """
+        if self._fd is not None:
+            return self._fd
         fd = self._disk.open(segment_path(self._folder, self._segment))
         try:
             self._disk.truncate(fd, self._offset)
@@ -183,56 +284,16 @@ class LogWriter:
         self._fd = fd
         return fd
 
-    def start_segment(self, after: int) -> None:
-        """The next frame opens a new segment, which follows this version."""
-        self.close()
-        self._segment, self._offset, self.version = after, 0, after
-
-    def append(self, records: list[bytes], last: int) -> None:
-        """Returns once the records are durable."""
-        self.check()
-        payload = b"".join(records)
-        if self._offset + _HEADER_BYTES + len(payload) > MAX_SEGMENT_BYTES:
-            self.start_segment(self.version)
-        header = _FRAME.pack(
-            _MAGIC, FORMAT, self.version, last, len(payload), xxhash.xxh3_64_intdigest(payload)
-        )
-        header += xxhash.xxh3_64_digest(header, seed=self._offset)
-        try:
-            fd = self._open() if self._fd is None else self._fd
-            self._disk.write(fd, self._offset, header + payload)
-        except OSError as error:
-            self.close()  # reopening drops the part that was written
-            remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the disk"
-            raise UnavailableError(
-                f"Can't write the update log in {self._folder}: {error.strerror}. Nothing was applied, and "
-                f"predictions go on. {remedy}, then send the write again."
-            ) from None
-        try:
-            self._disk.sync(fd)
-        except OSError as error:
-            self.fail(error)
-            self._retract(fd)
-            self.check()
-        self._offset += _HEADER_BYTES + len(payload)
-        self.version = last
-
-    def fail(self, error: OSError) -> None:
-        """After a failed sync the page cache may no longer match the disk, so a retry would prove nothing."""
-        self._failure = (
-            f"A sync in {self._folder} failed: {error.strerror}. Writes are refused, and predictions go on. "
-            "Check the disk, then restart the server."
+    def _write_error(self, error: OSError) -> UnavailableError:
+        remedy = "Check the disk"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some space"
+        return UnavailableError(
+            f"Can't write the update log in {self._folder}: {error.strerror}. Nothing was applied, and "
+            f"predictions go on. {remedy}, then send the write again."
         )
 
-    def check(self) -> None:
-        if self._failure:
-            raise UnavailableError(self._failure)
-
-    def _retract(self, fd: int) -> None:
+    def _erase_frame_header(self, fd: int) -> None:
+        """Try to keep readers from applying a frame whose requests are being refused."""
         with contextlib.suppress(OSError):
-            self._disk.write(fd, self._offset, bytes(_HEADER_BYTES))
-
-    def close(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
+            self._disk.write(fd, self._offset, bytes(FRAME_HEADER_BYTES))

@@ -1,4 +1,7 @@
-"""The state folder: one writer's lock, the published version, and each export's snapshots."""
+"""The state folder: the writer's lock, the published version, and each export's snapshots.
+
+docs/formats.md lists its files.
+"""
 
 import contextlib
 import fcntl
@@ -16,83 +19,113 @@ from tierserve.tables.store.blobs import Blobs, decode_versioned
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.log import LogReader, segments
 
-FORMAT = 1
-LATEST = 2**63
-_HEAD = struct.Struct("<Q16sQQQ")
+FORMAT = 1  # of the catalog
+LATEST = 2**63  # as a limit on versions, it is above them all
+_HEAD_FIELDS = struct.Struct("<Q16sQQQ")
+_HEAD_BYTES = _HEAD_FIELDS.size + 8  # the fields, then their checksum
+_HEAD_READ_ATTEMPTS = 100
 
 
 class Head(NamedTuple):
-    """What the writer has made durable. It is not synced itself: after a crash, the log decides."""
+    """The `head` file, by which the writer tells readers what it has made durable.
 
-    version: int = 0  # rises across exports
+    The file itself is never synced: after a crash, the log decides.
+    """
+
+    version: int = 0  # the latest version, which rises across exports
     export: str = ""  # the export that is being written to
     logged: int = 0  # that export's latest version
-    before: int = 0  # and the one before its last frame
-    snapshot: int = 0  # the version of its latest snapshot
+    before: int = 0  # that export's version before the last frame of its log
+    snapshot: int = 0  # the version of that export's latest snapshot
 
     def encode(self) -> bytes:
-        body = _HEAD.pack(self.version, self.export.encode(), *self[2:])
-        return body + xxhash.xxh3_64_digest(body)
+        """The bytes of the file."""
+        export = self.export.encode()
+        fields = _HEAD_FIELDS.pack(self.version, export, self.logged, self.before, self.snapshot)
+        return fields + xxhash.xxh3_64_digest(fields)
+
+    @staticmethod
+    def decode(data: bytes) -> "Head | None":
+        """The head that these bytes hold, or None if their checksum is wrong."""
+        fields = data[: _HEAD_FIELDS.size]
+        if data[_HEAD_FIELDS.size :] != xxhash.xxh3_64_digest(fields):
+            return None
+        version, export, logged, before, snapshot = _HEAD_FIELDS.unpack(fields)
+        return Head(version, export.rstrip(b"\0").decode(), logged, before, snapshot)
 
 
 class HeadReader:
+    """Polls the `head` file. Every batch does so, and it costs one system call while nothing changes."""
+
     def __init__(self, state: Path) -> None:
         self._path = str(state / "head")
         self._file: BinaryIO | None = None
-        self._raw, self._head = b"", Head()
+        self._last_data = b""
+        self._head = Head()
 
     def read(self) -> Head:
-        """The same object until the writer publishes another."""
+        """The latest intact head. It is the same object until the writer publishes another."""
         if self._file is None:
             if not os.access(self._path, os.F_OK):
                 return self._head
             self._file = Path(self._path).open("rb", buffering=0)  # noqa: SIM115
-        for _ in range(100):  # a read that meets a write is torn
-            raw = os.pread(self._file.fileno(), _HEAD.size + 8, 0)
-            if raw == self._raw:
+        for _ in range(_HEAD_READ_ATTEMPTS):  # a read that meets a write is torn
+            data = os.pread(self._file.fileno(), _HEAD_BYTES, 0)
+            if data == self._last_data:
                 return self._head
-            if raw[_HEAD.size :] == xxhash.xxh3_64_digest(raw[: _HEAD.size]):
-                version, export, *rest = _HEAD.unpack_from(raw)
-                self._head = Head(version, export.rstrip(b"\0").decode(), *rest)
+            head = Head.decode(data)
+            if head is not None:
+                self._head = head
                 break
-        self._raw = raw
+        self._last_data = data
         return self._head
 
     def __del__(self) -> None:
-        if self._file:
+        if self._file is not None:
             self._file.close()
 
 
 class Snapshot(msgspec.Struct, frozen=True):
-    """One export's rows at one version, less the log that follows."""
+    """The files that hold one export's updated rows at one version. Later writes are in the log."""
 
     version: int = 0
-    time: float = 0.0  # of that version's write
-    rewritten: dict[int, Blob] = {}
-    delta: Blob | None = None  # updated rows that are in no such file
+    time: float = 0.0  # when that version was written
+    rewritten: dict[int, Blob] = {}  # files that replace exported ones, by the file's number
+    delta: Blob | None = None  # the updated rows that are in no rewritten file, with their index
     requests: Blob | None = None  # the latest request ids
     undoes: int | None = None  # if it is a rollback: the version at which the log before it ends
 
     @property
     def blobs(self) -> list[Blob]:
-        return [*self.rewritten.values(), *filter(None, [self.delta, self.requests])]
+        """Every file that the snapshot names."""
+        blobs = list(self.rewritten.values())
+        if self.delta is not None:
+            blobs.append(self.delta)
+        if self.requests is not None:
+            blobs.append(self.requests)
+        return blobs
 
 
 class Catalog(msgspec.Struct, frozen=True):
+    """The content of `catalog.json`."""
+
     format: int
     snapshots: list[Snapshot]  # oldest first. Any version from the oldest on can be restored.
 
 
 class Updates:
-    """One export's folder within the state."""
+    """One export's folder within the state: its catalog, its snapshots' files and its log."""
 
     def __init__(self, state: Path, export: str, disk: Disk | None = None) -> None:
-        self.state, self.export, self.disk = state, export, disk or Disk()
+        self.state = state
+        self.export = export
+        self.disk = disk or Disk()
         self.folder = state / "updates" / export
         self.blobs = Blobs(self.folder / "files", self.disk)
         self._catalog = self.folder / "catalog.json"
 
     def snapshots(self) -> list[Snapshot]:
+        """Read the catalog, oldest snapshot first. Without one, the exported rows are the only snapshot."""
         try:
             data = self._catalog.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
@@ -100,35 +133,56 @@ class Updates:
         return decode_versioned(self._catalog, data, Catalog, FORMAT).snapshots
 
     def publish(self, snapshots: list[Snapshot]) -> None:
+        """Replace the catalog atomically, once the files that it names are durable."""
         self.blobs.sync()
         self.disk.replace_file(self._catalog, msgspec.json.encode(Catalog(FORMAT, snapshots)))
 
     def unneeded(self, snapshots: list[Snapshot]) -> list[Path]:
-        """The files that can go once these snapshots are published."""
-        old_log = [path for after, path in segments(self.folder).items() if after < snapshots[0].version]
-        return [*self.blobs.others(blob for snapshot in snapshots for blob in snapshot.blobs), *old_log]
+        """The files and log segments that can be removed once these snapshots are published."""
+        needed: list[Blob] = []
+        for snapshot in snapshots:
+            needed += snapshot.blobs
+        oldest = snapshots[0].version
+        old_segments = [path for after, path in segments(self.folder).items() if after < oldest]
+        return self.blobs.others(needed) + old_segments
 
     def log_bytes(self, after: int = 0, until: int = LATEST) -> int:
+        """The size of the segments that follow a version from `after` up to, but not including, `until`."""
         size = 0
-        for at, path in segments(self.folder).items():
-            with contextlib.suppress(FileNotFoundError):  # compaction removed it just now
-                size += path.stat().st_size if after <= at < until else 0
+        for version, path in segments(self.folder).items():
+            if after <= version < until:
+                with contextlib.suppress(FileNotFoundError):  # compaction has just removed it
+                    size += path.stat().st_size
         return size
 
     def last_version(self) -> int:
-        reader = LogReader(self.folder, max([self.snapshots()[-1].version, *segments(self.folder)]))
+        """This export's latest version. Only the last segment is read."""
+        latest_snapshot = self.snapshots()[-1]
+        start = max([latest_snapshot.version, *segments(self.folder)])
+        reader = LogReader(self.folder, start)
         for _ in reader.read(LATEST):
             pass
         return reader.version
 
     def version_elsewhere(self) -> int:
-        """The highest version that another export has reached: versions only rise."""
-        others = [path.name for path in self.folder.parent.glob("*/") if path.name != self.export]
-        return max((Updates(self.state, name).last_version() for name in others), default=0)
+        """The highest version that any other export has reached. This export's next one must be higher."""
+        highest = 0
+        for folder in self.folder.parent.glob("*/"):
+            if folder.name != self.export:
+                highest = max(highest, Updates(self.state, folder.name).last_version())
+        return highest
 
 
 def lock_state(state: Path, disk: Disk) -> BinaryIO:
-    """Become the state's one writer, until `unlock_state` or the end of the process."""
+    """Become the state's one writer, until `unlock_state` or the end of the process.
+
+    Returns:
+        The locked file, for `unlock_state`.
+
+    Raises:
+        UnavailableError: The folder can't be written to.
+        ConflictError: Another writer holds the lock.
+    """
     try:
         disk.make_folder(state)
         file = (state / "writer.lock").open("ab")
@@ -147,5 +201,6 @@ def lock_state(state: Path, disk: Disk) -> BinaryIO:
 
 
 def unlock_state(file: BinaryIO) -> None:
+    """Release the lock that `lock_state` returned."""
     fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough: a forked data loader may share the file
     file.close()

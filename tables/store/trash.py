@@ -1,8 +1,8 @@
 """Give back the space of removed files a little at a time.
 
 Freeing a large file at once holds up the disk, and so the log's syncs: the device must discard its blocks,
-and a virtual machine hands its cached pages back to the host. Freed as fast as other files are written, the
-blocks go in small steps, and the pages are used again.
+and a virtual machine hands its cached pages back to the host. So a removed file is kept open and truncated
+only as fast as other files are written. Its blocks then go in small steps, and its pages are used again.
 """
 
 import contextlib
@@ -18,46 +18,54 @@ from tierserve.common.errors import FolderError
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.mapping import PAGE_BYTES, Mapping
 
-MAX_BYTES = 1 << 30  # with more than this waiting, or less than this free, a file is freed at once
+MAX_BYTES = 1 << 30  # with more than this in the trash, or less than this free, a file is freed at once
 STEP_BYTES = 4 << 20
-IDLE_STEP_S = 0.25  # between steps, if nothing is being written
-_SMALL_BYTES = 1 << 20
-_WRITES_POLL_S, _READERS_POLL_S = 0.01, 0.1
+IDLE_STEP_S = 0.25  # the time between steps while nothing is being written
+_SMALL_BYTES = 1 << 20  # a smaller file is freed at once
+_WRITES_POLL_S = 0.01
+_READERS_POLL_S = 0.1
 
 
 class Trash:
-    """One thread at a time may call it."""
+    """Removes files, and frees their space on a thread of its own. One thread at a time may call it."""
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._files: list[BinaryIO] = []  # they have no names
-        self._changing = threading.Lock()
+        self._files: list[BinaryIO] = []  # open files whose names are gone
+        self._files_lock = threading.Lock()
         self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
-        self._matched = 0  # how many of the bytes written have had their step
+        self._thread: threading.Thread | None = None  # it runs for as long as there are files
+        self._matched_bytes = 0  # how much of `disk.bytes_written` the steps so far have made up for
 
     def remove(self, path: Path) -> None:
-        """The name goes now, and the space soon, or with this process."""
-        with contextlib.ExitStack() as stack:
-            file = None
-            with contextlib.suppress(OSError):
-                file = stack.enter_context(path.open("r+b", buffering=0))
+        """Remove a file's name at once. Its space is freed soon, or when this process ends."""
+        try:
+            file = path.open("r+b", buffering=0)
+        except OSError:
             self._disk.remove(path)
-            if file and self._take(file):
-                stack.pop_all()
+            return
+        with contextlib.ExitStack() as closing:
+            closing.enter_context(file)
+            self._disk.remove(path)
+            if self._accept(file):
+                closing.pop_all()  # the thread will close it
 
     def close(self) -> None:
-        """Free all that is left."""
+        """Free all that is left at once, and wait for that."""
         self._closed.set()
-        if self._thread:
+        if self._thread is not None:
             self._thread.join()
 
-    def _take(self, file: BinaryIO) -> bool:
+    def _accept(self, file: BinaryIO) -> bool:
+        """Queue a removed file for the thread. Returns False if it should simply be closed."""
         status = os.fstat(file.fileno())
-        if status.st_nlink or status.st_size < _SMALL_BYTES:  # a backup may have linked to it
+        if status.st_nlink > 0:  # a backup has linked to it, so it must stay whole
             return False
-        with self._changing:
-            if status.st_size + sum(map(_size, self._files)) > MAX_BYTES:
+        if status.st_size < _SMALL_BYTES:
+            return False
+        with self._files_lock:
+            queued_bytes = sum(map(_size, self._files))
+            if queued_bytes + status.st_size > MAX_BYTES:
                 return False
             if not self._files:
                 thread = threading.Thread(target=self._empty, name="tierserve-trash", daemon=True)
@@ -67,53 +75,68 @@ class Trash:
         return True
 
     def _empty(self) -> None:
-        with self._changing:
-            files = self._files[:]
+        """The thread's work: free the queued files one after another, until there is none."""
+        with self._files_lock:
+            files = self._files.copy()
         while files:
-            done = next(filter(self._shrink, files), None)
-            if not done:
+            finished = self._shrink_one(files)
+            if finished is None:
                 self._closed.wait(_READERS_POLL_S)
-            with self._changing:
-                files = [file for file in self._files if file is not done]
-                self._files = files[:]
-            if done:
-                done.close()
+            with self._files_lock:
+                if finished is not None:
+                    self._files.remove(finished)
+                files = self._files.copy()
+            if finished is not None:
+                finished.close()  # outside the lock, since freeing the rest may take a while
+
+    def _shrink_one(self, files: list[BinaryIO]) -> BinaryIO | None:
+        """Shrink the first file that has no reader, and return it. Returns None if they all have readers."""
+        for file in files:
+            if self._shrink(file):
+                return file
+        return None
 
     def _shrink(self, file: BinaryIO) -> bool:
-        """Whether the file can be closed now. It never shrinks under a reader, which would die of SIGBUS."""
-        with contextlib.suppress(OSError, FolderError):  # no leases here: closing frees it whole
-            while not self._closed.is_set() and _has_room(file):
+        """Truncate a file step by step. Returns True once it can be closed, or False if it has a reader.
+
+        A file never shrinks under a reader, which would die of SIGBUS.
+        """
+        # Where the file system has no leases, closing the file frees it whole.
+        with contextlib.suppress(OSError, FolderError):
+            while not self._closed.is_set() and _disk_has_room(file):
                 if _has_readers(file):
                     return False
                 size = _size(file)
-                self._await_writes(min(size, STEP_BYTES))
-                if size <= STEP_BYTES or not _is_safe_to_cut(file):
+                self._wait_for_writes(min(size, STEP_BYTES))
+                if size <= STEP_BYTES or not _is_safe_to_truncate(file):
                     break
                 file.truncate(size - STEP_BYTES)
         return True
 
-    def _await_writes(self, size: int) -> None:
-        """Until this much more has been written, or it is time anyway."""
+    def _wait_for_writes(self, size: int) -> None:
+        """Wait until `size` more bytes have been written, or until a step of that size is due anyway."""
         deadline = time.monotonic() + IDLE_STEP_S * size / STEP_BYTES
-        while self._disk.bytes_written < self._matched + size and time.monotonic() < deadline:
+        target = self._matched_bytes + size
+        while self._disk.bytes_written < target and time.monotonic() < deadline:
             if self._closed.wait(_WRITES_POLL_S):
                 return
-        # Little is carried over, or all that was written while the trash was empty would count.
         written = self._disk.bytes_written
-        self._matched = max(min(self._matched + size, written), written - 2 * STEP_BYTES)
+        matched = min(target, written)
+        # At most two steps are carried over, or all that was written while the trash was empty would count.
+        self._matched_bytes = max(matched, written - 2 * STEP_BYTES)
 
 
 def _size(file: BinaryIO) -> int:
     return os.fstat(file.fileno()).st_size
 
 
-def _has_room(file: BinaryIO) -> bool:
+def _disk_has_room(file: BinaryIO) -> bool:
     status = os.fstatvfs(file.fileno())
     return status.f_bavail * status.f_frsize >= MAX_BYTES
 
 
 def _has_readers(file: BinaryIO) -> bool:
-    """In any process: Linux grants a write lease only on a file that is open nowhere else."""
+    """Whether any process has the file open. Linux grants a write lease only if it is open nowhere else."""
     fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a broken lease's usual signal would end the process
     try:
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
@@ -123,9 +146,12 @@ def _has_readers(file: BinaryIO) -> bool:
     return False
 
 
-def _is_safe_to_cut(file: BinaryIO) -> bool:
-    """It has no reader, and a mapping would count as one: on overlayfs, a lease doesn't see mappings."""
+def _is_safe_to_truncate(file: BinaryIO) -> bool:
+    """Whether the file has no reader, on a file system where a mapping would count as one.
+
+    On overlayfs a lease doesn't see mappings. A mapping of our own shows whether it does here.
+    """
     mapping = Mapping(Path(f"/proc/self/fd/{file.fileno()}"), PAGE_BYTES)
-    counts = _has_readers(file)
+    lease_sees_mappings = _has_readers(file)
     del mapping
-    return counts and not _has_readers(file)
+    return lease_sees_mappings and not _has_readers(file)
