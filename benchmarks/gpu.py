@@ -62,7 +62,7 @@ def our_launch(pool: Pool, stored: torch.Tensor, row_format: RowFormat, ids: np.
     ids_per_table = size * ids_per_bag
     numbers = np.arange(TABLES)
     jobs = np.zeros(TABLES, JOB)
-    jobs["bits"] = row_format.bits
+    jobs["format"] = row_format.number
     jobs["dim"] = DIM
     jobs["width"] = TABLES * DIM
     jobs["out_start"] = numbers * DIM

@@ -11,7 +11,7 @@ from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.kernels.records import JOB, POOLING, Records
-from tierserve.tables.kernels.resolve import resolve_rows
+from tierserve.tables.kernels.resolve import OUTPUT_START, resolve_rows
 from tierserve.tables.shard_map import ShardMap
 from tierserve.tables.spec import Lookup, Table
 from tierserve.tables.store.view import View
@@ -69,7 +69,7 @@ class Lookups:
             table = view.table(lookup.table)
             job = self._jobs[len(self._lookups)]
             job["table"] = view.numbers[table.name]
-            job["bits"] = table.format.bits
+            job["format"] = table.format.number
             job["dim"] = table.dim
             job["pooling"] = POOLING[lookup.pooling]
             job["weighted"] = lookup.weighted
@@ -90,7 +90,7 @@ class Lookups:
         if refused_job >= 0:
             lookup = self._lookups[refused_job]
             raise UnknownIdError(f"'{lookup.feature}': {_why_no_row(view.table(lookup.table), refused_id)}")
-        output_floats = self._extents.item(-1, 0)
+        output_floats = self._extents.item(-1, OUTPUT_START)
         if _FLOAT_BYTES * output_floats > MAX_OUTPUT_BYTES:
             raise LimitError(
                 f"This request's embeddings would take {format_size(_FLOAT_BYTES * output_floats)}, "

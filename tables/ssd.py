@@ -12,91 +12,147 @@ from pathlib import Path
 import numpy as np
 
 from tierserve.common.errors import FolderError
+from tierserve.tables.devices import DeviceKind
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels import reads as io
-from tierserve.tables.kernels.cache import OVERHEAD_BYTES, REGION, SKETCH, WAYS, Cache, admit, find_cached
+from tierserve.tables.kernels.cache import (
+    OVERHEAD_BYTES,
+    REGION,
+    SKETCH_COUNTERS,
+    TAG_BYTES,
+    WAYS,
+    RowCache,
+    admit,
+    find_cached,
+)
 from tierserve.tables.kernels.records import Records
 from tierserve.tables.spec import Table
 from tierserve.tables.store.mapping import PAGE_BYTES, open_direct
 from tierserve.tables.store.view import View
 
 log = logging.getLogger("tierserve")
-_NO_AIO = "asynchronous reads are unavailable ({}); check the fs.aio-max-nr setting and the seccomp profile"
-
-
-def probe(folder: Path | str) -> str | None:
-    """Why SSD shards in this folder would be read the slow way, or None."""
-    with tempfile.NamedTemporaryFile(dir=folder) as file:
-        file.write(bytes(PAGE_BYTES))
-        file.flush()
-        fd, _, reason = open_direct(Path(file.name))
-        os.close(fd)
-    queue = io.open_queue()
-    if queue < 0:
-        return reason or _NO_AIO.format(os.strerror(-queue))
-    io.close_queue(queue)
-    return reason
 
 
 class SsdTier:
+    """Brings the rows of SSD shards into memory for one lookup at a time.
+
+    Attributes:
+        hits: How many rows have been found in the cache.
+        reads: How many rows have been read from the disk.
+    """
+
     def __init__(self, view: View, cache_bytes: int) -> None:
-        self.hits = self.reads = 0
+        self.hits = 0
+        self.reads = 0
         self._cache = new_cache(view.tables, cache_bytes)
-        widest = max(table.data.row_bytes for table in view.tables)
-        self._lanes = _pages(io.DEPTH * (widest // PAGE_BYTES + 2) * PAGE_BYTES).reshape(io.DEPTH, -1)
-        self._queue = io.open_queue()
+        widest_row = max(table.data.row_bytes for table in view.tables)
+        lane_bytes = (widest_row // PAGE_BYTES + 2) * PAGE_BYTES  # a row may start and end in mid-page
+        self._lanes = _zeroed_pages(io.DEPTH * lane_bytes).reshape(io.DEPTH, lane_bytes)
+        self._queue = io.open_queue()  # negative if there is none
         if self._queue < 0:
-            log.warning("SSD rows are read one at a time: %s.", _NO_AIO.format(os.strerror(-self._queue)))
+            log.warning("SSD rows are read one at a time: %s.", _why_no_queue(-self._queue))
         else:
             weakref.finalize(self, _close_queue, self._queue, os.getpid()).atexit = False
-        if reason := view.files.not_direct:
-            log.warning("SSD rows are read through the page cache: %s.", reason)
+        if view.files.not_direct:
+            log.warning("SSD rows are read through the page cache: %s.", view.files.not_direct)
 
     def fetch(self, view: View, jobs: Records, rows: Ints, addresses: Ints) -> tuple[Records, Bytes]:
-        """Give every SSD row an address. Hand the result to `keep` once the rows are pooled."""
+        """Replace each ON_SSD in `addresses` by the address of that row, in the cache or in a new buffer.
+
+        Returns:
+            The reads that were done, and that buffer. Pass them to `keep` once the rows are pooled.
+
+        Raises:
+            FolderError: A row can't be read.
+        """
         reads, buffer, hits = find_cached(view.layout, self._cache, jobs, rows, addresses)
-        self.hits, self.reads = self.hits + hits, self.reads + len(reads)
+        self.hits += hits
+        self.reads += len(reads)
         if len(reads):
-            block = view.files.block_bytes
-            if self._queue < 0:
-                failed, error = io.read_in_turn(reads, buffer, self._lanes, block)
-            else:
-                failed, error = io.read_at_once(reads, buffer, self._lanes, block, self._queue)
-            if error:
-                path = view.files.path_of(int(reads[failed]["fd"]))
-                raise FolderError(
-                    f"Can't read a row of {path}: {os.strerror(error)}. The file may have been cut short: "
-                    "run `tierserve doctor` on the model folder, and restore or export it again."
-                )
+            self._read(view, reads, buffer)
         return reads, buffer
 
     def keep(self, reads: Records, buffer: Bytes) -> None:
+        """Offer the cache the rows that `fetch` read. They may evict rows whose addresses `fetch` gave."""
         admit(self._cache, reads, buffer)
 
+    def _read(self, view: View, reads: Records, buffer: Bytes) -> None:
+        block_bytes = view.files.block_bytes
+        if self._queue < 0:
+            failed, error = io.read_in_turn(reads, buffer, self._lanes, block_bytes)
+        else:
+            failed, error = io.read_at_once(reads, buffer, self._lanes, block_bytes, self._queue)
+        if error:
+            path = view.files.path_of(int(reads[failed]["fd"]))
+            raise FolderError(
+                f"Can't read a row of {path}: {os.strerror(error)}. The file may have been cut short: "
+                "run `tierserve doctor` on the model folder, and restore or export it again."
+            )
 
-def _close_queue(queue: int, owner: int) -> None:
-    if os.getpid() == owner:  # a fork inherits no queue, and may open its own under the same number
+
+def probe(folder: Path | str) -> str | None:
+    """Why SSD shards in this folder would be read the slow way, or None if they wouldn't."""
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        file.write(bytes(PAGE_BYTES))
+        file.flush()
+        direct = open_direct(Path(file.name))
+        os.close(direct.fd)
+    if direct.not_direct:
+        return direct.not_direct
+    queue = io.open_queue()
+    if queue < 0:
+        return _why_no_queue(-queue)
+    io.close_queue(queue)
+    return None
+
+
+def new_cache(tables: tuple[Table, ...], cache_bytes: int) -> RowCache:
+    """An empty cache. Each size of row gets a region, in proportion to the bytes that it has on SSD."""
+    ssd_bytes_by_row_size: Counter[int] = Counter()
+    for table in tables:
+        ssd_bytes_by_row_size[table.data.row_bytes] += table.bytes_on(DeviceKind.SSD)
+    row_sizes = list(ssd_bytes_by_row_size)
+
+    regions = np.zeros(len(row_sizes), REGION)
+    total_ways = 0
+    total_row_bytes = 0
+    for region, row_bytes in zip(regions, row_sizes, strict=True):
+        ssd_bytes = ssd_bytes_by_row_size[row_bytes]
+        share_bytes = cache_bytes * ssd_bytes // ssd_bytes_by_row_size.total()
+        ways_that_fit = share_bytes // (row_bytes + OVERHEAD_BYTES)
+        ways_of_use = 2 * ssd_bytes // row_bytes  # more than the rows, since sets fill unevenly
+        sets = max(1, min(ways_that_fit, ways_of_use) // WAYS)
+        region["first_way"] = total_ways
+        region["sets"] = sets
+        region["first_byte"] = total_row_bytes
+        region["row_bytes"] = row_bytes
+        total_ways += sets * WAYS
+        total_row_bytes += sets * WAYS * row_bytes
+
+    return RowCache(
+        region_of=np.array([row_sizes.index(table.data.row_bytes) for table in tables], np.int64),
+        regions=regions,
+        tags=_zeroed_pages(TAG_BYTES * total_ways).view(np.int64),
+        counts=_zeroed_pages(total_ways),
+        sketch=_zeroed_pages(SKETCH_COUNTERS * total_ways),
+        rows=_zeroed_pages(total_row_bytes),
+    )
+
+
+def _why_no_queue(error: int) -> str:
+    return (
+        f"asynchronous reads are unavailable ({os.strerror(error)}); "
+        "check the fs.aio-max-nr setting and the seccomp profile"
+    )
+
+
+def _close_queue(queue: int, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a fork inherits no queue, and may open its own under the same number
         io.close_queue(queue)
 
 
-def new_cache(tables: tuple[Table, ...], cache_bytes: int) -> Cache:
-    """Share the bytes among the row sizes, in proportion to what each has on SSD."""
-    stored: Counter[int] = Counter()
-    for table in tables:
-        stored[table.data.row_bytes] += table.bytes_on("ssd")
-    regions, ways, size = np.zeros(len(stored), REGION), 0, 0
-    for number, (row_bytes, on_ssd) in enumerate(stored.items()):
-        fits = cache_bytes * on_ssd // stored.total() // (row_bytes + OVERHEAD_BYTES)
-        sets = max(1, min(fits, 2 * on_ssd // row_bytes) // WAYS)
-        regions[number] = (ways, sets, size, row_bytes, 0, 0)
-        ways, size = ways + sets * WAYS, size + sets * WAYS * row_bytes
-    region_of = np.array([list(stored).index(table.data.row_bytes) for table in tables], np.int64)
-    tags = _pages(8 * ways).view(np.int64)
-    return Cache(region_of, regions, tags, _pages(ways), _pages(SKETCH * ways), _pages(size))
-
-
-def _pages(size: int) -> Bytes:
-    """Zeroed, page-aligned memory that costs nothing until it is touched."""
+def _zeroed_pages(size: int) -> Bytes:
+    """Page-aligned memory that costs nothing until it is touched."""
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # not every kernel has huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -1,9 +1,11 @@
-"""Dequantize and pool in plain ATen ops, a table at a time: the reference, and the fallback."""
+"""Dequantize and pool in plain ATen ops, a job at a time: the Triton kernel's reference and fallback."""
 
 import torch
 
-from tierserve.tables.formats import HEADER_BYTES, RowFormat
+from tierserve.tables.formats import FORMATS, HEADER_BYTES, RowFormat
 from tierserve.tables.kernels.records import DROPPED, JOB, MEAN, SEQUENCE, Records
+
+_FORMAT_OF_NUMBER = {row_format.number: row_format for row_format in FORMATS.values()}
 
 
 def pool(
@@ -15,41 +17,75 @@ def pool(
     places: torch.Tensor,
     size: int,
 ) -> torch.Tensor:
-    """Every output, end to end. `places` are byte offsets in `buffer`, or ZEROS or DROPPED.
+    """Pool each job's bags.
 
-    An integer row may start at any byte, and a float row at any multiple of its values' size.
+    Args:
+        buffer: The stored rows. An integer row may start at any byte, and a float row at any multiple of
+            its values' size.
+        jobs: The JOB records, on the host.
+        jobs_on_device: The same records as int64 words. Only the Triton kernel reads them.
+        offsets: The bags' offsets.
+        weights: The bags' weights. Only weighted jobs read them.
+        places: Each job's rows, end to end: a byte offset in `buffer`, or ZEROS or DROPPED.
+        size: The number of floats in all the outputs.
+
+    Returns:
+        Every output, end to end.
     """
     out = torch.empty(size, dtype=torch.float32, device=buffer.device)
-    for job in (dict(zip(JOB.names or (), fields, strict=True)) for fields in jobs.tolist()):
+    for fields in jobs.tolist():
+        job = dict(zip(JOB.names or (), fields, strict=True))  # with plain ints, which torch takes fastest
         if job["out_rows"] == 0:
             continue
-        mine = places[job["start"] : job["start"] + job["ids"]]
-        rows = torch.where(
-            (mine >= 0)[:, None], _dequantize(buffer, mine.clamp(min=0), job["bits"], job["dim"]), 0
-        )
-        if job["weighted"]:
-            rows = rows * weights[job["first_id"] : job["first_id"] + job["ids"], None]
-        if job["pooling"] != SEQUENCE:
-            lengths = offsets[job["first_bag"] : job["first_bag"] + job["bags"] + 1].diff()
-            bag_of = torch.repeat_interleave(lengths, output_size=job["ids"])
-            rows = rows.new_zeros(job["bags"], job["dim"]).index_add_(0, bag_of, rows)
-            if job["pooling"] == MEAN:
-                counts = rows.new_zeros(job["bags"]).index_add_(0, bag_of, (mine != DROPPED).float())
-                rows = rows / counts.clamp(min=1)[:, None]
-        out.as_strided((job["out_rows"], job["dim"]), (job["width"], 1), job["out_start"]).copy_(rows)
+        pooled = _pool_job(job, buffer, offsets, weights, places)
+        columns = out.as_strided((job["out_rows"], job["dim"]), (job["width"], 1), job["out_start"])
+        columns.copy_(pooled)  # a lone bag is broadcast to every row
     return out
 
 
-def _dequantize(buffer: torch.Tensor, places: torch.Tensor, bits: int, dim: int) -> torch.Tensor:
-    row_bytes = RowFormat("", bits).row_bytes(dim)
-    rows = buffer.unfold(0, row_bytes, 1)[places]  # a view with a row at every byte
-    if bits > 8:
-        return _floats(rows, torch.float32 if bits == 32 else torch.float16)
-    header = _floats(rows[:, :HEADER_BYTES], torch.float16)
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=buffer.device)
-    codes = (rows[:, HEADER_BYTES:, None] >> shifts) & (2**bits - 1)
-    return torch.addcmul(header[:, 1:], codes.flatten(1)[:, :dim].float(), header[:, :1])
+def _pool_job(
+    job: dict[str, int],
+    buffer: torch.Tensor,
+    offsets: torch.Tensor,
+    weights: torch.Tensor,
+    places: torch.Tensor,
+) -> torch.Tensor:
+    job_places = places[job["start"] : job["start"] + job["ids"]]
+    rows = _dequantize(buffer, job_places.clamp(min=0), _FORMAT_OF_NUMBER[job["format"]], job["dim"])
+    has_row = job_places >= 0
+    rows = torch.where(has_row[:, None], rows, 0)
+    if job["weighted"]:
+        rows = rows * weights[job["first_id"] : job["first_id"] + job["ids"], None]
+    if job["pooling"] == SEQUENCE:
+        return rows
+
+    lengths = offsets[job["first_bag"] : job["first_bag"] + job["bags"] + 1].diff()
+    bag_of_row = torch.repeat_interleave(lengths, output_size=job["ids"])
+    sums = rows.new_zeros(job["bags"], job["dim"]).index_add_(0, bag_of_row, rows)
+    if job["pooling"] != MEAN:
+        return sums
+
+    is_counted = (job_places != DROPPED).float()
+    counts = sums.new_zeros(job["bags"]).index_add_(0, bag_of_row, is_counted)
+    return sums / counts.clamp(min=1)[:, None]
 
 
-def _floats(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return rows.flatten().view(dtype).view(len(rows), rows.shape[1] // dtype.itemsize).float()
+def _dequantize(buffer: torch.Tensor, places: torch.Tensor, row_format: RowFormat, dim: int) -> torch.Tensor:
+    """The rows that start at these bytes of the buffer, as float32."""
+    row_at_every_byte = buffer.unfold(0, row_format.row_bytes(dim), 1)  # only a view
+    rows = row_at_every_byte[places]
+    if row_format.float_type is not None:
+        return _as_floats(rows, getattr(torch, row_format.float_type))
+    header = _as_floats(rows[:, :HEADER_BYTES], torch.float16)
+    scale = header[:, :1]
+    bias = header[:, 1:]
+    shifts = torch.arange(0, 8, row_format.bits, dtype=torch.uint8, device=buffer.device)
+    codes_by_byte = (rows[:, HEADER_BYTES:, None] >> shifts) & (2**row_format.bits - 1)
+    codes = codes_by_byte.flatten(1)[:, :dim]
+    return torch.addcmul(bias, codes.float(), scale)
+
+
+def _as_floats(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Read each row's bytes as values of `dtype`, and convert those to float32."""
+    count, row_bytes = rows.shape
+    return rows.flatten().view(dtype).view(count, row_bytes // dtype.itemsize).float()

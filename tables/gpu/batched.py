@@ -1,7 +1,7 @@
-"""Dequantize and pool in Triton: one launch for all of a step's lookups. `aten.pool` is its reference.
+"""Dequantize and pool in Triton, with one launch for all of a step's lookups. `aten.pool` is its reference.
 
-Formats and sizes are read from the jobs on the device, never compiled in, so one binary serves every
-table and batch. A program makes one tile of one job's output, walking its bags in request order.
+Each job's format and sizes are read on the device and never compiled in, so one binary serves every table and
+batch. One Triton program makes one tile of one job's output, and walks its bags in request order.
 """
 
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
@@ -14,22 +14,43 @@ from tierserve.tables import formats
 from tierserve.tables.kernels import records
 from tierserve.tables.kernels.records import JOB, Records
 
-_TILE_ROWS, _TILE_COLUMNS = 16, 64
+# A Triton kernel may read only the globals that are marked as constants.
+_TILE_ROWS = tl.constexpr(16)
+_TILE_COLUMNS = tl.constexpr(64)
 
-# A kernel may read only the globals that are marked as constants.
-_ROWS, _COLUMNS = tl.constexpr(_TILE_ROWS), tl.constexpr(_TILE_COLUMNS)
-_HEADER_BYTES, _DROPPED = tl.constexpr(formats.HEADER_BYTES), tl.constexpr(records.DROPPED)
-_MEAN, _SEQUENCE = tl.constexpr(records.MEAN), tl.constexpr(records.SEQUENCE)
+_FP32 = tl.constexpr(formats.FP32.number)
+_FP16 = tl.constexpr(formats.FP16.number)
+_FORMAT_COUNT = tl.constexpr(len(formats.FORMATS))
+_FORMAT_NUMBERS = tl.constexpr(tuple(row_format.number for row_format in formats.FORMATS.values()))
+_FORMAT_BITS = tl.constexpr(tuple(row_format.bits for row_format in formats.FORMATS.values()))
+_SCALE_OFFSET = tl.constexpr(formats.SCALE_OFFSET)
+_BIAS_OFFSET = tl.constexpr(formats.BIAS_OFFSET)
+_HEADER_BYTES = tl.constexpr(formats.HEADER_BYTES)
+
+_DROPPED = tl.constexpr(records.DROPPED)
+_MEAN = tl.constexpr(records.MEAN)
+_SEQUENCE = tl.constexpr(records.SEQUENCE)
+
+
+def _job_word(field: str) -> tl.constexpr:
+    """The position of a field among a job's int64 words."""
+    assert JOB.names is not None
+    return tl.constexpr(JOB.names.index(field))
+
+
 _JOB_WORDS = tl.constexpr(JOB.itemsize // 8)
-
-
-def _words(fields: str):
-    return [tl.constexpr((JOB.names or ()).index(name)) for name in fields.split()]
-
-
-_BITS, _DIM, _POOLING, _WEIGHTED = _words("bits dim pooling weighted")
-_FIRST_BAG, _BAGS, _FIRST_ID, _IDS, _START = _words("first_bag bags first_id ids start")
-_OUT_START, _OUT_ROWS, _WIDTH = _words("out_start out_rows width")
+_FORMAT = _job_word("format")
+_DIM = _job_word("dim")
+_POOLING = _job_word("pooling")
+_WEIGHTED = _job_word("weighted")
+_WIDTH = _job_word("width")
+_FIRST_BAG = _job_word("first_bag")
+_BAGS = _job_word("bags")
+_FIRST_ID = _job_word("first_id")
+_IDS = _job_word("ids")
+_START = _job_word("start")
+_OUT_START = _job_word("out_start")
+_OUT_ROWS = _job_word("out_rows")
 
 
 def pool(
@@ -41,83 +62,113 @@ def pool(
     places: torch.Tensor,
     size: int,
 ) -> torch.Tensor:
-    """As `aten.pool`."""
+    """Pool each job's bags. The arguments and the result are those of `aten.pool`."""
     out = torch.empty(size, dtype=torch.float32, device=buffer.device)
-    if size:
-        rows, columns = int(jobs["out_rows"].max()), int(jobs["dim"].max())
-        # Only a grid's first axis may pass 65,535.
-        grid = -(-rows // _TILE_ROWS), -(-columns // _TILE_COLUMNS), len(jobs)
-        with torch.cuda.device_of(buffer):  # Triton launches on the current device, wherever the data is
-            kernel[grid](buffer, jobs_on_device, offsets, weights, places, out)
+    if size == 0:
+        return out
+    most_rows = int(jobs["out_rows"].max())
+    most_columns = int(jobs["dim"].max())
+    row_tiles = (most_rows + _TILE_ROWS.value - 1) // _TILE_ROWS.value
+    column_tiles = (most_columns + _TILE_COLUMNS.value - 1) // _TILE_COLUMNS.value
+    grid = (row_tiles, column_tiles, len(jobs))  # only a grid's first axis may pass 65,535
+    with torch.cuda.device_of(buffer):  # Triton launches on the current device, wherever the data is
+        kernel[grid](buffer, jobs_on_device, offsets, weights, places, out)
     return out
 
 
 @triton.jit(do_not_specialize=["buffer", "jobs", "offsets", "weights", "places", "out"])
 def kernel(buffer, jobs, offsets, weights, places, out):
+    """Make one tile of one job's output. Every argument is a pointer."""
     job = jobs + tl.program_id(2) * _JOB_WORDS
-    first_row, first_column = tl.program_id(0).to(tl.int64) * _ROWS, tl.program_id(1) * _COLUMNS
-    out_rows, dim = tl.load(job + _OUT_ROWS), tl.load(job + _DIM).to(tl.int32)
+    first_row = tl.program_id(0).to(tl.int64) * _TILE_ROWS
+    first_column = tl.program_id(1) * _TILE_COLUMNS
+    out_rows = tl.load(job + _OUT_ROWS)
+    dim = tl.load(job + _DIM).to(tl.int32)
     if (first_row < out_rows) & (first_column < dim):  # the grid is sized for the largest job
-        rows, columns = first_row + tl.arange(0, _ROWS), first_column + tl.arange(0, _COLUMNS)
-        firsts, lengths = _bags(job, offsets, rows, rows < out_rows)
-        pooled = _pool_tile(buffer, job, weights, places, firsts, lengths, columns, columns < dim)
-        targets = out + tl.load(job + _OUT_START) + rows[:, None] * tl.load(job + _WIDTH) + columns[None, :]
-        tl.store(targets, pooled, (rows < out_rows)[:, None] & (columns < dim)[None, :])
+        rows = first_row + tl.arange(0, _TILE_ROWS)
+        columns = first_column + tl.arange(0, _TILE_COLUMNS)
+        row_mask = rows < out_rows
+        column_mask = columns < dim
+        firsts, lengths = _bags_of_rows(job, offsets, rows, row_mask)
+        pooled = _pool_tile(buffer, job, weights, places, firsts, lengths, columns, column_mask)
+        row_starts = out + tl.load(job + _OUT_START) + rows[:, None] * tl.load(job + _WIDTH)
+        tl.store(row_starts + columns[None, :], pooled, mask=row_mask[:, None] & column_mask[None, :])
 
 
 @triton.jit
-def _bags(job, offsets, rows, wanted):
-    """For each output row: where its bag starts among the job's ids, and its length."""
+def _bags_of_rows(job, offsets, rows, row_mask):
+    """For each output row: where its bag starts among the job's ids, and the bag's length."""
     if tl.load(job + _POOLING) == _SEQUENCE:
         ids = tl.load(job + _IDS)
-        firsts = tl.where(rows < ids, rows, 0)
-        lengths = (wanted & (firsts < ids)).to(tl.int64)
+        firsts = tl.where(rows < ids, rows, 0)  # a lone id is given to every row
+        lengths = (row_mask & (firsts < ids)).to(tl.int64)
     else:
         bags = tl.load(job + _BAGS)
         bag = tl.where(rows < bags, rows, 0)  # a lone bag is given to every row
-        bounds, held = offsets + tl.load(job + _FIRST_BAG) + bag, wanted & (bag < bags)
-        starts = tl.load(bounds, held, 0)
+        bag_offsets = offsets + tl.load(job + _FIRST_BAG) + bag
+        has_bag = row_mask & (bag < bags)
+        starts = tl.load(bag_offsets, mask=has_bag, other=0)
         firsts = starts - tl.load(job + _FIRST_ID)
-        lengths = tl.load(bounds + 1, held, 0) - starts
+        lengths = tl.load(bag_offsets + 1, mask=has_bag, other=0) - starts
     return firsts, lengths
 
 
 @triton.jit
-def _pool_tile(buffer, job, weights, places, firsts, lengths, columns, in_row):
-    bits, weighted = tl.load(job + _BITS).to(tl.int32), tl.load(job + _WEIGHTED) != 0
+def _pool_tile(buffer, job, weights, places, firsts, lengths, columns, column_mask):
+    """Pool a tile's bags side by side: each turn of the loop adds one more id of every bag."""
+    format_number = tl.load(job + _FORMAT).to(tl.int32)
+    bits = _bits_of(format_number)
+    weighted = tl.load(job + _WEIGHTED) != 0
     first_places = places + tl.load(job + _START) + firsts
     first_weights = weights + tl.load(job + _FIRST_ID) + firsts
-    sums, counts = tl.zeros((_ROWS, _COLUMNS), tl.float32), tl.zeros((_ROWS,), tl.int32)
-    longest, at = tl.max(lengths), tl.zeros((), tl.int64)
-    while at < longest:
-        place = tl.load(first_places + at, at < lengths, _DROPPED)
-        weight = tl.load(first_weights + at, (place >= 0) & weighted, 1.0)
-        sums += weight[:, None] * _dequantize(buffer + place, place >= 0, bits, columns, in_row)
+    sums = tl.zeros((_TILE_ROWS, _TILE_COLUMNS), tl.float32)
+    counts = tl.zeros((_TILE_ROWS,), tl.int32)
+    longest = tl.max(lengths)
+    position = tl.zeros((), tl.int64)
+    while position < longest:
+        place = tl.load(first_places + position, mask=position < lengths, other=_DROPPED)
+        has_row = place >= 0
+        weight = tl.load(first_weights + position, mask=has_row & weighted, other=1.0)
+        values = _dequantize(buffer + place, has_row, format_number, bits, columns, column_mask)
+        sums += weight[:, None] * values
         counts += (place != _DROPPED).to(tl.int32)
-        at += 1
+        position += 1
     divisors = tl.where(tl.load(job + _POOLING) == _MEAN, tl.maximum(counts, 1), 1)
     return sums / divisors.to(tl.float32)[:, None]
 
 
 @triton.jit
-def _dequantize(rows, held, bits, columns, in_row):
-    """These columns of each row that is held, and zeros for the others."""
-    mask = held[:, None] & in_row[None, :]
-    if bits == 32:
-        values = tl.load(rows.to(tl.pointer_type(tl.float32))[:, None] + columns[None, :], mask, 0.0)
-    elif bits == 16:
-        halves = tl.load(rows.to(tl.pointer_type(tl.float16))[:, None] + columns[None, :], mask, 0.0)
-        values = halves.to(tl.float32)
-    else:
-        bit = (columns * bits)[None, :]
-        packed = tl.load(rows[:, None] + _HEADER_BYTES + (bit >> 3), mask, 0).to(tl.int32)
-        codes = (packed >> (bit & 7)) & ((1 << bits) - 1)
-        values = codes.to(tl.float32) * _half(rows, held)[:, None] + _half(rows + 2, held)[:, None]
+def _bits_of(format_number):
+    bits = tl.zeros((), tl.int32)
+    for i in tl.static_range(_FORMAT_COUNT):
+        bits = tl.where(format_number == _FORMAT_NUMBERS[i], _FORMAT_BITS[i], bits)
+    return bits
+
+
+@triton.jit
+def _dequantize(rows, has_row, format_number, bits, columns, column_mask):
+    """These columns of the rows that `rows` points to, as float32. Where there is no row, they are zeros."""
+    mask = has_row[:, None] & column_mask[None, :]
+    if format_number == _FP32:
+        floats = rows.to(tl.pointer_type(tl.float32))
+        values = tl.load(floats[:, None] + columns[None, :], mask=mask, other=0.0)
+    elif format_number == _FP16:
+        halves = rows.to(tl.pointer_type(tl.float16))
+        values = tl.load(halves[:, None] + columns[None, :], mask=mask, other=0.0).to(tl.float32)
+    else:  # integer codes
+        first_bits = (columns * bits)[None, :]
+        packed = tl.load(rows[:, None] + _HEADER_BYTES + (first_bits >> 3), mask=mask, other=0).to(tl.int32)
+        codes = (packed >> (first_bits & 7)) & ((1 << bits) - 1)
+        scale = _load_half(rows + _SCALE_OFFSET, has_row)
+        bias = _load_half(rows + _BIAS_OFFSET, has_row)
+        values = codes.to(tl.float32) * scale[:, None] + bias[:, None]
     return values
 
 
 @triton.jit
-def _half(addresses, held):
-    """Read by the byte: an integer row can start at an odd address, where a wider load would fault."""
-    low, high = tl.load(addresses, held, 0).to(tl.uint16), tl.load(addresses + 1, held, 0).to(tl.uint16)
-    return (low | (high << 8)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+def _load_half(addresses, mask):
+    """Load fp16 values by the byte: an integer row can start at an odd address, where wider loads fault."""
+    low = tl.load(addresses, mask=mask, other=0).to(tl.uint16)
+    high = tl.load(addresses + 1, mask=mask, other=0).to(tl.uint16)
+    both = (low | (high << 8)).to(tl.uint16)
+    return both.to(tl.float16, bitcast=True).to(tl.float32)

@@ -1,1 +1,7 @@
-"""The compiled CPU code, in Numba: a lookup resolves each id to an address, then pools."""
+"""The compiled CPU code, in Numba.
+
+A lookup starts from `bags`. `resolve` turns each id into a row and each row into an address, by way of
+`idmap`, `locate` and `index`. `cache` and `reads` fetch the rows that lie on SSD. Then `pool` dequantizes and
+adds up the rows, with `simd` as its inner loop. `records` has the arrays that they share, and `native` their
+decorators and raw instructions.
+"""

@@ -1,8 +1,11 @@
-"""The SSD row cache: fixed in size, 16-way set-associative, admitting by frequency.
+"""The SSD row cache: fixed in size, 16-way set-associative, and admitting rows by frequency.
 
-A row gets in only if it was asked for more often than the least used row of its set, as in
-TinyLFU. So a scan, whose rows come once each, leaves the busy rows where they are.
-Rows of each size have a region of their own in the same arrays.
+A row's hash picks a set of 16 ways, and each way holds one row. A row gets in only if it was asked for more
+often than the least used row of its set, as in TinyLFU. So a scan, whose rows come once each, leaves the busy
+rows where they are. Rows of each size have a region of their own in the same arrays.
+
+A row's tag is its file's serial and its number within that file. A rewritten file has a new serial, so the
+cache never serves its former rows.
 """
 
 from typing import NamedTuple
@@ -10,140 +13,234 @@ from typing import NamedTuple
 import numpy as np
 
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels.index import find, new_index, put
+from tierserve.tables.kernels.index import NOT_FOUND, find, new_index, put
 from tierserve.tables.kernels.locate import file_of
 from tierserve.tables.kernels.native import (
     address_of,
     copy_bytes,
+    inlined_kernel,
     kernel,
     mix,
     non_allocating_kernel,
     prefetch,
     scale_hash,
 )
-from tierserve.tables.kernels.records import Layout, Record, Records, record
+from tierserve.tables.kernels.reads import READ
+from tierserve.tables.kernels.records import Layout, Record, Records, int64_record
 from tierserve.tables.kernels.resolve import ON_SSD
 
 WAYS = 16
-SKETCH = 3  # counters of missed rows, for each row held
-OVERHEAD_BYTES = 8 + 1 + SKETCH  # a row's tag and count, and its share of the sketch
+TAG_BYTES = 8
+SKETCH_COUNTERS = 3  # one-byte counters of missed rows, for each way
+OVERHEAD_BYTES = TAG_BYTES + 1 + SKETCH_COUNTERS  # of a cached row: its tag, count and share of the sketch
 
-REGION = record("first_way sets first_byte row_bytes asked missed")
-READ = record("tag region fd offset size target asked")
+_NO_TAG = 0
+_NO_WAY = -1
+_TAG_ROW_BITS = 36
+_MAX_COUNT = 255
+# Counts are halved after this many misses or requests for each way, so that rows that were busy make room.
+_MISSES_PER_HALVING = 2
+_REQUESTS_PER_HALVING = 64
+
+REGION = int64_record(
+    "first_way",  # where it starts in `tags` and `counts`
+    "sets",
+    "first_byte",  # where it starts in `rows`
+    "row_bytes",
+    "asked",  # rows asked for since its counts were last halved
+    "missed",  # rows read since its sketch was last halved
+)
 
 
-class Cache(NamedTuple):
-    region_of: Ints  # by table
+class RowCache(NamedTuple):
+    """The cache's arrays. `ssd.new_cache` makes them."""
+
+    region_of: Ints  # the number of each table's region
     regions: Records
-    tags: Ints  # a file's serial and a row within it; 0 is empty
-    counts: Bytes
-    sketch: Bytes
+    tags: Ints  # the tag of the row in each way, or 0
+    counts: Bytes  # how often the row in each way has been asked for lately
+    sketch: Bytes  # a count-min sketch of how often other rows have been missed lately
     rows: Bytes
-
-
-@non_allocating_kernel
-def _first_way(region: Record, tag: int) -> int:
-    return int(region["first_way"] + WAYS * scale_hash(mix(tag), region["sets"]))
-
-
-@non_allocating_kernel
-def _way_address(rows: Bytes, region: Record, way: int) -> int:
-    return int(address_of(rows) + region["first_byte"] + (way - region["first_way"]) * region["row_bytes"])
 
 
 @kernel
 def find_cached(
-    layout: Layout, cache: Cache, jobs: Records, rows: Ints, addresses: Ints
+    layout: Layout, cache: RowCache, jobs: Records, rows: Ints, addresses: Ints
 ) -> tuple[Records, Bytes, int]:
-    """Give each ON_SSD row an address: in the cache, or in a buffer that the reads will fill.
+    """Give each ON_SSD row an address: in the cache, or in a buffer that reads have yet to fill.
 
-    Returns those reads, one for each distinct row, the buffer, and the number of hits.
+    Returns:
+        A READ record for each distinct row that is not cached, their buffer, and the number of hits.
     """
-    tags, counts = cache.tags, cache.counts
-    wanted = np.zeros(len(rows), np.int64)
+    wanted = np.zeros(len(rows), np.int64)  # the tag of each row that still needs an address
+    _tag_rows(layout, cache, jobs, rows, addresses, wanted)
+    hits = _serve_hits(cache, jobs, wanted, addresses)
+    reads, buffer = _plan_reads(layout, cache, jobs, rows, wanted, addresses)
+    return reads, buffer, hits
+
+
+@non_allocating_kernel
+def admit(cache: RowCache, reads: Records, buffer: Bytes) -> None:
+    """Offer the cache the rows just read. Call it only after pooling: they may evict this batch's hits."""
+    for read in reads:
+        region = cache.regions[read["region"]]
+        region["missed"] += 1
+        count = _count_miss(cache.sketch, region, read["tag"], read["asked"])
+        victim = _least_used_way(cache.counts, _first_way(region, read["tag"]))
+        if count > cache.counts[victim]:
+            cache.tags[victim] = read["tag"]
+            cache.counts[victim] = count
+            row = address_of(buffer) + read["target"]
+            copy_bytes(_way_address(cache.rows, region, victim), row, read["size"])
+    for region in cache.regions:
+        _age(cache.counts, cache.sketch, region)
+
+
+@non_allocating_kernel
+def _tag_rows(
+    layout: Layout, cache: RowCache, jobs: Records, rows: Ints, addresses: Ints, wanted: Ints
+) -> None:
+    """Put each ON_SSD row's tag in `wanted`, and prefetch the set in which it would be."""
     for job in jobs:
-        part, region = layout.parts[job["table"]], cache.regions[cache.region_of[job["table"]]]
+        part = layout.parts[job["table"]]
+        region = cache.regions[cache.region_of[job["table"]]]
         for i in range(job["start"], job["start"] + job["ids"]):
-            if addresses[i] == ON_SSD:
-                file = layout.files[file_of(part, rows[i])]
-                wanted[i] = (file["serial"] << 36) + rows[i] - file["first_row"]
-                first = _first_way(region, wanted[i])
-                prefetch(address_of(tags) + 8 * first)
-                prefetch(address_of(tags) + 8 * (first + WAYS - 1))
-                prefetch(address_of(counts) + first)
-    reads, read_of = np.empty(np.count_nonzero(wanted), READ), new_index(64)
-    read_count = buffer_bytes = hits = 0
+            if addresses[i] != ON_SSD:
+                continue
+            file = layout.files[file_of(part, rows[i])]
+            tag = (file["serial"] << _TAG_ROW_BITS) + rows[i] - file["first_row"]
+            wanted[i] = tag
+            first = _first_way(region, tag)
+            prefetch(address_of(cache.tags) + TAG_BYTES * first)
+            prefetch(address_of(cache.tags) + TAG_BYTES * (first + WAYS - 1))
+            prefetch(address_of(cache.counts) + first)
+
+
+@non_allocating_kernel
+def _serve_hits(cache: RowCache, jobs: Records, wanted: Ints, addresses: Ints) -> int:
+    """Give each wanted row that is cached its address, and clear its tag. Returns how many there were."""
+    hits = 0
     for job in jobs:
-        part, region = layout.parts[job["table"]], cache.regions[cache.region_of[job["table"]]]
+        region = cache.regions[cache.region_of[job["table"]]]
         for i in range(job["start"], job["start"] + job["ids"]):
-            if not wanted[i]:
+            tag = wanted[i]
+            if tag == _NO_TAG:
                 continue
             region["asked"] += 1
-            first, way = _first_way(region, wanted[i]), -1
-            for other in range(first, first + WAYS):
-                way = other if tags[other] == wanted[i] else way
-            if way >= 0:
-                counts[way] += counts[way] < 255
-                addresses[i], wanted[i] = _way_address(cache.rows, region, way), 0
-                hits += 1
+            way = _way_with(cache.tags, _first_way(region, tag), tag)
+            if way == _NO_WAY:
                 continue
-            at = find(read_of, wanted[i])
-            read = reads[read_of[at] if at else read_count]
-            if not at:
+            cache.counts[way] += cache.counts[way] < _MAX_COUNT  # it stops at the maximum, without a branch
+            addresses[i] = _way_address(cache.rows, region, way)
+            wanted[i] = _NO_TAG
+            hits += 1
+    return hits
+
+
+@kernel
+def _plan_reads(
+    layout: Layout, cache: RowCache, jobs: Records, rows: Ints, wanted: Ints, addresses: Ints
+) -> tuple[Records, Bytes]:
+    """Make one read for each distinct row that is still wanted, and point those rows into a new buffer."""
+    reads = np.empty(np.count_nonzero(wanted), READ)
+    if len(reads) == 0:
+        return reads, np.empty(0, np.uint8)
+    read_of_tag = new_index(64)
+    read_count = 0
+    buffer_bytes = 0
+    for job in jobs:
+        part = layout.parts[job["table"]]
+        for i in range(job["start"], job["start"] + job["ids"]):
+            tag = wanted[i]
+            if tag == _NO_TAG:
+                continue
+            position = find(read_of_tag, tag)
+            if position != NOT_FOUND:
+                read = reads[read_of_tag[position]]
+                read["asked"] += 1
+            else:
                 file = layout.files[file_of(part, rows[i])]
-                read["tag"], read["region"], read["fd"] = wanted[i], cache.region_of[job["table"]], file["fd"]
-                read["offset"], read["size"] = (
-                    (rows[i] - file["first_row"]) * part["row_bytes"],
-                    part["row_bytes"],
-                )
-                read["target"], read["asked"] = buffer_bytes, 0
-                read_of = put(read_of, wanted[i], read_count)
-                read_count, buffer_bytes = read_count + 1, buffer_bytes + part["row_bytes"]
-            read["asked"] += 1
-            addresses[i] = read["target"]
+                read = reads[read_count]
+                read["fd"] = file["fd"]
+                read["offset"] = (rows[i] - file["first_row"]) * part["row_bytes"]
+                read["size"] = part["row_bytes"]
+                read["target"] = buffer_bytes
+                read["tag"] = tag
+                read["region"] = cache.region_of[job["table"]]
+                read["asked"] = 1
+                read_of_tag = put(read_of_tag, tag, read_count)
+                read_count += 1
+                buffer_bytes += part["row_bytes"]
+            addresses[i] = read["target"]  # an offset, until the buffer exists
+
     buffer = np.empty(buffer_bytes, np.uint8)
-    for i in range(len(rows)):
-        addresses[i] += address_of(buffer) if wanted[i] else 0
-    return reads[:read_count], buffer, hits
+    for i in range(len(wanted)):
+        if wanted[i] != _NO_TAG:
+            addresses[i] += address_of(buffer)
+    return reads[:read_count], buffer
+
+
+@non_allocating_kernel
+def _first_way(region: Record, tag: int) -> int:
+    """The first way of the set that a row belongs in."""
+    return int(region["first_way"] + WAYS * scale_hash(mix(tag), region["sets"]))
+
+
+@inlined_kernel
+def _way_with(tags: Ints, first: int, tag: int) -> int:
+    """The way of one set that has this tag, or _NO_WAY."""
+    set_tags = tags[first : first + WAYS]  # Numba needn't check the indexes 0 to 15 for being negative
+    found = _NO_WAY
+    for i in range(WAYS):  # with no early exit, so that it compiles to no branch
+        if set_tags[i] == tag:
+            found = first + i
+    return found
+
+
+@inlined_kernel
+def _least_used_way(counts: Bytes, first: int) -> int:
+    least = first
+    for way in range(first, first + WAYS):
+        if counts[way] < counts[least]:
+            least = way
+    return least
+
+
+@non_allocating_kernel
+def _way_address(rows: Bytes, region: Record, way: int) -> int:
+    offset = (way - region["first_way"]) * region["row_bytes"]
+    return int(address_of(rows) + region["first_byte"] + offset)
 
 
 @non_allocating_kernel
 def _count_miss(sketch: Bytes, region: Record, tag: int, times: int) -> int:
-    """How often this row has been missed lately, from the lower of its two counters."""
-    first, size = SKETCH * region["first_way"], SKETCH * WAYS * region["sets"]
-    one, other = first + scale_hash(mix(~tag), size), first + scale_hash(mix(tag + (1 << 62)), size)
-    count = min(255, min(sketch[one], sketch[other]) + times)
-    sketch[one], sketch[other] = max(sketch[one], count), max(sketch[other], count)
+    """Count a row's misses. Returns how often it has been missed lately: the lower of its two counters."""
+    first = SKETCH_COUNTERS * region["first_way"]
+    size = SKETCH_COUNTERS * WAYS * region["sets"]
+    # The tag is varied, so that these two hashes are independent of each other and of the set's.
+    one = first + scale_hash(mix(~tag), size)
+    other = first + scale_hash(mix(tag + (1 << 62)), size)
+    count = min(_MAX_COUNT, min(sketch[one], sketch[other]) + times)
+    sketch[one] = max(sketch[one], count)
+    sketch[other] = max(sketch[other], count)
     return int(count)
+
+
+@non_allocating_kernel
+def _age(counts: Bytes, sketch: Bytes, region: Record) -> None:
+    """Halve a region's sketch and its counts, if that is due."""
+    ways = WAYS * region["sets"]
+    first = region["first_way"]
+    end = first + ways
+    if region["missed"] >= _MISSES_PER_HALVING * ways:
+        region["missed"] = 0
+        _halve(sketch[SKETCH_COUNTERS * first : SKETCH_COUNTERS * end])
+    if region["asked"] >= _REQUESTS_PER_HALVING * ways:
+        region["asked"] = 0
+        _halve(counts[first:end])
 
 
 @non_allocating_kernel
 def _halve(counters: Bytes) -> None:
     for i in range(len(counters)):
         counters[i] >>= 1
-
-
-@non_allocating_kernel
-def admit(cache: Cache, reads: Records, buffer: Bytes) -> None:
-    """Offer the rows just read. Only after pooling, since they may evict this batch's hits."""
-    tags, counts = cache.tags, cache.counts
-    for read in reads:
-        region = cache.regions[read["region"]]
-        region["missed"] += 1
-        count = _count_miss(cache.sketch, region, read["tag"], read["asked"])
-        victim = first = _first_way(region, read["tag"])
-        for way in range(first, first + WAYS):
-            victim = way if counts[way] < counts[victim] else victim
-        if count > counts[victim]:
-            tags[victim], counts[victim] = read["tag"], count
-            copy_bytes(
-                _way_address(cache.rows, region, victim), address_of(buffer) + read["target"], read["size"]
-            )
-    for region in cache.regions:  # forget by halves, so that yesterday's busy rows make room
-        first, ways = region["first_way"], WAYS * region["sets"]
-        if region["missed"] >= 2 * ways:
-            region["missed"] = 0
-            _halve(cache.sketch[SKETCH * first : SKETCH * (first + ways)])
-        if region["asked"] >= 64 * ways:
-            region["asked"] = 0
-            _halve(counts[first : first + ways])

@@ -1,7 +1,7 @@
 """A key-value table's exact map from 64-bit ids to slots, which are its rows' numbers.
 
-The map is stored as a part of its own whose rows are 8-byte cells, so the log, compaction and
-rollback carry it with no code of their own. For a table of n slots:
+The map is stored as a part of its own whose rows are 8-byte cells, so the log, compaction and rollback carry
+it with no code of their own. For a table of n slots:
 
     cell 0          the first freed slot + 1, or 0
     cell 1          the first slot never used
@@ -9,8 +9,10 @@ rollback carry it with no code of their own. For a table of n slots:
     last 2n cells   a linear-probing hash table of slot + 1, with 0 for empty
 """
 
+from typing import NamedTuple
+
 from tierserve.tables.formats import Ints
-from tierserve.tables.kernels.index import find, put
+from tierserve.tables.kernels.index import NOT_FOUND, find, put
 from tierserve.tables.kernels.locate import address_of_row, file_of
 from tierserve.tables.kernels.native import (
     kernel,
@@ -22,13 +24,24 @@ from tierserve.tables.kernels.native import (
 )
 from tierserve.tables.kernels.records import Layout, Record
 
-FREED, UNUSED, OWNERS = 0, 1, 2
+# The cells at the start of a map.
+FREED = 0
+UNUSED = 1
+OWNERS = 2  # the cell with slot 0's id
+
+# What `edit` can do to an id.
+DELETE = 0
+FIND_OR_ADD = 1
+ASSIGN = 2
+
 CELL_BYTES = 8
-DELETE, FIND_OR_ADD, ASSIGN = range(3)
-_AHEAD = 8
+NO_SLOT = -1  # what an empty cell gives, since cells hold slot + 1
+_EMPTY = 0
+_PREFETCH_AHEAD = 8
 
 
 def cell_count(slots: int) -> int:
+    """The size of the map of a table with this many slots."""
     return OWNERS + 3 * slots
 
 
@@ -38,142 +51,179 @@ def _slot_count(cells: int) -> int:
 
 
 @non_allocating_kernel
-def _home(slots: int, key: int) -> int:
-    return int(OWNERS + slots + scale_hash(mix(key), 2 * slots))
+def _home_cell(slots: int, key: int) -> int:
+    """The cell of the hash table at which the search for an id starts."""
+    return OWNERS + slots + scale_hash(mix(key), 2 * slots)
 
 
 @non_allocating_kernel
-def _next(slots: int, cell: int) -> int:
-    return cell + 1 if cell + 1 < OWNERS + 3 * slots else OWNERS + slots
+def _next_cell(slots: int, cell: int) -> int:
+    """The next cell of the hash table, wrapping around."""
+    if cell + 1 < OWNERS + 3 * slots:
+        return cell + 1
+    return OWNERS + slots
 
 
 @kernel
 def fill(cells: Ints, keys: Ints, owned: Ints) -> None:
-    """Add ids to a map that is being exported."""
+    """Add ids to a map that is being exported. `owned` has the slot of each."""
     slots = _slot_count(len(cells))
     for i in range(len(keys)):
-        cell = _home(slots, keys[i])
-        while cells[cell]:
-            cell = _next(slots, cell)
-        cells[cell], cells[OWNERS + owned[i]] = owned[i] + 1, keys[i]
+        cell = _home_cell(slots, keys[i])
+        while cells[cell] != _EMPTY:
+            cell = _next_cell(slots, cell)
+        cells[cell] = owned[i] + 1
+        cells[OWNERS + owned[i]] = keys[i]
 
 
 @non_allocating_kernel
 def find_slots(layout: Layout, part: Record, keys: Ints, found: Ints) -> None:
-    """Each id's slot, or -1."""
-    files, tail, delta = layout.files, layout.tail, layout.delta
+    """Fill `found` with each id's slot, or NO_SLOT. `part` is the map's."""
+    files = layout.files
+    tail = layout.tail
+    delta = layout.delta
     slots = _slot_count(part["rows"])
     for i in range(len(keys)):
-        if i + _AHEAD < len(keys):
-            ahead = _home(slots, keys[i + _AHEAD])
-            prefetch(files[file_of(part, ahead)]["origin"] + ahead * CELL_BYTES)
-        cell = _home(slots, keys[i])
+        if i + _PREFETCH_AHEAD < len(keys):
+            coming = _home_cell(slots, keys[i + _PREFETCH_AHEAD])
+            prefetch(files[file_of(part, coming)]["origin"] + coming * CELL_BYTES)
+        cell = _home_cell(slots, keys[i])
         while True:
             slot = load_int64(address_of_row(files, tail, delta, part, cell)) - 1
-            if slot < 0 or load_int64(address_of_row(files, tail, delta, part, OWNERS + slot)) == keys[i]:
+            if slot < 0:
                 break
-            cell = _next(slots, cell)
+            owner = load_int64(address_of_row(files, tail, delta, part, OWNERS + slot))
+            if owner == keys[i]:
+                break
+            cell = _next_cell(slots, cell)
         found[i] = slot
 
 
-# The writer edits a map without touching it. A draft is (layout, part, earlier, edits): the stored
-# cells under two indexes of changed ones, from earlier requests of this sync and from this request.
-Draft = tuple[Layout, Record, Ints, list[Ints]]
+class _BaseMap(NamedTuple):
+    """A map as a write request finds it. The request's own changes lie over this, in the index `edits`."""
 
-
-@kernel
-def _get(draft: Draft, cell: int) -> int:
-    layout, part, earlier, edits = draft
-    for changed in (edits[0], earlier):
-        at = find(changed, part["first_key"] + cell)
-        if at:
-            return int(changed[at])
-    return int(load_int64(address_of_row(layout.files, layout.tail, layout.delta, part, cell)))
-
-
-@kernel
-def _set(draft: Draft, cell: int, value: int) -> None:
-    _, part, _, edits = draft
-    edits[0] = put(edits[0], part["first_key"] + cell, value)
-
-
-@kernel
-def _search(draft: Draft, key: int) -> tuple[int, int]:
-    """The id's hash cell and slot, or the empty cell where it belongs and -1."""
-    slots = _slot_count(draft[1]["rows"])
-    cell = _home(slots, key)
-    while True:
-        slot = _get(draft, cell) - 1
-        if slot < 0 or _get(draft, OWNERS + slot) == key:
-            return cell, slot
-        cell = _next(slots, cell)
-
-
-@kernel
-def _remove(draft: Draft, key: int, reserved: int) -> None:
-    hole, slot = _search(draft, key)
-    if slot < 0:
-        return
-    # Later entries move back into the hole, so probes never lengthen under endless deletes.
-    slots = _slot_count(draft[1]["rows"])
-    cell = _next(slots, hole)
-    while _get(draft, cell):
-        entry = _get(draft, cell)
-        home = _home(slots, _get(draft, OWNERS + entry - 1))
-        if (cell - home) % (2 * slots) >= (cell - hole) % (2 * slots):
-            _set(draft, hole, entry)
-            hole = cell
-        cell = _next(slots, cell)
-    _set(draft, hole, 0)
-    if slot >= reserved:
-        _set(draft, OWNERS + slot, _get(draft, FREED))
-        _set(draft, FREED, slot + 1)
-
-
-@kernel
-def _find_or_add(draft: Draft, key: int) -> int:
-    cell, slot = _search(draft, key)
-    if slot >= 0:
-        return slot
-    slot = _get(draft, FREED) - 1
-    if slot >= 0:
-        _set(draft, FREED, _get(draft, OWNERS + slot))
-    else:
-        slot = _get(draft, UNUSED)
-        if slot == _slot_count(draft[1]["rows"]):
-            return -1
-        _set(draft, UNUSED, slot + 1)
-    _set(draft, cell, slot + 1)
-    _set(draft, OWNERS + slot, key)
-    return slot
-
-
-@kernel
-def _assign(draft: Draft, key: int, slot: int, reserved: int) -> None:
-    if _search(draft, key)[1] == slot:
-        return
-    _remove(draft, key, reserved)
-    former = _get(draft, OWNERS + slot)
-    if _search(draft, former)[1] == slot:
-        _remove(draft, former, reserved)
-    _set(draft, _search(draft, key)[0], slot + 1)
-    _set(draft, OWNERS + slot, key)
+    layout: Layout  # where the stored cells are. The writer never touches them.
+    part: Record
+    slots: int
+    earlier: Ints  # an index of the cells that earlier requests of this sync changed
 
 
 @kernel
 def edit(
     layout: Layout, table: int, earlier: Ints, edits: Ints, op: int, keys: Ints, slots: Ints, reserved: int
 ) -> Ints:
-    """Apply `op` to each id, and return `edits` with the cells that it changed.
+    """Work out which cells of a table's map change when `op` is applied to each id in turn.
 
-    ASSIGN reads `slots`; FIND_OR_ADD fills it, with -1 where the table is full.
+    Args:
+        layout: Where the stored cells are. They are only read.
+        table: The table's number.
+        earlier: An index of the cells that earlier requests of this sync changed.
+        edits: An index of the cells that this request has changed so far.
+        op: DELETE, FIND_OR_ADD or ASSIGN.
+        keys: The ids.
+        slots: ASSIGN reads each id's slot here. FIND_OR_ADD writes it, or NO_SLOT if the table is full.
+        reserved: How many of the first slots only the trainer assigns. They are never freed for other ids.
+
+    Returns:
+        `edits` with the changed cells added. It is a new array if it had to grow.
     """
-    draft = (layout, layout.parts[layout.tables[table]["cells"]], earlier, [edits])
+    part = layout.parts[layout.tables[table]["cells"]]
+    base = _BaseMap(layout, part, _slot_count(part["rows"]), earlier)
     for i in range(len(keys)):
         if op == DELETE:
-            _remove(draft, keys[i], reserved)
+            edits = _remove(base, edits, keys[i], reserved)
         elif op == FIND_OR_ADD:
-            slots[i] = _find_or_add(draft, keys[i])
+            edits, slots[i] = _find_or_add(base, edits, keys[i])
         else:
-            _assign(draft, keys[i], slots[i], reserved)
-    return draft[3][0]
+            edits = _assign(base, edits, keys[i], slots[i], reserved)
+    return edits
+
+
+# Each kernel below that changes a cell returns `edits`, since the index is a new array if it had to grow.
+
+
+@kernel
+def _remove(base: _BaseMap, edits: Ints, key: int, reserved: int) -> Ints:
+    hole, slot = _search(base, edits, key)
+    if slot < 0:
+        return edits
+    # Later entries move back into the hole. Unlike tombstones, that keeps probes short under endless deletes.
+    hash_cells = 2 * base.slots
+    cell = _next_cell(base.slots, hole)
+    entry = _get(base, edits, cell)
+    while entry != _EMPTY:
+        owner = _get(base, edits, OWNERS + entry - 1)
+        steps_from_home = (cell - _home_cell(base.slots, owner)) % hash_cells
+        steps_from_hole = (cell - hole) % hash_cells
+        if steps_from_home >= steps_from_hole:  # a search for its id passes the hole
+            edits = _set(base, edits, hole, entry)
+            hole = cell
+        cell = _next_cell(base.slots, cell)
+        entry = _get(base, edits, cell)
+    edits = _set(base, edits, hole, _EMPTY)
+    if slot >= reserved:  # put the slot first on the list of freed ones
+        edits = _set(base, edits, OWNERS + slot, _get(base, edits, FREED))
+        edits = _set(base, edits, FREED, slot + 1)
+    return edits
+
+
+@kernel
+def _find_or_add(base: _BaseMap, edits: Ints, key: int) -> tuple[Ints, int]:
+    """Find the id's slot. A new id takes a freed slot, or else an unused one, or else gets NO_SLOT."""
+    cell, slot = _search(base, edits, key)
+    if slot >= 0:
+        return edits, slot
+    slot = _get(base, edits, FREED) - 1
+    if slot >= 0:
+        next_freed = _get(base, edits, OWNERS + slot)
+        edits = _set(base, edits, FREED, next_freed)
+    else:
+        slot = _get(base, edits, UNUSED)
+        if slot == base.slots:
+            return edits, NO_SLOT
+        edits = _set(base, edits, UNUSED, slot + 1)
+    edits = _set(base, edits, cell, slot + 1)
+    edits = _set(base, edits, OWNERS + slot, key)
+    return edits, slot
+
+
+@kernel
+def _assign(base: _BaseMap, edits: Ints, key: int, slot: int, reserved: int) -> Ints:
+    """Give an id the slot that the trainer chose, and evict that slot's former owner."""
+    _, present_slot = _search(base, edits, key)
+    if present_slot == slot:
+        return edits
+    edits = _remove(base, edits, key, reserved)
+    former_owner = _get(base, edits, OWNERS + slot)
+    _, former_owners_slot = _search(base, edits, former_owner)
+    if former_owners_slot == slot:  # else it has left already, and only its id is still in the cell
+        edits = _remove(base, edits, former_owner, reserved)
+    cell, _ = _search(base, edits, key)
+    edits = _set(base, edits, cell, slot + 1)
+    return _set(base, edits, OWNERS + slot, key)
+
+
+@non_allocating_kernel
+def _search(base: _BaseMap, edits: Ints, key: int) -> tuple[int, int]:
+    """The id's cell in the hash table, and its slot; or the empty cell where it belongs, and NO_SLOT."""
+    cell = _home_cell(base.slots, key)
+    while True:
+        slot = _get(base, edits, cell) - 1
+        if slot < 0 or _get(base, edits, OWNERS + slot) == key:
+            return cell, slot
+        cell = _next_cell(base.slots, cell)
+
+
+@non_allocating_kernel
+def _get(base: _BaseMap, edits: Ints, cell: int) -> int:
+    for changed in (edits, base.earlier):
+        position = find(changed, base.part["first_key"] + cell)
+        if position != NOT_FOUND:
+            return int(changed[position])
+    layout = base.layout
+    return load_int64(address_of_row(layout.files, layout.tail, layout.delta, base.part, cell))
+
+
+@kernel
+def _set(base: _BaseMap, edits: Ints, cell: int, value: int) -> Ints:
+    return put(edits, base.part["first_key"] + cell, value)

@@ -1,4 +1,4 @@
-"""The `kernel` decorator, and the raw memory and system calls that Numba lacks."""
+"""The decorators that compile kernels, and the raw memory access and system calls that Numba lacks."""
 
 import mmap
 import os
@@ -8,120 +8,190 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+import numpy.typing as npt
 import xxhash
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing.context import Context
+from numba.core.typing.templates import Signature
 from numba.extending import intrinsic
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
+Intrinsic = Callable[..., int]  # only a kernel can call one
 
-SCRATCH = 1024
-I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+CACHE_LINE_BYTES = 64
+SCRATCH_WORDS = 1024
+
+I8 = ir.IntType(8)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+_I128 = ir.IntType(128)
 
 
 def _cache_folder() -> str:
-    # Numba notices a change to a function's own file only, not to those that it calls into.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    """A folder for compiled kernels, named by all the source that is compiled into them.
+
+    Numba itself notices a change only to a function's own file, not to the files that it calls into.
+    """
+    kernels = Path(__file__).parent
+    sources = [*sorted(kernels.glob("*.py")), kernels.parent / "fallback.py", kernels.parent / "formats.py"]
+    digest = xxhash.xxh3_64()
+    for source in sources:
+        digest.update(source.read_bytes())
     home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return str(Path(home).expanduser() / "tierserve" / xxhash.xxh3_64_hexdigest(sources))
+    return str(Path(home).expanduser() / "tierserve" / digest.hexdigest())
 
 
 _CACHE_FOLDER = _cache_folder()
 
 
-def kernel(function: Function, counts_references: bool = True) -> Function:
-    """Compile on first use, keep the result on disk, and run without the GIL."""
-    config: Any = numba.config
-    former, config.CACHE_DIR = config.CACHE_DIR, _CACHE_FOLDER
-    try:
-        options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": counts_references}
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    finally:
-        config.CACHE_DIR = former
+def kernel(function: Function) -> Function:
+    """Compile a function on its first call, keep the result on disk, and run it without the GIL."""
+    return _compile(function, counts_references=True)
 
 
 def non_allocating_kernel(function: Function) -> Function:
-    """A kernel that makes no array and returns none, so it can skip an atomic count for each slice."""
-    return kernel(function, counts_references=False)
+    """A `kernel` that makes no array and returns none.
+
+    It needs no reference counting, which would cost an atomic operation for each slice that it takes.
+    """
+    return _compile(function, counts_references=False)
 
 
-def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make `emit(builder, *values)` callable from kernels, with every argument an int64."""
+def inlined_kernel(function: Function) -> Function:
+    """A `non_allocating_kernel` whose code is always copied into its callers.
 
-    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
-        def typer(_: Any, *arguments: Any) -> Any:
-            def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-                pairs = zip(cgutils.unpack_tuple(builder, values[0]), signature.args[0], strict=True)
-                value = emit(builder, *(context.cast(builder, v, t, types.int64) for v, t in pairs))
-                return context.get_dummy_value() if result is types.void else value
+    Use it for a step that has a loop of its own and runs for each bag or id. LLVM would leave that as a call,
+    which passes each array as seven words and can slow a lookup by a tenth.
+    """
+    return _compile(function, counts_references=False, inlines=True)
 
-            return result(types.StarArgTuple.from_types(arguments)), codegen
 
-        return cast(Callable[..., Any], intrinsic(typer))
+def _compile(function: Function, counts_references: bool, inlines: bool = False) -> Function:
+    options: dict[str, Any] = {
+        "nogil": True,
+        "error_model": "numpy",  # a division is not checked for zero
+        "_nrt": counts_references,
+        "forceinline": inlines,
+    }
+    # Numba reads the folder from its global settings when it decorates, and the user's own code shares those.
+    config: Any = numba.config
+    users_folder = config.CACHE_DIR
+    config.CACHE_DIR = _CACHE_FOLDER
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    finally:
+        config.CACHE_DIR = users_folder
+
+
+def int64_intrinsic(result: types.Type) -> Callable[[Callable[..., ir.Value | None]], Intrinsic]:
+    """Decorate `emit(builder, *values)`, which writes LLVM code, so that kernels can call it as `emit(...)`.
+
+    Each argument reaches `emit` as an int64 value. The code is emitted in place, at every call.
+
+    Args:
+        result: `types.int64` if `emit` returns a value, else `types.void`.
+    """
+
+    def decorate(emit: Callable[..., ir.Value | None]) -> Intrinsic:
+        def generate(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+        ) -> ir.Value:
+            (packed_values,) = values  # Numba passes *arguments as one tuple
+            (packed_types,) = signature.args
+            arguments = []
+            for value, kind in zip(cgutils.unpack_tuple(builder, packed_values), packed_types, strict=True):
+                arguments.append(context.cast(builder, value, kind, types.int64))
+            emitted = emit(builder, *arguments)
+            if result is types.void:
+                return context.get_dummy_value()
+            return emitted
+
+        def declare(_: Context, *arguments: types.Type) -> tuple[Signature, Callable[..., ir.Value]]:
+            return result(types.StarArgTuple.from_types(arguments)), generate
+
+        return cast(Intrinsic, intrinsic(declare))
 
     return decorate
 
 
-def pointer(builder: Any, address: Any, to: Any = I8) -> Any:
+def emit_pointer(builder: ir.IRBuilder, address: ir.Value, to: ir.Type = I8) -> ir.Value:
+    """An int64 address as a pointer to the type `to`."""
     return builder.inttoptr(address, to.as_pointer())
 
 
-def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+def emit_call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
+    """Call a function of LLVM or of the C library by its name."""
+    function_type = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, function_type, name)
+    return builder.call(function, values)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address), I32(0), I32(3), I32(1))
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Have the processor start loading the cache line at an address. A bad address does no harm."""
+    for_reading = I32(0)
+    into_every_cache = I32(3)
+    as_data = I32(1)
+    pointer = emit_pointer(builder, address)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_every_cache, as_data)
 
 
-prefetch = instruction(types.void)(emit_prefetch)
+prefetch = int64_intrinsic(types.void)(emit_prefetch)
 
 
-@instruction(types.int64)
-def load_int64(builder: Any, address: Any) -> Any:
-    return builder.load(pointer(builder, address, I64), align=1)
+@int64_intrinsic(types.int64)
+def load_int64(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """The int64 at an address, which need not be aligned."""
+    return builder.load(emit_pointer(builder, address, I64), align=1)
 
 
-@instruction(types.void)
-def copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
-    cgutils.raw_memcpy(builder, pointer(builder, target), pointer(builder, source), size, 1)
+@int64_intrinsic(types.void)
+def copy_bytes(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, size: ir.Value) -> None:
+    """C's memcpy."""
+    cgutils.raw_memcpy(builder, emit_pointer(builder, target), emit_pointer(builder, source), size, 1)
 
 
-@instruction(types.int64)
-def scale_hash(builder: Any, hashed: Any, size: Any) -> Any:
-    """A 64-bit hash mapped evenly onto [0, size), by its high bits and without a division."""
-    wide = ir.IntType(128)
-    product = builder.mul(builder.zext(hashed, wide), builder.zext(size, wide))
-    return builder.trunc(builder.lshr(product, wide(64)), I64)
+@int64_intrinsic(types.int64)
+def scale_hash(builder: ir.IRBuilder, hashed: ir.Value, size: ir.Value) -> ir.Value:
+    """Map a 64-bit hash evenly onto [0, size), by its high bits and without a division."""
+    product = builder.mul(builder.zext(hashed, _I128), builder.zext(size, _I128))
+    return builder.trunc(builder.lshr(product, _I128(64)), I64)
 
 
-@instruction(types.void)
-def use_huge_pages(builder: Any, address: Any, size: Any) -> None:
-    """Advice only, for memory that is yet to be touched and will be read at random."""
+@int64_intrinsic(types.void)
+def use_huge_pages(builder: ir.IRBuilder, address: ir.Value, size: ir.Value) -> None:
+    """Advise Linux to use huge pages, for memory that is yet to be touched and will be read at random."""
     page = builder.and_(address, I64(-mmap.PAGESIZE))
-    call(builder, "madvise", I32, page, size, I32(mmap.MADV_HUGEPAGE))
+    emit_call(builder, "madvise", I32, page, size, I32(mmap.MADV_HUGEPAGE))
 
 
-def _scratch(_: Any) -> Any:
-    return types.CPointer(types.int64)(), lambda _, builder, *__: cgutils.alloca_once(builder, I64, SCRATCH)
+@int64_intrinsic(types.int64)
+def syscall(builder: ir.IRBuilder, *number_and_arguments: ir.Value) -> ir.Value:
+    """Make a Linux system call. A failure gives minus its errno."""
+    function_type = ir.FunctionType(I64, [I64], var_arg=True)
+    function = cgutils.get_or_insert_function(builder.module, function_type, "syscall")
+    result = builder.call(function, number_and_arguments)
+    errno_pointer = emit_call(builder, "__errno_location", I32.as_pointer())
+    errno = builder.sext(builder.load(errno_pointer), I64)
+    failed = builder.icmp_signed("<", result, I64(0))
+    return builder.select(failed, builder.neg(errno), result)
 
 
-scratch = cast(Callable[[], Any], intrinsic(_scratch))  # a pointer to SCRATCH int64s on the caller's stack
+def _declare_stack_scratch(_: Context) -> tuple[Signature, Callable[..., ir.Value]]:
+    def generate(_: BaseContext, builder: ir.IRBuilder, *unused: object) -> ir.Value:
+        return cgutils.alloca_once(builder, I64, SCRATCH_WORDS)
+
+    return types.CPointer(types.int64)(), generate
 
 
-@instruction(types.int64)
-def syscall(builder: Any, *values: Any) -> Any:
-    """A Linux system call. A failure gives minus its errno."""
-    libc = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I64, [I64], True), "syscall")
-    result = builder.call(libc, values)
-    errno = builder.sext(builder.load(call(builder, "__errno_location", I32.as_pointer())), I64)
-    return builder.select(builder.icmp_signed("<", result, I64(0)), builder.neg(errno), result)
+# SCRATCH_WORDS int64s on the calling kernel's stack. The result is a pointer, which can only be indexed.
+stack_scratch = cast(Callable[[], npt.NDArray[np.int64]], intrinsic(_declare_stack_scratch))
 
 
 @non_allocating_kernel
 def mix(key: int) -> int:
-    """SplitMix64's finalizer. Stored indexes and id maps depend on it, so it never changes."""
+    """Hash an int64 by SplitMix64's finalizer. Stored indexes and id maps depend on it: never change it."""
     x = np.uint64(key)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -129,5 +199,6 @@ def mix(key: int) -> int:
 
 
 @non_allocating_kernel
-def address_of(array: Any) -> int:
+def address_of(array: npt.NDArray[np.generic]) -> int:
+    """The address of an array's first element."""
     return int(np.int64(array.ctypes.data))

@@ -1,59 +1,122 @@
-"""The arrays of records that kernels read: where rows are, and what one call has to do."""
+"""The arrays of records that kernels read: where rows are, and what one call has to do.
+
+Every field is an int64, so a GPU can read the same records as plain words.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from tierserve.tables import fallback
 from tierserve.tables.formats import Ints
 
+# No type names the fields of a structured array.
 Records = npt.NDArray[Any]
-Record = Any  # one of them
+Record = Any
 
 
-def record(fields: str) -> np.dtype[Any]:
-    return np.dtype([(name, np.int64) for name in fields.split()])
+def int64_record(*fields: str) -> np.dtype[np.void]:
+    """The dtype of a record with these fields."""
+    return np.dtype([(name, np.int64) for name in fields])
 
 
 # What an id can resolve to besides a row.
-ZEROS = -1
-DROPPED = -2  # left out of its bag, so a mean doesn't count it
-REFUSED = -3
+ZEROS = -1  # a row of zeros
+DROPPED = fallback.DROPPED  # -2. It is left out of its bag, so a mean doesn't count it.
+REFUSED = -3  # the lookup fails
 
 # Where this host finds a shard's rows. Those ELSEWHERE are pooled by another device.
 RAM = 0
 SSD = 1
 ELSEWHERE = 2
-MISSING = {"error": 0, "zeros": 1, "modulo": 2, "trained": 3}
-GIVE_ERROR, GIVE_ZEROS, GIVE_MODULO, GIVE_TRAINED = range(4)
-POOLING = {"sum": 0, "mean": 1, "none": 2}
-SUM, MEAN, SEQUENCE = range(3)
 
-# A row's key, in the update log and its indexes, is its part's first_key plus its number.
-PART = record("first_key rows row_bytes first_file files")
-# A table's rows are the part of the same number; `cells` is its id map's part, or -1.
-TABLE = record("cells missing rule first_param params")
-# A range of one lookup's rows. `number` is the shard's among those of all tables, or NOT_POOLED.
-SHARD = record("end_row tier number")
+# What a table gives for an id that has no row.
+GIVE_ERROR = 0
+GIVE_ZEROS = 1
+GIVE_MODULO = 2
+GIVE_TRAINED = 3
+MISSING = {"error": GIVE_ERROR, "zeros": GIVE_ZEROS, "modulo": GIVE_MODULO, "trained": GIVE_TRAINED}
+
+# How a job combines the rows of a bag. A sequence doesn't: it gives one row for each id.
+SUM = 0
+MEAN = 1
+SEQUENCE = 2
+POOLING = {"sum": SUM, "mean": MEAN, "none": SEQUENCE}
+
+# A table's rows, or an id map's cells.
+PART = int64_record(
+    "first_key",  # a row's key, in the update log and its indexes, is this plus the row's number
+    "rows",
+    "row_bytes",
+    "first_file",  # its FILE records start here
+    "files",
+)
+
+# How a table turns ids into rows. Its rows are the part that has the same number.
+TABLE = int64_record(
+    "cells",  # the number of its id map's part, or -1 if its ids are row numbers
+    "missing",  # a value of MISSING
+    "rule",  # for GIVE_TRAINED: the rule in `fallback`
+    "first_param",  # that rule's params start here in `Layout.params`
+    "params",  # and there are this many
+)
+
+# A range of rows in one lookup's table. It starts where the range before it ends.
+SHARD = int64_record(
+    "end_row",
+    "tier",  # RAM, SSD or ELSEWHERE
+    "number",  # the shard's among those of all tables, or NOT_POOLED
+)
 NOT_POOLED = -1
-# Whether one GPU holds a shard, and where in that GPU's buffer the table's row 0 would lie.
-ORIGIN = record("held origin")
-# Row r of the part lies at origin + r * row_bytes. The serial tells a rewritten file from the last.
-FILE = record("origin first_row fd serial")
-# One lookup. Its SHARD records start at `first_shard`, and `elsewhere` says whether any is ELSEWHERE.
-# The fields from first_bag on are filled in for each call.
-JOB = record(
-    "table source first_shard elsewhere direct pooling weighted padded padding_id bits dim output "
-    "column width first_bag bags first_id ids start out_start out_rows"
+
+# One shard, as one GPU sees it.
+ORIGIN = int64_record(
+    "held",  # whether this GPU holds the shard
+    "origin",  # where in the GPU's buffer the table's row 0 would lie
+)
+
+# An open file of rows.
+FILE = int64_record(
+    "origin",  # row r of the part is mapped at origin + r * row_bytes
+    "first_row",
+    "fd",  # for direct reads, or -1 if no SSD shard lies in it
+    "serial",  # tells a rewritten file from the one that it replaces
+)
+
+# One lookup: a feature's bags, pooled from one table into some columns of one output.
+JOB = int64_record(
+    "table",
+    "source",  # the feature of the bags that holds its ids
+    "first_shard",  # its SHARD records start here
+    "elsewhere",  # whether any of those is ELSEWHERE
+    "direct",  # whether it reads SSD shards through the row cache, and not through their mappings
+    "pooling",  # a value of POOLING
+    "weighted",
+    "padded",  # whether it has a padding id
+    "padding_id",
+    "format",  # the `number` of its table's RowFormat
+    "dim",
+    "output",
+    "column",  # its first column in that output
+    "width",  # that output's columns
+    # `resolve_rows` fills in the rest for each call.
+    "first_bag",  # its bags start here in `Bags.offsets`
+    "bags",
+    "first_id",  # its ids start here in `Bags.ids` and `Bags.weights`
+    "ids",
+    "start",  # its rows start here among all the jobs' rows and addresses
+    "out_start",  # its first float in the flat array of all outputs
+    "out_rows",  # its output's rows
 )
 
 
 class Layout(NamedTuple):
     """Where every row of one version is."""
 
-    parts: Records
+    parts: Records  # every table's rows, then every id map
     tables: Records
     files: Records
-    params: Ints
-    tail: Ints  # index of the rows written since the snapshot: key -> address
-    delta: Ints  # index of the snapshot's updated rows: key -> offset from the index itself
+    params: Ints  # of the tables' rules for unseen ids, end to end
+    tail: Ints  # an index of the rows written since the snapshot: key -> address
+    delta: Ints  # an index of the snapshot's updated rows: key -> offset from the index itself

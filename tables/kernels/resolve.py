@@ -4,9 +4,10 @@ import numpy as np
 
 from tierserve.tables.fallback import fallback_slot
 from tierserve.tables.formats import Ints
+from tierserve.tables.kernels.bags import BAG_COUNT, FIRST_BAG
 from tierserve.tables.kernels.idmap import find_slots
-from tierserve.tables.kernels.locate import apply_updates, in_files
-from tierserve.tables.kernels.native import kernel, non_allocating_kernel
+from tierserve.tables.kernels.locate import apply_updates, locate_in_files
+from tierserve.tables.kernels.native import inlined_kernel, kernel, non_allocating_kernel
 from tierserve.tables.kernels.records import (
     DROPPED,
     ELSEWHERE,
@@ -26,118 +27,44 @@ from tierserve.tables.kernels.simd import AHEAD
 
 ON_SSD = 0  # in place of an address: the row has yet to be fetched
 
-
-@non_allocating_kernel
-def size_jobs(jobs: Records, offsets: Ints, spans: Ints, outputs: Ints) -> int:
-    """Fill in the jobs for these bags, and each output's (start, rows). Returns the ids in all.
-
-    An output has as many rows as its longest job. A job with one bag gives it to every row.
-    """
-    outputs[:] = 0
-    total = 0
-    for job in jobs:
-        job["first_bag"], job["bags"] = spans[job["source"], 0], spans[job["source"], 1]
-        job["first_id"] = offsets[job["first_bag"]]
-        job["ids"] = offsets[job["first_bag"] + job["bags"]] - job["first_id"]
-        job["start"] = total
-        total += job["ids"]
-        rows = job["ids"] if job["pooling"] == SEQUENCE else job["bags"]
-        outputs[job["output"], 1] = max(outputs[job["output"], 1], rows)
-    for job in jobs:
-        start, rows = outputs[job["output"], 0], outputs[job["output"], 1]
-        job["out_start"], job["out_rows"] = start + job["column"], rows
-        outputs[job["output"] + 1, 0] = start + rows * job["width"]
-    return total
-
-
-@non_allocating_kernel
-def _rows_of(layout: Layout, job: Record, ids: Ints, rows: Ints) -> int:
-    """Returns the position of the first id that the table refuses, or -1."""
-    table, size = layout.tables[job["table"]], layout.parts[job["table"]]["rows"]
-    if table["cells"] >= 0:
-        find_slots(layout, layout.parts[table["cells"]], ids, rows)
-        signs = -1
-    else:
-        signs = 0
-        for i in range(len(ids)):  # with no branch, so that it is vectorized
-            row = ids[i] if np.uint64(ids[i]) < np.uint64(size) else -1
-            rows[i], signs = row, signs | row
-    for i in range(len(ids) if signs < 0 or job["padded"] else 0):
-        if job["padded"] and ids[i] == job["padding_id"]:
-            rows[i] = DROPPED
-        elif rows[i] < 0:
-            rows[i] = _missing_row(table, layout.params, size, ids[i])
-            if rows[i] == REFUSED:
-                return i
-    return -1
-
-
-@non_allocating_kernel
-def _missing_row(table: Record, params: Ints, size: int, key: int) -> int:
-    if table["missing"] == GIVE_ZEROS:
-        return ZEROS
-    if table["missing"] == GIVE_MODULO:
-        return key % size
-    if table["missing"] == GIVE_TRAINED:
-        first = table["first_param"]
-        return int(fallback_slot(table["rule"], params[first : first + table["params"]], key))
-    return REFUSED
+# The columns of `extents`.
+OUTPUT_START = 0
+OUTPUT_ROWS = 1
 
 
 @kernel
 def resolve_rows(
-    layout: Layout, jobs: Records, ids: Ints, offsets: Ints, spans: Ints, outputs: Ints
+    layout: Layout, jobs: Records, ids: Ints, offsets: Ints, spans: Ints, extents: Ints
 ) -> tuple[Ints, int, int]:
-    """Each job's rows, end to end; then the job and the id that were refused, or -1."""
-    rows = np.empty(size_jobs(jobs, offsets, spans, outputs), np.int64)
-    refused, key = _fill_rows(layout, jobs, ids, rows)
-    return rows, refused, key
+    """Fill in the jobs for a batch, and turn each of their ids into a row number, ZEROS or DROPPED.
 
+    Args:
+        layout: The tables and their id maps.
+        jobs: The JOB records. Their fields from `first_bag` on are overwritten.
+        ids: The field of `Bags`, as are `offsets` and `spans`.
+        extents: Receives each output's start in the flat array of all outputs, and its number of rows. It
+            has one more entry, whose start is that array's size.
 
-@non_allocating_kernel
-def _fill_rows(layout: Layout, jobs: Records, ids: Ints, rows: Ints) -> tuple[int, int]:
-    for number in range(len(jobs)):
-        job = jobs[number]
-        mine = ids[job["first_id"] : job["first_id"] + job["ids"]]
-        bad = _rows_of(layout, job, mine, rows[job["start"] : job["start"] + job["ids"]])
-        if bad >= 0:
-            return number, mine[bad]
-    return -1, 0
-
-
-@non_allocating_kernel
-def shard_of(shards: Records, first_shard: int, row: int) -> int:
-    while row >= shards[first_shard]["end_row"]:
-        first_shard += 1
-    return first_shard
+    Returns:
+        Each job's rows, end to end; the number of a job that refuses an id, or -1; and that id.
+    """
+    row_count = _size_jobs(jobs, offsets, spans)
+    _size_outputs(jobs, extents)
+    rows = np.empty(row_count, np.int64)
+    refused_job, refused_id = _fill_rows(layout, jobs, ids, rows)
+    return rows, refused_job, refused_id
 
 
 @kernel
 def resolve_addresses(layout: Layout, jobs: Records, shards: Records, rows: Ints, zeros: int) -> Ints:
-    """Each row's address, or ON_SSD. A row that another device pools gets the row of zeros."""
+    """Each row's address on this host, or ON_SSD. AHEAD spare entries follow, for `pool` to prefetch.
+
+    `zeros` is the address of a row of zeros. ZEROS, DROPPED and any row that another device pools get it.
+    """
     addresses = np.empty(len(rows) + AHEAD, np.int64)
     addresses[len(rows) :] = zeros
     _fill_addresses(layout, jobs, shards, rows, zeros, addresses)
     return addresses
-
-
-@non_allocating_kernel
-def _fill_addresses(
-    layout: Layout, jobs: Records, shards: Records, rows: Ints, zeros: int, addresses: Ints
-) -> None:
-    for job in jobs:
-        part = layout.parts[job["table"]]
-        mine = rows[job["start"] : job["start"] + job["ids"]]
-        found = addresses[job["start"] : job["start"] + job["ids"]]
-        first = job["first_shard"]
-        in_files(layout.files, part, mine, zeros, found)
-        for i in range(len(mine) if job["direct"] else 0):
-            if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == SSD:
-                found[i] = ON_SSD
-        apply_updates(layout.tail, layout.delta, part, mine, found)
-        for i in range(len(mine) if job["elsewhere"] else 0):
-            if mine[i] >= 0 and shards[shard_of(shards, first, mine[i])]["tier"] == ELSEWHERE:
-                found[i] = zeros
 
 
 @kernel
@@ -155,3 +82,140 @@ def resolve_offsets(layout: Layout, jobs: Records, shards: Records, rows: Ints, 
             else:
                 places[i] = ZEROS
     return places
+
+
+@non_allocating_kernel
+def result_rows(job: Record) -> int:
+    """How many rows a job's own result has: one for each bag, or in a sequence one for each id."""
+    if job["pooling"] == SEQUENCE:
+        return int(job["ids"])
+    return int(job["bags"])
+
+
+@non_allocating_kernel
+def shard_of(shards: Records, first_shard: int, row: int) -> int:
+    """The position of the SHARD record that covers a row, among a job's records from `first_shard` on."""
+    position = first_shard
+    while row >= shards[position]["end_row"]:
+        position += 1
+    return position
+
+
+@non_allocating_kernel
+def _size_jobs(jobs: Records, offsets: Ints, spans: Ints) -> int:
+    """Fill in where each job's bags, ids and rows are. Returns the number of rows of all the jobs."""
+    row_count = 0
+    for job in jobs:
+        job["first_bag"] = spans[job["source"], FIRST_BAG]
+        job["bags"] = spans[job["source"], BAG_COUNT]
+        job["first_id"] = offsets[job["first_bag"]]
+        job["ids"] = offsets[job["first_bag"] + job["bags"]] - job["first_id"]
+        job["start"] = row_count
+        row_count += job["ids"]
+    return row_count
+
+
+@non_allocating_kernel
+def _size_outputs(jobs: Records, extents: Ints) -> None:
+    """Lay the outputs end to end, and fill in where each job's columns are.
+
+    An output has as many rows as its longest job. A job with one bag gives it to every row.
+    """
+    extents[:] = 0
+    for job in jobs:
+        output = job["output"]
+        extents[output, OUTPUT_ROWS] = max(extents[output, OUTPUT_ROWS], result_rows(job))
+    for job in jobs:  # they are in the order of their outputs
+        output = job["output"]
+        start = extents[output, OUTPUT_START]
+        rows = extents[output, OUTPUT_ROWS]
+        job["out_start"] = start + job["column"]
+        job["out_rows"] = rows
+        extents[output + 1, OUTPUT_START] = start + rows * job["width"]
+
+
+@non_allocating_kernel
+def _fill_rows(layout: Layout, jobs: Records, ids: Ints, rows: Ints) -> tuple[int, int]:
+    """Returns the number of the first job that refuses an id, and that id; or (-1, 0)."""
+    for number in range(len(jobs)):
+        job = jobs[number]
+        job_ids = ids[job["first_id"] : job["first_id"] + job["ids"]]
+        job_rows = rows[job["start"] : job["start"] + job["ids"]]
+        refused = _fill_job_rows(layout, job, job_ids, job_rows)
+        if refused >= 0:
+            return number, job_ids[refused]
+    return -1, 0
+
+
+@non_allocating_kernel
+def _fill_job_rows(layout: Layout, job: Record, ids: Ints, rows: Ints) -> int:
+    """Returns the position of the first id that the table refuses, or -1."""
+    table = layout.tables[job["table"]]
+    table_rows = layout.parts[job["table"]]["rows"]
+    if table["cells"] >= 0:
+        find_slots(layout, layout.parts[table["cells"]], ids, rows)
+    else:
+        all_in_range = _copy_ids_in_range(ids, table_rows, rows)
+        if all_in_range and not job["padded"]:
+            return -1
+
+    for i in range(len(ids)):
+        if job["padded"] and ids[i] == job["padding_id"]:
+            rows[i] = DROPPED
+        elif rows[i] < 0:
+            rows[i] = _row_for_missing_id(table, layout.params, table_rows, ids[i])
+            if rows[i] == REFUSED:
+                return i
+    return -1
+
+
+@inlined_kernel
+def _copy_ids_in_range(ids: Ints, table_rows: int, rows: Ints) -> bool:
+    """Copy ids that are row numbers, with -1 for each that is out of range. Returns whether none was."""
+    sign_bits = 0
+    for i in range(len(ids)):  # with no early exit, so that it is vectorized
+        row = ids[i]
+        if np.uint64(row) >= np.uint64(table_rows):  # as unsigned, a negative id is too large as well
+            row = -1
+        rows[i] = row
+        sign_bits |= row
+    return sign_bits >= 0
+
+
+@non_allocating_kernel
+def _row_for_missing_id(table: Record, params: Ints, table_rows: int, key: int) -> int:
+    if table["missing"] == GIVE_ZEROS:
+        return ZEROS
+    if table["missing"] == GIVE_MODULO:
+        return key % table_rows
+    if table["missing"] == GIVE_TRAINED:
+        rule_params = params[table["first_param"] : table["first_param"] + table["params"]]
+        return int(fallback_slot(table["rule"], rule_params, key))
+    return REFUSED
+
+
+@non_allocating_kernel
+def _fill_addresses(
+    layout: Layout, jobs: Records, shards: Records, rows: Ints, zeros: int, addresses: Ints
+) -> None:
+    """Each step overrides those before it. So a live update of an SSD row is read from memory."""
+    for job in jobs:
+        part = layout.parts[job["table"]]
+        job_rows = rows[job["start"] : job["start"] + job["ids"]]
+        job_addresses = addresses[job["start"] : job["start"] + job["ids"]]
+        locate_in_files(layout.files, part, job_rows, zeros, job_addresses)
+        if job["direct"]:
+            _redirect_tier(shards, job["first_shard"], SSD, ON_SSD, job_rows, job_addresses)
+        apply_updates(layout.tail, layout.delta, part, job_rows, job_addresses)
+        if job["elsewhere"]:
+            _redirect_tier(shards, job["first_shard"], ELSEWHERE, zeros, job_rows, job_addresses)
+
+
+@non_allocating_kernel
+def _redirect_tier(
+    shards: Records, first_shard: int, tier: int, address: int, rows: Ints, addresses: Ints
+) -> None:
+    """Give this address to every row whose shard is in `tier`."""
+    for i in range(len(rows)):
+        if rows[i] >= 0 and shards[shard_of(shards, first_shard, rows[i])]["tier"] == tier:
+            addresses[i] = address

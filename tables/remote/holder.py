@@ -4,7 +4,7 @@ It knows nothing of the update log, and its folder is only a cache: callers hand
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -23,7 +23,12 @@ from tierserve.tables.store.files import RowFile, RowFiles, file_places
 from tierserve.tables.store.view import view_of
 
 LEASE_S = 60  # a holding that no caller has renewed for so long is dropped, with its files
-_NOTHING = Question(np.zeros(0, JOB), np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
+_EMPTY_QUESTION = Question(
+    jobs=np.zeros(0, JOB),
+    offsets=np.zeros(1, np.int64),
+    rows=np.zeros(0, np.int64),
+    weights=np.zeros(0, np.float32),
+)
 
 
 class _ShareTiers:
@@ -45,8 +50,11 @@ class _OpenHolding:
         places = file_places(tables)
         files = {}
         for number, blob in holding.files.items():
-            files[number] = tiers.files.get((number, blob)) or RowFile(blobs, blob, places[number])
-            tiers.files[number, blob] = files[number]
+            file = tiers.files.get((number, blob))
+            if file is None:
+                file = RowFile(blobs, blob, places[number])
+                tiers.files[number, blob] = file
+            files[number] = file
         self._view = view_of(tables, RowFiles(tables, files))
         self._view.files.preload()
 
@@ -56,31 +64,42 @@ class _OpenHolding:
         shard_map = self._tiers.shard_map
         jobs["first_shard"] = shard_map.first_shards[jobs["table"]]
         jobs["elsewhere"] = False
-        resolved = Resolved(jobs, shard_map.records, rows, output_floats=int(jobs["bags"] @ jobs["dim"]))
-        bags = Bags(rows, weights, offsets, spans=offsets[:0])
+        answer_floats = int(jobs["bags"] @ jobs["dim"])
+        resolved = Resolved(jobs, shard_map.records, rows, answer_floats)
+        bags = Bags(rows, weights, offsets, spans=offsets[:0])  # only resolving needs spans
         return self._tiers.shards.pool(self._view, resolved, bags).tobytes()
 
 
 class Holder:
-    """One thread calls `pool` and `warm`, and another the rest, so that copying holds up no lookup."""
+    """The holdings of one host, each kept for as long as some caller renews its lease.
+
+    A caller hands one over by `announce`, then `store` for each file that is lacking, `open` and `warm`.
+    One thread calls `pool` and `warm`, and another the rest, so that copying holds up no lookup.
+    """
 
     def __init__(self, folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        self._blobs, self._clock, self._started = Blobs(folder), clock, clock()
+        self._blobs = Blobs(folder)
+        self._clock = clock
+        self._started_at = clock()
+        # These three go by a holding's key.
         self._holdings: dict[str, Holding] = {}
-        self._renewed: dict[str, float] = {}
+        self._renewed_at: dict[str, float] = {}
         self._opened: dict[str, _OpenHolding] = {}
         self._tiers = WeakValueDictionary[Share, _ShareTiers]()
-        self._swept = False
+        self._may_have_unused_files = True
         folder.mkdir(parents=True, exist_ok=True)
         for draft in folder.glob("[0-9a-f]" * 32 + ".tmp"):  # a former actor died while writing it
             draft.unlink()
 
     def announce(self, holding: Holding) -> list[Blob]:
-        """Keep this holding's files from now on. Returns those that it lacks."""
-        self._holdings[holding.key], self._renewed[holding.key] = holding, self._clock()
-        return [blob for blob in dict.fromkeys(holding.files.values()) if self.lacks(blob)]
+        """Start a holding's lease, which keeps its files. Returns the files that this host lacks."""
+        self._holdings[holding.key] = holding
+        self._renewed_at[holding.key] = self._clock()
+        distinct_files = dict.fromkeys(holding.files.values())
+        return [blob for blob in distinct_files if self.lacks(blob)]
 
     def lacks(self, blob: Blob) -> bool:
+        """Whether a file is missing here, or has the wrong size."""
         try:
             self._blobs.path(blob)
         except FolderError:
@@ -88,34 +107,58 @@ class Holder:
         return False
 
     def store(self, data: bytes) -> None:
+        """Keep a file of rows. Its name follows from its content, so it is the same as on the caller."""
         self._blobs.put([data], "rows")
 
     def open(self, key: str) -> None:
-        if key not in self._opened:
-            holding = self._holdings[key]
-            tiers = self._tiers.get(holding.share) or _ShareTiers(holding.share)
+        """Open an announced holding, once all its files are here."""
+        if key in self._opened:
+            return
+        holding = self._holdings[key]
+        tiers = self._tiers.get(holding.share)
+        if tiers is None:
+            tiers = _ShareTiers(holding.share)
             self._tiers[holding.share] = tiers
-            self._opened[key] = _OpenHolding(holding, tiers, self._blobs)
+        self._opened[key] = _OpenHolding(holding, tiers, self._blobs)
 
-    def renew(self, keys: Iterable[str]) -> list[str]:
-        """Returns those of the keys that are open. Only this drops files: with no callers, all stay."""
+    def renew(self, keys: Sequence[str]) -> list[str]:
+        """Renew these holdings' leases. Returns the keys of those that are open.
+
+        Only this call drops holdings and files, so while there is no caller at all, everything stays.
+        """
         now = self._clock()
-        self._renewed.update((key, now) for key in keys if key in self._holdings)
-        for key in [key for key, at in self._renewed.items() if now - at > LEASE_S]:
-            del self._renewed[key], self._holdings[key]
-            self._opened.pop(key, None)
-            self._swept = False
-        # After a restart, every caller gets the time to say what it needs.
-        if not self._swept and self._holdings and now - self._started > LEASE_S:
-            self._blobs.sweep(blob for holding in self._holdings.values() for blob in holding.files.values())
-            self._swept = True
+        for key in keys:
+            if key in self._holdings:
+                self._renewed_at[key] = now
+        self._drop_expired_holdings(now)
+        if now - self._started_at > LEASE_S:  # after a restart, every caller gets time to announce its needs
+            self._remove_unused_files()
         return [key for key in keys if key in self._opened]
 
     def warm(self, key: str) -> None:
-        """Compile the kernels now, so that no lookup waits for them."""
-        self.pool(key, _NOTHING.encode())
+        """Compile the kernels, so that no lookup waits for that."""
+        self.pool(key, _EMPTY_QUESTION.encode())
 
     def pool(self, key: str, question: bytes) -> bytes:
-        if not (opened := self._opened.get(key)):
+        """Answer an encoded `Question` from a holding's rows. Raises UnavailableError unless it is open."""
+        opened = self._opened.get(key)
+        if opened is None:
             raise UnavailableError("it has yet to open its files again")
         return opened.pool(Question.decode(question))
+
+    def _drop_expired_holdings(self, now: float) -> None:
+        for key, renewed_at in list(self._renewed_at.items()):
+            if now - renewed_at > LEASE_S:
+                del self._renewed_at[key]
+                del self._holdings[key]
+                self._opened.pop(key, None)
+                self._may_have_unused_files = True
+
+    def _remove_unused_files(self) -> None:
+        if not self._may_have_unused_files or not self._holdings:
+            return
+        used: list[Blob] = []
+        for holding in self._holdings.values():
+            used += holding.files.values()
+        self._blobs.sweep(used)
+        self._may_have_unused_files = False

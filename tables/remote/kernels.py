@@ -1,96 +1,146 @@
-"""Part a batch's lookups among hosts, and add up their answers."""
+"""The calling host's kernels: part a batch's lookups among the hosts, and add up their answers."""
 
 import numpy as np
 
 from tierserve.tables.formats import Bytes, Floats, Ints
-from tierserve.tables.kernels.locate import apply_updates, file_of
-from tierserve.tables.kernels.native import kernel
-from tierserve.tables.kernels.records import DROPPED, MEAN, NOT_POOLED, SEQUENCE, SUM, Layout, Records
-from tierserve.tables.kernels.resolve import shard_of
+from tierserve.tables.kernels.locate import address_in_file, apply_updates, file_of
+from tierserve.tables.kernels.native import kernel, non_allocating_kernel
+from tierserve.tables.kernels.pool import bag_divisor, ids_of_bag
+from tierserve.tables.kernels.records import NOT_POOLED, SUM, Layout, Record, Records
+from tierserve.tables.kernels.resolve import result_rows, shard_of
 from tierserve.tables.kernels.simd import AHEAD
 
 NO_HOST = -1
+_NO_ADDRESS = 0
 
 
 @kernel
 def route(
     layout: Layout, jobs: Records, shards: Records, rows: Ints, hosts: Ints, read_here: Bytes, zeros: int
 ) -> tuple[Ints, Ints]:
-    """For each row of a remote shard, either its address here or the host to ask; else zeros and NO_HOST.
+    """Decide for each row of a remote shard whether to read it here or to ask its host.
 
-    `hosts` has each shard's. A row stays here if it has a live update, or if its file is `read_here`.
+    A row is read here if it has a live update, or if its file is marked in `read_here`.
+
+    Args:
+        layout: Where the rows are on this host.
+        jobs: The result of `Lookups.resolve`, as are `shards` and `rows`.
+        hosts: The number of each shard's host, or NO_HOST.
+        read_here: A flag for each file.
+        zeros: The address of a row of zeros.
+
+    Returns:
+        The addresses for `pool`, with `zeros` for every row that is not read here; and for each row the host
+        to ask, or NO_HOST.
     """
-    addresses, asked = np.zeros(len(rows) + AHEAD, np.int64), np.full(len(rows), NO_HOST)
+    addresses = np.full(len(rows) + AHEAD, _NO_ADDRESS)
     addresses[len(rows) :] = zeros
+    host_to_ask = np.full(len(rows), NO_HOST)
     for job in jobs:
         part = layout.parts[job["table"]]
-        start, end = job["start"], job["start"] + job["ids"]
-        mine, found = rows[start:end], addresses[start:end]
-        apply_updates(layout.tail, layout.delta, part, mine, found)
+        start = job["start"]
+        end = start + job["ids"]
+        apply_updates(layout.tail, layout.delta, part, rows[start:end], addresses[start:end])
         for i in range(start, end):
-            host = NO_HOST
-            if rows[i] >= 0:
-                number = shards[shard_of(shards, job["first_shard"], rows[i])]["number"]
-                if number != NOT_POOLED:
-                    host = hosts[number]
+            host = _host_of_row(job, shards, hosts, rows[i])
             if host == NO_HOST:
                 addresses[i] = zeros
-            elif addresses[i] == 0:
-                file = file_of(part, rows[i])
-                if read_here[file]:
-                    addresses[i] = layout.files[file]["origin"] + rows[i] * part["row_bytes"]
-                else:
-                    addresses[i], asked[i] = zeros, host
-    return addresses, asked
+            elif addresses[i] != _NO_ADDRESS:
+                continue  # it has a live update
+            elif read_here[file_of(part, rows[i])]:
+                addresses[i] = address_in_file(layout.files, part, rows[i])
+            else:
+                addresses[i] = zeros
+                host_to_ask[i] = host
+    return addresses, host_to_ask
 
 
 @kernel
 def question_for(
-    host: int, asked: Ints, jobs: Records, offsets: Ints, weights: Floats, rows: Ints
+    host: int, host_to_ask: Ints, jobs: Records, offsets: Ints, weights: Floats, rows: Ints
 ) -> tuple[Records, Ints, Ints, Floats, Ints]:
-    """One host's rows as weighted sums: jobs, offsets, rows and weights. Then each sum's bag.
+    """Gather the rows that one host is asked for into weighted sums, one for each bag that has such a row.
 
-    Bags without a row there are left out, so that more hosts don't mean more bytes. A mean's weights
-    are divided by the length of the whole bag.
+    Other bags are left out, so that more hosts don't mean more bytes. A mean's weights are divided by the
+    length of the whole bag, so that the hosts' sums add up to the mean.
+
+    Returns:
+        The four fields of a `Question`; then, for each sum, which of its job's bags it belongs to.
     """
-    count = np.count_nonzero(asked == host)
-    sums, own_offsets, bags = jobs.copy(), np.zeros(count + 1, np.int64), np.empty(count, np.int64)
-    own_rows, own_weights = np.empty(count, np.int64), np.empty(count, np.float32)
-    at = made = size = 0
+    most = np.count_nonzero(host_to_ask == host)
+    host_jobs = jobs.copy()
+    host_offsets = np.zeros(most + 1, np.int64)
+    host_rows = np.empty(most, np.int64)
+    host_weights = np.empty(most, np.float32)
+    bag_of_sum = np.empty(most, np.int64)
+    row_count = 0
+    sum_count = 0
+    answer_floats = 0
     for number in range(len(jobs)):
-        job, own = jobs[number], sums[number]
-        own["first_bag"], own["first_id"], own["start"], own["out_start"] = made, at, at, size
-        shift, sequence = job["start"] - job["first_id"], job["pooling"] == SEQUENCE
-        for bag in range(job["ids"] if sequence else job["bags"]):
-            first = job["first_id"] + bag if sequence else offsets[job["first_bag"] + bag]
-            end = first + 1 if sequence else offsets[job["first_bag"] + bag + 1]
-            divisor = 0
-            for i in range(first, end if job["pooling"] == MEAN else first):
-                divisor += rows[i + shift] != DROPPED
-            for i in range(first, end):
-                if asked[i + shift] == host:
-                    own_rows[at] = rows[i + shift]
-                    own_weights[at] = (weights[i] if job["weighted"] else 1) / max(divisor, 1)
-                    at += 1
-            if at > own_offsets[made]:
-                bags[made], own_offsets[made + 1] = bag, at
-                made += 1
-        own["ids"], own["bags"] = at - own["start"], made - own["first_bag"]
-        own["pooling"], own["weighted"], own["direct"] = SUM, True, True
-        own["width"], own["out_rows"] = job["dim"], own["bags"]
-        size += own["bags"] * job["dim"]
-    return sums, own_offsets[: made + 1], own_rows, own_weights, bags[:made]
+        job = jobs[number]
+        first_row = row_count
+        first_sum = sum_count
+        id_to_row = job["start"] - job["first_id"]  # from a position among the ids to one among the rows
+        for bag in range(result_rows(job)):
+            first, count = ids_of_bag(job, offsets, bag)
+            divisor = bag_divisor(job, rows, first + id_to_row, count)
+            for i in range(first, first + count):
+                if host_to_ask[i + id_to_row] != host:
+                    continue
+                weight = 1.0
+                if job["weighted"]:
+                    weight = weights[i]
+                host_rows[row_count] = rows[i + id_to_row]
+                host_weights[row_count] = weight / divisor
+                row_count += 1
+            if row_count > host_offsets[sum_count]:
+                bag_of_sum[sum_count] = bag
+                sum_count += 1
+                host_offsets[sum_count] = row_count
+
+        # On the host, each job is a weighted sum with an output of its own.
+        host_job = host_jobs[number]
+        host_job["pooling"] = SUM
+        host_job["weighted"] = True
+        host_job["direct"] = True
+        host_job["first_bag"] = first_sum
+        host_job["bags"] = sum_count - first_sum
+        host_job["first_id"] = first_row
+        host_job["start"] = first_row
+        host_job["ids"] = row_count - first_row
+        host_job["width"] = job["dim"]
+        host_job["out_start"] = answer_floats
+        host_job["out_rows"] = host_job["bags"]
+        answer_floats += host_job["bags"] * job["dim"]
+    return host_jobs, host_offsets[: sum_count + 1], host_rows, host_weights, bag_of_sum[:sum_count]
 
 
-@kernel
-def add_answer(out: Floats, jobs: Records, sums: Records, bags: Ints, answer: Floats) -> None:
+@non_allocating_kernel
+def add_answer(out: Floats, jobs: Records, host_jobs: Records, bag_of_sum: Ints, answer: Floats) -> None:
+    """Add one host's sums to their bags' rows in `out`. `question_for` gave `host_jobs` and `bag_of_sum`."""
     for number in range(len(jobs)):
-        job, own, dim = jobs[number], sums[number], jobs[number]["dim"]
-        shared = (job["ids"] if job["pooling"] == SEQUENCE else job["bags"]) == 1  # it stands for every row
-        for n in range(own["bags"]):
-            bag, source = bags[own["first_bag"] + n], own["out_start"] + n * dim
-            for row in range(bag, job["out_rows"] if shared else bag + 1):
-                target = job["out_start"] + row * job["width"]
-                into, pooled = out[target : target + dim], answer[source : source + dim]
+        job = jobs[number]
+        host_job = host_jobs[number]
+        dim = job["dim"]
+        rows_per_bag = 1
+        if result_rows(job) == 1:  # a job with one bag gives it to every row of its output
+            rows_per_bag = job["out_rows"]
+        for n in range(host_job["bags"]):
+            bag = bag_of_sum[host_job["first_bag"] + n]
+            sum_start = host_job["out_start"] + n * dim
+            host_sum = answer[sum_start : sum_start + dim]
+            for row in range(bag, bag + rows_per_bag):
+                row_start = job["out_start"] + row * job["width"]
+                out_row = out[row_start : row_start + dim]
                 for column in range(dim):
-                    into[column] += pooled[column]
+                    out_row[column] += host_sum[column]
+
+
+@non_allocating_kernel
+def _host_of_row(job: Record, shards: Records, hosts: Ints, row: int) -> int:
+    if row < 0:
+        return NO_HOST
+    number = shards[shard_of(shards, job["first_shard"], row)]["number"]
+    if number == NOT_POOLED:
+        return NO_HOST
+    return int(hosts[number])

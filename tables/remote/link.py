@@ -1,138 +1,169 @@
-"""One worker's line to one host. A thread keeps the host supplied with files, so no lookup waits for that."""
+"""One worker's connection to one host. A thread supplies the host with files, so no lookup waits for that."""
 
 import atexit
 import logging
 import random
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
 
 from tierserve.common.errors import ShardError, UnavailableError
-from tierserve.tables.remote.cluster import RELEASE, actor_on, cause, check_joined
+from tierserve.tables.remote.cluster import FILES_GROUP, RELEASE, ActorHandle, actor_on, cause, check_joined
 from tierserve.tables.remote.messages import Holding
+from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
 
 log = logging.getLogger("tierserve")
 _SUPPLY_TIMEOUT_S = 120  # for an actor to start, store a file, or compile its kernels
-_RENEW_S = 1
+_RENEW_S = 1  # the time between renewals of the lease, and between attempts to reach a lost host
+_STOP_POLL_S = 0.2
+_EXIT_TIMEOUT_S = 5
+_MIN_TIMEOUT_S = 0.001  # an answer that has arrived is taken even after the deadline
 
 
 class Held(NamedTuple):
     """A holding that an actor has open."""
 
-    actor: Any
+    actor: ActorHandle
     holding: Holding
 
 
 class Link:
-    def __init__(self, host: str, holding: Holding, sources: dict[str, Path]) -> None:
+    """Keeps one host supplied with a holding, and sends it questions.
+
+    Attributes:
+        host: Its name, such as 'remote:a'.
+        wanted: The holding that the host should have.
+        held: What the host has open, which may be an earlier holding. None while the host can't be used.
+    """
+
+    def __init__(self, host: str, holding: Holding, sources: dict[Blob, Blobs]) -> None:
         self.host = host
-        self.held: Held | None = None  # None while the host can't be used
+        self.held: Held | None = None
         self.want(holding, sources)
-        self._problem = self._logged = ""
-        self._tried, self._stopped = threading.Event(), threading.Event()
+        self._problem = ""  # why the host was last unavailable
+        self._logged_problem = ""
+        self._has_tried = threading.Event()  # the first hand-over has succeeded or failed
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._supply, name=f"tierserve-{host}", daemon=True)
         self._thread.start()
-        atexit.register(self._end)  # before Ray's own handler takes away what the thread is using
+        atexit.register(self._stop_and_join)  # before Ray's own handler takes away what the thread is using
 
-    def want(self, holding: Holding, sources: dict[str, Path]) -> None:
-        """Have the host hold this next. `sources` has each file's path here, by its name."""
-        self.wanted, self._next = holding, (holding, sources)
+    def want(self, holding: Holding, sources: dict[Blob, Blobs]) -> None:
+        """Have the host hold this next. `sources` says in which folder this host has each file."""
+        self.wanted = holding
+        self._next = (holding, sources)  # one attribute, so that the thread never reads half of a change
 
     def wait(self) -> None:
-        """Until the host has its first files."""
-        self._tried.wait()
-        if not self.held:
+        """Wait until the host has its first files. Raises ShardError if it can't be given them."""
+        self._has_tried.wait()
+        if self.held is None:
             raise self.unavailable()
 
     def stop(self) -> None:
+        """Have the thread end soon. The host drops the holding once its lease has run out."""
         self._stopped.set()
 
-    def ask(self, held: Held, question: bytes) -> Callable[[float], bytes]:
-        """Start a lookup. The result waits for its answer, until a time of the monotonic clock."""
+    def ask(self, held: Held, question: bytes) -> "ray.ObjectRef[bytes]":
+        """Send a question without waiting. Pass the result to `answer`. Raises ShardError if it fails."""
         try:
             check_joined()
-            pending = held.actor.pool.remote(held.holding.key, question)
+            pending: ray.ObjectRef[bytes] = held.actor.pool.remote(held.holding.key, question)
         except Exception as error:
-            raise self._lost(error) from None
+            self._mark_lost(error)
+            raise self.unavailable() from None
+        return pending
 
-        def answer(deadline: float) -> bytes:
-            try:
-                data: bytes = ray.get(pending, timeout=max(0.001, deadline - time.monotonic()))
-            except Exception as error:  # Ray's own, or whatever the actor raised
-                raise self._lost(error) from None
-            return data
-
-        return answer
+    def answer(self, pending: "ray.ObjectRef[bytes]", deadline: float) -> bytes:
+        """Wait for an answer until a time of the monotonic clock. Raises ShardError if none comes."""
+        try:
+            return ray.get(pending, timeout=max(_MIN_TIMEOUT_S, deadline - time.monotonic()))
+        except Exception as error:  # Ray's own, or whatever the actor raised
+            self._mark_lost(error)
+            raise self.unavailable() from None
 
     def unavailable(self) -> ShardError:
+        """The error for a lookup that needs this host while it can't be used."""
         return ShardError(
             f"The shard {self.host} is unavailable: {self._problem}. Try again shortly; "
             "if it lasts, check that host and `ray status`."
         )
 
-    def _lost(self, error: Exception) -> ShardError:
-        """From now on lookups fail without waiting, until the thread has found the host well again."""
+    def _mark_lost(self, error: Exception) -> None:
+        """Make lookups fail without waiting, until the thread has found the host well again."""
         self._report(error)
         self.held = None
-        return self.unavailable()
 
     def _report(self, error: Exception) -> None:
+        """Keep the problem for `unavailable`, and log it once. At the start, `wait` raises it instead."""
         self._problem = cause(error)
-        if self._logged != self._problem and self._tried.is_set() and not self._stopped.is_set():
-            self._logged = self._problem
+        is_serving = self._has_tried.is_set() and not self._stopped.is_set()
+        if is_serving and self._logged_problem != self._problem:
+            self._logged_problem = self._problem
             log.warning("The shard %s has a problem: %s.", self.host, self._problem)
 
     def _supply(self) -> None:
+        """The thread's work: renew the lease, and hand over the wanted holding if the host lacks it."""
         while not self._stopped.is_set():
             try:
                 self._renew()
                 holding, sources = self._next
-                if not self.held or self.held.holding.key != holding.key:
+                held = self.held
+                if held is None or held.holding.key != holding.key:
                     self._hand_over(holding, sources)
             except Exception as error:  # a failed hand-over leaves the former holding in use
                 self._report(error)
-            self._tried.set()
+            self._has_tried.set()
             self._stopped.wait(_RENEW_S)
-        atexit.unregister(self._end)
+        atexit.unregister(self._stop_and_join)
 
     def _renew(self) -> None:
-        if held := self.held:
-            try:
-                if not self._call(held.actor.renew, [held.holding.key]):
-                    raise UnavailableError("it has yet to open its files again")
-            except Exception as error:
-                self._lost(error)
+        held = self.held
+        if held is None:
+            return
+        try:
+            open_keys = self._call(held.actor.renew, [held.holding.key])
+        except Exception as error:
+            self._mark_lost(error)
+            return
+        if not open_keys:  # the actor has restarted
+            self._mark_lost(UnavailableError("it has yet to open its files again"))
 
-    def _hand_over(self, holding: Holding, sources: dict[str, Path]) -> None:
+    def _hand_over(self, holding: Holding, sources: dict[Blob, Blobs]) -> None:
+        """Copy to the host the files that it lacks, have it open them, and start to use them."""
         actor = actor_on(self.host)
-        if (release := self._call(actor.release)) != RELEASE:
+        release = self._call(actor.release)
+        if release != RELEASE:
             raise UnavailableError(f"it runs tierserve {release}, and this host {RELEASE}")
         lacking = self._call(actor.announce, holding)
-        keys = [holding.key, *([held.holding.key] if (held := self.held) else [])]
+        leased_keys = [holding.key]
+        former = self.held
+        if former is not None:
+            leased_keys.append(former.holding.key)
         random.Random().shuffle(lacking)  # so that workers share the copying
         for blob in lacking:
-            self._call(actor.renew, keys)
-            if self._call(actor.lacks, blob):
-                self._call(actor.store, Blobs(sources[blob.name].parent).read(blob))
+            self._call(actor.renew, leased_keys)  # the copying may outlast a lease
+            if self._call(actor.lacks, blob):  # another worker may have sent it meanwhile
+                self._call(actor.store, sources[blob].read(blob))
         self._call(actor.open, holding.key)
-        self._call(actor.warm, holding.key, group=None)
-        self.held, self._logged = Held(actor, holding), ""
+        self._call(actor.warm, holding.key, group=None)  # on the thread that pools
+        self.held = Held(actor, holding)
+        self._logged_problem = ""
 
-    def _call(self, method: Any, *arguments: Any, group: str | None = "files") -> Any:
+    def _call(self, method: Any, *arguments: object, group: str | None = FILES_GROUP) -> Any:
+        """Call a method of the actor and wait for its result, unless this link is stopped first."""
         check_joined()
         pending = method.options(concurrency_group=group).remote(*arguments)
         deadline = time.monotonic() + _SUPPLY_TIMEOUT_S
         while not self._stopped.is_set() and time.monotonic() < deadline:
             check_joined()
-            if ray.wait([pending], timeout=0.2)[0]:
+            ready, _ = ray.wait([pending], timeout=_STOP_POLL_S)
+            if ready:
                 return ray.get(pending)
         raise ray.exceptions.GetTimeoutError
 
-    def _end(self) -> None:
+    def _stop_and_join(self) -> None:
         self.stop()
-        self._thread.join(5)
+        self._thread.join(_EXIT_TIMEOUT_S)

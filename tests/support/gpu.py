@@ -42,7 +42,7 @@ class Case:
         table, places = self._add_table(form, dim)
         self._offsets.append(self._offsets[-1] + 2)  # another device's feature lies between
         self._weights += [np.nan] * 2
-        job = {"bits": form.bits, "dim": dim, "pooling": pooling, "weighted": weighted, "bags": bags}
+        job = {"format": form.number, "dim": dim, "pooling": pooling, "weighted": weighted, "bags": bags}
         job |= {
             "first_bag": len(self._offsets) - 1,
             "first_id": self._offsets[-1],
