@@ -96,7 +96,7 @@ class Table(Struct, frozen=True):
             return self.trained_rows
         return 0
 
-    def bytes_on(self, kind: str) -> int:
+    def bytes_on(self, kind: DeviceKind) -> int:
         rows = sum(shard.rows for shard in self.shards if shard.device_type == kind)
         return rows * self.data.row_bytes
 
