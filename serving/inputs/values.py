@@ -92,8 +92,9 @@ def to_ids(value: object, name: str) -> Ints:
 
 
 def _ids_from_floats(floats: Array, name: str) -> Ints:
-    largest_exact = 2 ** (np.finfo(floats.dtype).nmant + 1)
-    is_exact = (np.abs(floats) <= largest_exact) & (floats == np.rint(floats))
+    # This float is itself exact, but it is also what the next integer rounds to.
+    first_ambiguous = 2 ** (np.finfo(floats.dtype).nmant + 1)
+    is_exact = (np.abs(floats) < first_ambiguous) & (floats == np.rint(floats))
     if not is_exact.all():
         raise _not_an_id(floats[~is_exact].flat[0].item(), name)
     return for_kernel(floats.astype(np.int64))
@@ -101,7 +102,10 @@ def _ids_from_floats(floats: Array, name: str) -> Ints:
 
 def _to_id(item: object, name: str) -> int:
     if getattr(item, "shape", None) == ():  # It is a scalar of NumPy's or torch's.
-        item = to_numpy(item).item()
+        scalar = np.asarray(to_numpy(item))
+        if scalar.dtype.kind == "f":  # As a Python float it would seem more exact than it is.
+            scalar = _ids_from_floats(scalar.reshape(1), name)
+        item = scalar.item()
     number = item
     if isinstance(item, str):
         match = _INTEGER_TEXT.fullmatch(item)
