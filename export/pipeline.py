@@ -48,11 +48,12 @@ from tierserve.export.verify.measure import auc_before_and_after, measure
 from tierserve.export.verify.original import OriginalModel
 from tierserve.export.verify.verifier import Accepted, Reference, UnsafeBranches, Verifier
 from tierserve.serving.folder.generations import Draft
-from tierserve.serving.folder.manifest import FORMAT, MAIN, Entry, Manifest
+from tierserve.serving.folder.manifest import MAIN, Entry, Manifest
 from tierserve.serving.servers.torchserve.archive import torchserve_files
 from tierserve.serving.settings import Settings
 from tierserve.tables.devices import Device
 from tierserve.tables.spec import Blob, Table
+from tierserve.tables.store.sealed import FORMAT
 
 log = logging.getLogger("tierserve")
 

@@ -43,7 +43,7 @@ def deploy(source: Path | None, served: Settings) -> Deployment:
         except TierserveError as error:
             message = f"{error} Nothing was deployed: export {before.export} is still served."
             raise type(error)(message) from error
-        if replace(manifest, generation=before.generation) == before:
+        if replace(manifest, format=before.format, generation=before.generation) == before:
             return Deployment(before, before, updated_to)
         return Deployment(before, draft.publish(manifest), updated_to)
 

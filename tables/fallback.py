@@ -8,6 +8,7 @@ HASHZCH stores an id as its *identity*, which is the id itself or what is left o
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import numpy.typing as npt
@@ -56,6 +57,15 @@ def hashzch_params(
     segment_count = len(segments) - 1
     block_size = (input_hash_size + segment_count - 1) // segment_count
     return [min(block_size, 2**63 - 1), int(divides), reserved, int(drops), *segments]
+
+
+def params_fit(params: Sequence[int], rows: int) -> bool:
+    """Whether either rule, with these params, gives only slots of a table that has this many rows."""
+    segments = params[_SEGMENTS:]
+    if len(segments) < 2 or not all(0 <= param < 2**63 for param in params):
+        return False
+    smallest_segment = min(end - start for start, end in pairwise(segments))
+    return segments[-1] <= rows and smallest_segment >= max(1, params[_RESERVED])
 
 
 @njit(cache=True)

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from tierserve.common.errors import LimitError, UnknownIdError
+from tierserve.common.errors import FolderError, LimitError, UnknownIdError
 from tierserve.common.sizes import format_size
 from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
+from tierserve.tables.kernels.idmap import DamagedMapError
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.kernels.records import JOB, POOLING, Records
 from tierserve.tables.kernels.resolve import OUTPUT_START, resolve_rows
@@ -57,6 +58,7 @@ class Lookups:
         self._jobs["first_shard"] = shard_map.first_shards
         self._jobs["elsewhere"] = shard_map.has_rows_elsewhere
         self._jobs["source"] = sources
+        self._needs_weights = any(lookup.weighted for lookup in self._lookups)
 
         # Each output's start in the flat array and its number of rows, and last that array's end.
         self._extents = np.zeros((len(groups) + 1, 2), np.int64)
@@ -84,12 +86,17 @@ class Lookups:
 
     def resolve(self, view: View, bags: Bags) -> Resolved:
         """Check every id and find its row. The result holds until the next call."""
-        rows, refused_job, refused_id = resolve_rows(
-            view.layout, self._jobs, bags.ids, bags.offsets, bags.spans, self._extents
-        )
+        try:
+            rows, refused_job, refused_id = resolve_rows(
+                view.layout, self._jobs, bags.ids, bags.offsets, bags.spans, self._extents
+            )
+        except DamagedMapError:
+            raise view.id_map_damage() from None
         if refused_job >= 0:
             lookup = self._lookups[refused_job]
             raise UnknownIdError(f"'{lookup.feature}': {_why_no_row(view.table(lookup.table), refused_id)}")
+        if self._needs_weights and len(bags.weights) == 0:
+            self._check_no_weight_is_read()
         output_floats = self._extents.item(-1, OUTPUT_START)
         if _FLOAT_BYTES * output_floats > MAX_OUTPUT_BYTES:
             raise LimitError(
@@ -97,6 +104,12 @@ class Lookups:
                 f"over the limit of {format_size(MAX_OUTPUT_BYTES)}. Send fewer examples or ids at a time."
             )
         return Resolved(self._jobs, self._shards, rows, output_floats)
+
+    def _check_no_weight_is_read(self) -> None:
+        """A batch has no weights if its weighted features are empty. Otherwise its manifest is at fault."""
+        weighted_jobs = self._jobs[self._jobs["weighted"] != 0]
+        if weighted_jobs["ids"].any():
+            raise FolderError("The manifest is inconsistent: a weighted lookup is given no weights.")
 
     def split(self, pooled: Pooled) -> list[Pooled]:
         """Cut the flat array of the latest call into its outputs, without a copy."""

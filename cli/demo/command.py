@@ -86,19 +86,18 @@ def _choose_folder(out: Path | None) -> Path:
 def _check_folder(folder: Path) -> None:
     """Check that the folder can be written and is not being served, since the export would replace it."""
     from tierserve.serving.folder.generations import Draft
-    from tierserve.tables.store.disk import Disk
-    from tierserve.tables.store.state import lock_state, unlock_state
+    from tierserve.tables.store.lock import StateLock
 
     with Draft(folder.absolute()) as draft:
         if not draft.current:
             return
         try:
-            lock = lock_state(folder_settings(folder).state_path, Disk())
+            lock = StateLock(folder_settings(folder).state_path)
         except ConflictError:
             raise ConflictError(
                 f"{folder} is being served. Stop that server, or give another --out."
             ) from None
-        unlock_state(lock)
+        lock.release()
 
 
 def _default_port(keep_serving: bool) -> int:

@@ -4,9 +4,12 @@ from itertools import pairwise
 
 from tierserve.common.errors import FolderError
 from tierserve.serving.folder.generations import files_of, kept_manifests, read_manifest
+from tierserve.serving.folder.replica_status import read_status
+from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.settings import Settings
+from tierserve.tables.store.head import HeadReader
 from tierserve.tables.store.log import LogReader
-from tierserve.tables.store.state import LATEST, HeadReader, Snapshot, Updates
+from tierserve.tables.store.state import LATEST, Snapshot, Updates
 
 
 def check_folder(settings: Settings) -> list[str]:
@@ -26,9 +29,13 @@ def check_folder(settings: Settings) -> list[str]:
             faults.append(str(error))
     for manifest in manifests:
         try:
-            _check_updates(Updates(settings.state_path, manifest.export))
+            _check_updates(row_store(manifest, settings).updates)
         except FolderError as error:
             faults.append(str(error))
+    try:
+        read_status(settings.state_path)
+    except FolderError as error:
+        faults.append(str(error))
     return list(dict.fromkeys(faults))
 
 
@@ -36,11 +43,13 @@ def _check_updates(updates: Updates) -> None:
     """Check one export's live updates. If a running server compacts them meanwhile, start again."""
     while True:
         head = HeadReader(updates.state).read()
-        snapshots = updates.snapshots()
+        catalog = updates.catalog()
+        snapshots = catalog.snapshots
         try:
             _check_snapshots(updates, snapshots)
             log = _read_log(updates, snapshots[-1], until=LATEST)
             log.check_end()
+            updates.check_last_segment(catalog)
             if head.export == updates.export and log.version < head.logged:
                 raise log.damage()
             return

@@ -9,9 +9,10 @@ from typing import Self
 import msgspec
 
 from tierserve.common.errors import ConflictError, FolderError
-from tierserve.serving.folder.manifest import FORMAT, Manifest
-from tierserve.tables.store.blobs import Blobs, decode_versioned
+from tierserve.serving.folder.manifest import Manifest
+from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.disk import Disk
+from tierserve.tables.store.sealed import FORMAT, decode_sealed, encode_sealed
 
 CURRENT = "manifest.json"
 PREVIOUS = "previous.json"  # the last generation of the export before this one
@@ -27,7 +28,7 @@ def read_manifest(folder: Path, name: str = CURRENT) -> Manifest:
         raise FolderError(f"{folder} {problem}. Give a folder that `tierserve export` made.") from None
     except OSError as error:
         raise FolderError(f"Can't read {path}: {error.strerror}.") from None
-    return decode_versioned(path, data, Manifest, FORMAT)
+    return decode_sealed(path, data, Manifest)
 
 
 def kept_manifests(folder: Path) -> list[Manifest]:
@@ -84,7 +85,7 @@ class Draft:
     def publish(self, manifest: Manifest, extras: dict[str, bytes] | None = None) -> Manifest:
         """Make this the current generation. `extras` are small files to write first, by their paths."""
         generation = self.current.generation + 1 if self.current else 1
-        manifest = msgspec.structs.replace(manifest, generation=generation)
+        manifest = msgspec.structs.replace(manifest, format=FORMAT, generation=generation)
         self.files.sync()
         for name, data in (extras or {}).items():
             self._disk.make_folder((self.folder / name).parent)
@@ -136,5 +137,4 @@ class Draft:
                 )
 
     def _write(self, name: str, manifest: Manifest) -> None:
-        readable = msgspec.json.format(msgspec.json.encode(manifest), indent=1)
-        self._disk.replace_file(self.folder / name, readable)
+        self._disk.replace_file(self.folder / name, encode_sealed(manifest))

@@ -8,7 +8,6 @@ from msgspec import Struct
 from tierserve.tables.devices import Device, DeviceKind
 from tierserve.tables.spec import Blob, Lookup, Table, blobs_of
 
-FORMAT = 1
 MAIN = "main"  # the entry that is the model's own forward
 BATCH = "batch"  # the axis with one place for each example
 REQUEST = "request"  # the source of the tensors that the caller sends

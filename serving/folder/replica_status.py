@@ -5,11 +5,10 @@ from pathlib import Path
 import msgspec
 
 from tierserve.common.errors import ConflictError, UnavailableError
-from tierserve.tables.store.blobs import decode_versioned
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.follower import LogFollower
+from tierserve.tables.store.sealed import FORMAT, decode_sealed, encode_sealed
 
-FORMAT = 1
 NAME = "replica.json"
 STARTING = "This replica is still catching up with its stream."
 
@@ -34,9 +33,9 @@ def read_status(state: Path) -> ReplicaStatus:
     path = state / NAME
     try:
         data = path.read_bytes()
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return ReplicaStatus(FORMAT, streams={}, fault=STARTING)
-    return decode_versioned(path, data, ReplicaStatus, FORMAT)
+    return decode_sealed(path, data, ReplicaStatus)
 
 
 def record_fault(state: Path, fault: str | None) -> None:
@@ -53,7 +52,7 @@ def record_origin(state: Path, export: str, origin: StreamOrigin) -> None:
 
 
 def _write_status(state: Path, status: ReplicaStatus) -> None:
-    Disk().replace_file(state / NAME, msgspec.json.encode(status))
+    Disk().replace_file(state / NAME, encode_sealed(status))
 
 
 def check_following(state: Path) -> None:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tierserve.common.errors import TierserveError, UnavailableError
+from tierserve.common.errors import FolderError, UnavailableError
 from tierserve.serving.folder.describe import Description, describe
 from tierserve.serving.folder.generations import manifest_stamp, read_manifest
 from tierserve.serving.folder.manifest import Manifest
@@ -23,7 +23,10 @@ from tierserve.tables.lookup import read
 
 log = logging.getLogger("tierserve")
 POLL_S = 0.1  # how often an idle worker catches up
-RETRY_S = 30  # a load may have failed for want of memory, or of a file still being copied
+# A load may have failed for want of a descriptor, of memory, or of a file that is still being copied. So it
+# is tried again, after a pause that doubles from the first of these to the second.
+FIRST_RETRY_S = 0.5
+RETRY_S = 30
 
 
 class Runner:
@@ -36,6 +39,8 @@ class Runner:
         self._closed = threading.Event()
         self._stamp = manifest_stamp(settings.folder_path)
         self._retry_at: float | None = None  # set while the folder's current generation fails to load
+        self._retry_pause_s = FIRST_RETRY_S
+        self._watch_error: str | None = None
         self._model: Model | None = self._load(former=None)
         self._watcher = threading.Thread(
             target=_watch, args=(weakref.ref(self), self._closed), name="tierserve-watch", daemon=True
@@ -51,8 +56,10 @@ class Runner:
             return model.predict_many(queries)
 
     def check(self) -> None:
-        """Raise unless predictions work."""
+        """Raise unless predictions work, and deploys are being followed."""
         with self._latest_model() as model:
+            if not self._watcher.is_alive():
+                raise UnavailableError("The thread that follows deploys has stopped. Restart the server.")
             model.try_example()
 
     def read(self, table: object, ids: object) -> Floats:
@@ -92,17 +99,26 @@ class Runner:
         """The model with every acknowledged write in it, and no other thread."""
         with self._running:
             model = self._open_model()
-            model.tiers.refresh()
-            if not model.tiers.follower.misses_writes:
-                yield model
-                return
-            acknowledged = model.tiers.follower.head.version
+            follower = model.tiers.follower
+            acknowledged = 0
+            try:
+                model.tiers.refresh()
+            except (FolderError, OSError):
+                pass  # It is raised again below, unless a new generation has taken this one's place.
+            else:
+                if not follower.misses_writes:
+                    yield model
+                    return
+                acknowledged = follower.head.version
 
         # The latest write went to another export. If the folder has moved on to that one, so must we.
         self._follow_folder()
         with self._running:
             model = self._open_model()
-            model.tiers.refresh()
+            try:
+                model.tiers.refresh()
+            except OSError as error:
+                raise UnavailableError(f"Can't read the latest writes: {error}. Try again.") from error
             # Or it went to the former export, during a deploy. These rows are then right, at its version.
             if self._retry_at is None:
                 model.tiers.follower.skip_to(acknowledged)
@@ -129,12 +145,16 @@ class Runner:
             stamp = manifest_stamp(self._settings.folder_path)
             if stamp == self._stamp and not retry:
                 return
+            if stamp != self._stamp:
+                self._retry_pause_s = FIRST_RETRY_S
             self._stamp = stamp
+            self._retry_at = time.monotonic()  # in case Ctrl-C ends the load
             try:
                 model = self._load(former=self._model)
             except Exception as error:  # whatever is wrong with the new generation, the old one works
                 log.warning("A new generation can't be loaded, so the former one is still served: %s", error)
-                self._retry_at = time.monotonic() + RETRY_S
+                self._retry_at = time.monotonic() + self._retry_pause_s
+                self._retry_pause_s = min(2 * self._retry_pause_s, RETRY_S)
                 return
             with self._running:
                 _carry_counters(self._open_model(), model)
@@ -164,9 +184,15 @@ class Runner:
 
     def _catch_up(self) -> None:
         retry_is_due = self._retry_at is not None and time.monotonic() > self._retry_at
-        self._follow_folder(retry=retry_is_due)
-        with contextlib.suppress(TierserveError):  # the next request reports it
+        try:
+            self._follow_folder(retry=retry_is_due)
             self._latest_version()
+        except Exception as error:  # Whatever it is, it may pass, and this thread must then be there.
+            if str(error) != self._watch_error:
+                log.warning("Can't catch up with the latest writes, and will keep trying: %s", error)
+            self._watch_error = str(error)
+        else:
+            self._watch_error = None
 
 
 def _carry_counters(old: Model, new: Model) -> None:

@@ -1,7 +1,6 @@
 """The writer of whichever export is current, and the locks that make it the only one."""
 
 import threading
-from typing import BinaryIO
 
 from tierserve.common.errors import UnavailableError
 from tierserve.serving.folder.describe import describe
@@ -15,7 +14,7 @@ from tierserve.tables.formats import Floats
 from tierserve.tables.lookup import read
 from tierserve.tables.store.compaction import Policy
 from tierserve.tables.store.disk import Disk
-from tierserve.tables.store.state import lock_state, unlock_state
+from tierserve.tables.store.lock import StateLock
 from tierserve.tables.store.writer import Writer
 
 
@@ -33,10 +32,11 @@ class CurrentWriter:
         self.lock = threading.Lock()
         self._settings = settings
         self._policy = Policy(settings.rollback_bytes)
-        self._state_lock: BinaryIO | None = None
+        self._state_lock: StateLock | None = None
         self._writer: Writer | None = None
         self._manifest: Manifest | None = None
         self._manifest_stamp: object = None
+        self._closed = False
 
     def get(self) -> tuple[Manifest, Writer]:
         """Returns the folder's current manifest and its export's writer. The caller holds `lock`.
@@ -44,8 +44,12 @@ class CurrentWriter:
         Raises:
             ConflictError: Another process is the writer, or a single host was given a replica's state.
             FolderError: The model folder or the log is damaged.
-            UnavailableError: The state folder can't be written.
+            UnavailableError: The state folder can't be written, or this is closed.
         """
+        if self._closed:
+            raise UnavailableError("This writer is closed. Make a new Predictor.")
+        if self._state_lock is not None and not self._state_lock.is_held():
+            self._let_go()  # The state folder was replaced, and the new one may have a writer of its own.
         stamp = manifest_stamp(self._settings.folder_path)
         if self._manifest is not None and self._writer is not None and stamp == self._manifest_stamp:
             self._writer.follower.refresh(wait=False)
@@ -54,12 +58,12 @@ class CurrentWriter:
         if not self._settings.updates:
             check_not_replica(self._settings.state_path)
         if self._state_lock is None:
-            self._state_lock = lock_state(self._settings.state_path, Disk())
+            self._state_lock = StateLock(self._settings.state_path)
         # A reshard keeps the export, and so the writer: placement means nothing to it.
         if self._manifest is not None and self._manifest.export != manifest.export:
             self._close_writer()
         if self._writer is None:
-            self._writer = self._open_writer(manifest)
+            self._writer = self._open_writer(manifest, self._state_lock.disk)
         self._manifest = manifest
         self._manifest_stamp = stamp
         return manifest, self._writer
@@ -93,16 +97,20 @@ class CurrentWriter:
         return {"log_bytes": follower.store.updates.log_bytes(), "version": follower.version}
 
     def close(self) -> None:
-        """Closes the writer and frees the state folder for another. A later `get` would take it again."""
+        """Closes the writer and frees the state folder for another."""
         with self.lock:
-            self._close_writer()
-            if self._state_lock is not None:
-                unlock_state(self._state_lock)
-                self._state_lock = None
+            self._closed = True
+            self._let_go()
 
-    def _open_writer(self, manifest: Manifest) -> Writer:
+    def _let_go(self) -> None:
+        self._close_writer()
+        if self._state_lock is not None:
+            self._state_lock.release()
+            self._state_lock = None
+
+    def _open_writer(self, manifest: Manifest, disk: Disk) -> Writer:
         try:
-            return Writer(row_store(manifest, self._settings), self._policy)
+            return Writer(row_store(manifest, self._settings, disk), self._policy)
         except OSError as error:
             raise UnavailableError(
                 f"Can't open the update log: {error}. Free some space or check the disk."

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from tierserve.serving.inputs.writes import MAX_WRITE_BYTES, logged_bytes
 from tierserve.tables.store.changes import Write
-from tierserve.tables.store.writer import Writer, WriteResult
+from tierserve.tables.store.frame_builder import WriteResult
+from tierserve.tables.store.writer import Writer
 
 
 @dataclass(kw_only=True)

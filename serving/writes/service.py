@@ -10,7 +10,7 @@ from tierserve.serving.settings import Settings
 from tierserve.serving.writes.current import CurrentWriter
 from tierserve.serving.writes.frames import PendingWrite, commit_frame, cut_into_frames
 from tierserve.tables.formats import Floats
-from tierserve.tables.store.writer import WriteResult
+from tierserve.tables.store.frame_builder import WriteResult
 
 _INTERRUPTED = "The write was interrupted, and may not have been applied. Send it again."
 
@@ -20,6 +20,7 @@ class _QueuedRequest(PendingWrite):
     """A caller's request. Its `write` is filled in when its turn comes."""
 
     request: object
+    abandoned: bool = False
 
 
 class WriteService:
@@ -51,9 +52,14 @@ class WriteService:
             applied.
         """
         own_requests = [_QueuedRequest(request=request) for request in requests]
-        self._queue.extend(own_requests)
-        with self._current.lock:
-            self._commit_queue()
+        try:
+            self._queue.extend(own_requests)
+            with self._current.lock:
+                self._commit_queue()
+        except BaseException:
+            for queued in own_requests:  # Their caller has left, so no later commit may take them up.
+                queued.abandoned = True
+            raise
         results: list[WriteResult] = []
         for queued in own_requests:
             if queued.result is None:  # Another thread took it, and met Ctrl-C or an unexpected error.
@@ -73,9 +79,9 @@ class WriteService:
             for frame in cut_into_frames(_parse_each(manifest, taken)):
                 self._rows_written += commit_frame(writer, frame)
         except TierserveError as error:
-            for queued in taken:
-                if queued.result is None:
-                    queued.result = error
+            _refuse_the_rest(taken, error)
+        except OSError as error:  # The writer reports its own. This one came before it was reached.
+            _refuse_the_rest(taken, UnavailableError(f"Nothing was written: {error}. Send the write again."))
 
     def rollback(self, to: object, export: object = None) -> int:
         """Makes the rows of an earlier version the next version, and returns that new version.
@@ -111,9 +117,17 @@ class WriteService:
         self._current.close()
 
 
+def _refuse_the_rest(requests: list[_QueuedRequest], error: TierserveError) -> None:
+    for queued in requests:
+        if queued.result is None:
+            queued.result = error
+
+
 def _parse_each(manifest: Manifest, requests: list[_QueuedRequest]) -> Iterator[_QueuedRequest]:
     """Yields each sound request with its `write`. A request that is refused gets its error as its result."""
     for queued in requests:
+        if queued.abandoned:
+            continue
         try:
             queued.write = parse_write(manifest, queued.request)
         except RequestError as error:

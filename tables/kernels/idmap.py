@@ -40,6 +40,10 @@ _EMPTY = 0
 _PREFETCH_AHEAD = 8
 
 
+class DamagedMapError(Exception):
+    """A cell holds a number that no id map can. Kernels raise this, rather than follow it out of bounds."""
+
+
 def cell_count(slots: int) -> int:
     """The size of the map of a table with this many slots."""
     return OWNERS + 3 * slots
@@ -62,6 +66,23 @@ def _next_cell(slots: int, cell: int) -> int:
     if cell + 1 < OWNERS + 3 * slots:
         return cell + 1
     return OWNERS + slots
+
+
+@non_allocating_kernel
+def _checked_slot(slots: int, slot: int) -> int:
+    """A slot that a cell gave, or NO_SLOT."""
+    if not NO_SLOT <= slot < slots:
+        raise DamagedMapError
+    return slot
+
+
+@non_allocating_kernel
+def _next_probe(slots: int, cell: int, first_cell: int) -> int:
+    """The next cell of a walk. Half the cells are empty, so a walk that comes round would never end."""
+    cell = _next_cell(slots, cell)
+    if cell == first_cell:
+        raise DamagedMapError
+    return cell
 
 
 @kernel
@@ -87,15 +108,16 @@ def find_slots(layout: Layout, part: Record, keys: Ints, found: Ints) -> None:
         if i + _PREFETCH_AHEAD < len(keys):
             coming = _home_cell(slots, keys[i + _PREFETCH_AHEAD])
             prefetch(files[file_of(part, coming)]["origin"] + coming * CELL_BYTES)
-        cell = _home_cell(slots, keys[i])
+        home = _home_cell(slots, keys[i])
+        cell = home
         while True:
-            slot = load_int64(address_of_row(files, tail, delta, part, cell)) - 1
+            slot = _checked_slot(slots, load_int64(address_of_row(files, tail, delta, part, cell)) - 1)
             if slot < 0:
                 break
             owner = load_int64(address_of_row(files, tail, delta, part, OWNERS + slot))
             if owner == keys[i]:
                 break
-            cell = _next_cell(slots, cell)
+            cell = _next_probe(slots, cell, home)
         found[i] = slot
 
 
@@ -149,16 +171,17 @@ def _remove(base: _BaseMap, edits: Ints, key: int, reserved: int) -> Ints:
         return edits
     # Later entries move back into the hole. Unlike tombstones, that keeps probes short under endless deletes.
     hash_cells = 2 * base.slots
+    first_hole = hole
     cell = _next_cell(base.slots, hole)
     entry = _get(base, edits, cell)
     while entry != _EMPTY:
-        owner = _get(base, edits, OWNERS + entry - 1)
+        owner = _get(base, edits, OWNERS + _checked_slot(base.slots, entry - 1))
         steps_from_home = (cell - _home_cell(base.slots, owner)) % hash_cells
         steps_from_hole = (cell - hole) % hash_cells
         if steps_from_home >= steps_from_hole:  # a search for its id passes the hole
             edits = _set(base, edits, hole, entry)
             hole = cell
-        cell = _next_cell(base.slots, cell)
+        cell = _next_probe(base.slots, cell, first_hole)
         entry = _get(base, edits, cell)
     edits = _set(base, edits, hole, _EMPTY)
     if slot >= reserved:  # put the slot first on the list of freed ones
@@ -173,7 +196,7 @@ def _find_or_add(base: _BaseMap, edits: Ints, key: int) -> tuple[Ints, int]:
     cell, slot = _search(base, edits, key)
     if slot >= 0:
         return edits, slot
-    slot = _get(base, edits, FREED) - 1
+    slot = _checked_slot(base.slots, _get(base, edits, FREED) - 1)
     if slot >= 0:
         next_freed = _get(base, edits, OWNERS + slot)
         edits = _set(base, edits, FREED, next_freed)
@@ -181,6 +204,8 @@ def _find_or_add(base: _BaseMap, edits: Ints, key: int) -> tuple[Ints, int]:
         slot = _get(base, edits, UNUSED)
         if slot == base.slots:
             return edits, NO_SLOT
+        if not 0 <= slot < base.slots:
+            raise DamagedMapError
         edits = _set(base, edits, UNUSED, slot + 1)
     edits = _set(base, edits, cell, slot + 1)
     edits = _set(base, edits, OWNERS + slot, key)
@@ -206,12 +231,13 @@ def _assign(base: _BaseMap, edits: Ints, key: int, slot: int, reserved: int) -> 
 @non_allocating_kernel
 def _search(base: _BaseMap, edits: Ints, key: int) -> tuple[int, int]:
     """The id's cell in the hash table, and its slot; or the empty cell where it belongs, and NO_SLOT."""
-    cell = _home_cell(base.slots, key)
+    home = _home_cell(base.slots, key)
+    cell = home
     while True:
-        slot = _get(base, edits, cell) - 1
+        slot = _checked_slot(base.slots, _get(base, edits, cell) - 1)
         if slot < 0 or _get(base, edits, OWNERS + slot) == key:
             return cell, slot
-        cell = _next_cell(base.slots, cell)
+        cell = _next_probe(base.slots, cell, home)
 
 
 @non_allocating_kernel

@@ -127,11 +127,11 @@ def read_rows(layout: Layout, part_number: int, rows: Ints) -> Bytes:
 
 
 @kernel
-def row_offsets(parts: Records, keys: Ints) -> Ints:
+def row_offsets(parts: Records, keys: Ints, rows_bytes: int) -> Ints:
     """Where each key's row starts when the rows lie end to end, as they do in a log record.
 
     Raises:
-        IndexError: A key belongs to no part.
+        IndexError: A key belongs to no part, or the rows take more than `rows_bytes`.
     """
     offsets = np.empty(len(keys), np.int64)
     offset = 0
@@ -146,4 +146,6 @@ def row_offsets(parts: Records, keys: Ints) -> Ints:
                 raise IndexError("a key outside every table")
         offsets[i] = offset
         offset += parts[number]["row_bytes"]
+    if offset > rows_bytes:
+        raise IndexError("rows beyond their record")
     return offsets

@@ -4,16 +4,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
-import msgspec
 import xxhash
 
 from tierserve.common.errors import FolderError, shown
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.disk import Buffer, Disk
 
-T = TypeVar("T")
 _BLOB_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
 _READ_BYTES = 4 << 20
 RESTORE = "Restore it from a backup, or export the model again."
@@ -99,31 +96,3 @@ class Blobs:
         """Remove the files that `others` lists. A process that has one open goes on reading it."""
         for path in self.others(keep):
             self._disk.remove(path)
-
-
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-def decode_versioned(path: Path, data: bytes, kind: type[T], newest: int) -> T:
-    """Decode a JSON file whose `format` field states the version of its format.
-
-    Args:
-        path: The file, for error messages.
-        data: Its content.
-        kind: The msgspec type to decode it as.
-        newest: The highest version that this code can read.
-
-    Raises:
-        FolderError: The file is damaged, or its format is newer.
-    """
-    try:
-        found = msgspec.json.decode(data, type=_Versioned).format
-        if found > newest:
-            raise FolderError(
-                f"{path} has format version {found}, and this tierserve reads up to {newest}. "
-                "Upgrade tierserve."
-            )
-        return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise FolderError(f"{path} is damaged: {error}. {RESTORE}") from None

@@ -105,7 +105,10 @@ class Router:
         keys: list[Ints] = []
         rows: list[Buffer] = []
         for change in write.changes:
-            row_numbers = self._row_numbers(change)
+            try:
+                row_numbers = self._row_numbers(change)
+            except idmap.DamagedMapError:
+                raise self._view.id_map_damage() from None
             if change.rows is not None:
                 first_key = self._view.layout.parts["first_key"][self._view.numbers[change.table]]
                 keys.append(first_key + row_numbers)

@@ -29,6 +29,7 @@ class FilePlace(NamedTuple):
     part: Part
     number: int  # among that part's files
     shards: tuple[Shard, ...]  # of the part's table; an id map has none
+    is_id_map: bool
 
     @property
     def exported(self) -> Blob:
@@ -37,11 +38,13 @@ class FilePlace(NamedTuple):
 
 def file_places(tables: tuple[Table, ...]) -> list[FilePlace]:
     """Every table's files, then every id map's. Snapshots and kernels number the files in this order."""
-    parts = [(table.data, table.shards) for table in tables]
-    parts += [(table.keys.cells, ()) for table in tables if table.keys]
     places = []
-    for part, shards in parts:
-        places += [FilePlace(part, number, shards) for number in range(len(part.files))]
+    for table in tables:
+        for number in range(len(table.data.files)):
+            places.append(FilePlace(table.data, number, table.shards, is_id_map=False))
+    for cells in [table.keys.cells for table in tables if table.keys]:
+        for number in range(len(cells.files)):
+            places.append(FilePlace(cells, number, shards=(), is_id_map=True))
     return places
 
 
@@ -52,6 +55,7 @@ class RowFile(Mapping):
         self.blobs = blobs
         self.blob = blob
         self.path = blobs.path(blob)
+        self.is_id_map = place.is_id_map
         self.serial = next(_serials)
         row_bytes = place.part.row_bytes
         self.first_row = place.part.file_start(place.number)

@@ -6,9 +6,10 @@ import threading
 
 from tierserve.common.errors import FolderError
 from tierserve.tables.formats import Ints
+from tierserve.tables.store.head import Head, HeadReader
 from tierserve.tables.store.log import LogReader
 from tierserve.tables.store.replay import LogReplay, RowStore
-from tierserve.tables.store.state import LATEST, Head, HeadReader
+from tierserve.tables.store.state import LATEST
 from tierserve.tables.store.view import View
 
 logger = logging.getLogger("tierserve")
@@ -24,10 +25,11 @@ class LogFollower:
         self._heads = HeadReader(store.updates.state)
         self._loader: _SnapshotLoader | None = None
 
-        # Only the log knows the latest version, since the head may be stale after a power cut.
+        self._interrupted = False  # true during a refresh, and so after one that an exception ended
+        self._head_replacements = 0
+
         self.head = self._heads.read()
-        self._replay = _load_latest(store, LATEST, None, preload)
-        self._check_for_lost_writes()
+        self._replay = _recover(store, self.head, None, preload, may_drop_torn_frame=True)
         self._replay.compile_kernels()
 
         self._settled: Head | None = self.head  # the head, for as long as it leaves nothing more to do
@@ -62,8 +64,12 @@ class LogFollower:
         Compaction changes no row. So without `wait`, its snapshot loads in the background, for a later call.
         """
         head = self._heads.read()
-        if head is self._settled:
+        if head is self._settled and self._replay.log.is_intact():
             return []
+        if self._has_lost_track(head):
+            self.reload()
+            return None
+        self._interrupted = True
         self._settled = None
 
         changed = [record.keys.copy() for record in self._replay.follow(head.version)]
@@ -78,9 +84,41 @@ class LogFollower:
             self.version = max(self.version, head.version)
         if self._loader is None:
             self._settled = head
+        self._interrupted = False
         if self.log.version != followed_to:
             return None
         return changed
+
+    def reload(self) -> None:
+        """Forget what was read, and recover the latest version from the state folder as it is now.
+
+        Raises:
+            FolderError: The folder lacks an acknowledged write. Each later refresh tries again.
+        """
+        self._interrupted = True
+        self._settled = None
+        head = self._heads.read()
+        replacements = self._heads.replacements
+        dropped_frame_already = head == self.head and self._lacks_frames(head)
+        self._switch_to(_recover(self.store, head, self.view, self._preload, dropped_frame_already))
+
+        version = self.log.version
+        if self._is_ours(head):
+            version = max(version, head.version)
+        elif not head.export:  # with no head to tell, the other exports' logs must
+            version = max(version, self.store.updates.version_elsewhere())
+        self.version = version
+        self.head = head
+        self._head_replacements = replacements
+        self._settled = head
+        self._interrupted = False
+
+    def _has_lost_track(self, head: Head) -> bool:
+        """Whether what was read so far may no longer be what the state folder holds."""
+        if self._interrupted or self._heads.replacements != self._head_replacements:
+            return True
+        went_back = self._is_ours(head) and head != self.head and head.version < self.version
+        return went_back or not self.log.is_intact()
 
     def _follow_snapshots(self, head: Head, wait: bool) -> None:
         """Move to the latest snapshot: now if the rows depend on it, and else once it has loaded."""
@@ -124,18 +162,6 @@ class LogFollower:
         # The last to unmap a removed file may have to wait while the kernel frees it.
         threading.Thread(target=former.clear, name="tierserve-unmap", daemon=True).start()
 
-    def _check_for_lost_writes(self) -> None:
-        """A crash can tear the last frame only. If the head shows that more is gone, the log is damaged."""
-        if not self._lacks_frames(self.head):
-            return
-        if self.log.version < self.head.before:
-            raise self.log.damage()
-        logger.warning(
-            "The last frame of %s is torn or damaged, so version %d is dropped.",
-            self.log.path,
-            self.head.logged,
-        )
-
 
 class _SnapshotLoader(threading.Thread):
     """Loads the latest snapshot while the follower's present view stays in use."""
@@ -152,18 +178,39 @@ class _SnapshotLoader(threading.Thread):
             self.replay = _load_latest(store, limit, former, preload)
 
 
+def _recover(
+    store: RowStore, head: Head, former: View | None, preload: bool, may_drop_torn_frame: bool
+) -> LogReplay:
+    """Load the latest version, and check that no acknowledged write is missing from it.
+
+    Only the log knows the latest version, since the head may be stale after a power cut.
+    """
+    replay = _load_latest(store, LATEST, former, preload)
+    log = replay.log
+    if head.export != store.updates.export or log.version >= head.logged:
+        return replay
+    # The head names only synced frames. But a disk that ignores syncs can still cut the last one short.
+    if not (may_drop_torn_frame and log.version >= head.before and log.ends_in_torn_frame()):
+        raise log.damage()
+    logger.warning("The last frame of %s is torn, so version %d is dropped.", log.path, head.logged)
+    return replay
+
+
 def _load_latest(store: RowStore, limit: int, former: View | None, preload: bool) -> LogReplay:
-    """The latest snapshot, and its log up to `limit`. With no `former` view, both are checked too."""
+    """The latest snapshot, and its log up to `limit`. With no limit, the delta and log are checked too."""
     updates = store.updates
     while True:
-        snapshot = updates.snapshots()[-1]
+        catalog = updates.catalog()
+        snapshot = catalog.snapshots[-1]
         try:
-            if former is None and snapshot.delta:
+            if limit == LATEST and snapshot.delta:
                 updates.blobs.verify(snapshot.delta)
             replay = LogReplay(store, snapshot, former)
+            _verify_id_maps(replay.view, former)
             replay.read_to(limit)
-            if former is None:
+            if limit == LATEST:
                 replay.log.check_end()
+                updates.check_last_segment(catalog)
         except (FolderError, FileNotFoundError):
             if updates.snapshots()[-1] == snapshot:
                 raise
@@ -172,3 +219,11 @@ def _load_latest(store: RowStore, limit: int, former: View | None, preload: bool
             if preload:
                 replay.view.files.preload()
             return replay
+
+
+def _verify_id_maps(view: View, former: View | None) -> None:
+    """A damaged row is one wrong row, but a damaged id map serves one id's row for another."""
+    for number, file in view.files.open.items():
+        is_new = former is None or former.files.open[number] is not file
+        if file.is_id_map and is_new:
+            file.blobs.verify(file.blob)

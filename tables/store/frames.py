@@ -24,6 +24,7 @@ class Frame(NamedTuple):
     version_before: int
     last_version: int
     records_bytes: int
+    header: bytes
 
 
 def encode_frame(records: bytes, version_before: int, last_version: int, offset: int) -> bytes:
@@ -62,7 +63,20 @@ def read_frame(fd: int, offset: int, path: Path, limit: int | None = None) -> Fr
     records = os.pread(fd, records_bytes, offset + FRAME_HEADER_BYTES)
     if xxhash.xxh3_64_intdigest(records) != checksum:
         return None
-    return Frame(version_before, last_version, records_bytes)
+    return Frame(version_before, last_version, records_bytes, header)
+
+
+def is_cut_short(fd: int, offset: int) -> bool:
+    """Whether an open segment ends in the middle of the frame at `offset`."""
+    header = os.pread(fd, FRAME_HEADER_BYTES, offset)
+    if len(header) < FRAME_HEADER_BYTES:
+        return len(header) > 0
+    fields = header[: _FIELDS.size]
+    if header[_FIELDS.size :] != _header_checksum(fields, offset):
+        return False
+    *_, records_bytes, _ = _FIELDS.unpack(fields)
+    frame_end: int = offset + FRAME_HEADER_BYTES + records_bytes
+    return os.fstat(fd).st_size < frame_end
 
 
 def _header_checksum(fields: bytes, offset: int) -> bytes:

@@ -5,20 +5,20 @@ can tear only the last frame, and a bad frame with a good one after it is damage
 layout.
 """
 
-import contextlib
-import errno
 import os
 import struct
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from tierserve.common.errors import FolderError, UnavailableError
+from tierserve.common.errors import FolderError
 from tierserve.tables.formats import Ints
-from tierserve.tables.store.disk import Buffer, Disk
-from tierserve.tables.store.frames import FRAME_HEADER_BYTES, MAGIC, encode_frame, read_frame
+from tierserve.tables.store.disk import Buffer
+from tierserve.tables.store.frames import FRAME_HEADER_BYTES, MAGIC, is_cut_short, read_frame
+from tierserve.tables.store.identity import id_of, status_at
 from tierserve.tables.store.mapping import Mapping
 
 MAX_SEGMENT_BYTES = 1 << 30
@@ -42,6 +42,7 @@ class LogRecord(NamedTuple):
     stamp: Stamp
     keys: Ints
     rows_address: int  # the keys' rows lie end to end from here
+    rows_bytes: int
 
 
 def segment_path(folder: Path, after: int) -> Path:
@@ -65,6 +66,33 @@ def encode_record(stamp: Stamp, keys: list[Ints], rows: list[Buffer]) -> bytes:
     return b"".join(pieces)
 
 
+class _MappedSegment:
+    """A segment that a reader has taken frames from. Views point into its mapping."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = str(path)
+        self._fd = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        self._id = id_of(os.fstat(self._fd))
+        # The mapping reaches past the file's end, so that it never has to move as the file grows.
+        self.mapping = Mapping(path, MAX_SEGMENT_BYTES)
+        self.data: Buffer = self.mapping.bytes()
+        self._last_frame = (0, b"", 0)  # its offset, its header and its end
+
+    def note_frame(self, offset: int, header: bytes, end: int) -> None:
+        self._last_frame = (offset, header, end)
+
+    def is_intact(self) -> bool:
+        """Whether the frames that were read are still there. A header holds its frame's checksum."""
+        offset, header, end = self._last_frame
+        status = status_at(self._path)
+        if status is None:
+            return True  # compaction has removed its name, and the mapping keeps its content
+        if (status.st_dev, status.st_ino) != self._id or status.st_size < end:
+            return False
+        return os.pread(self._fd, len(header), offset) == header
+
+
 class LogReader:
     """Follows the log from a version on. Its records stay readable for as long as it exists.
 
@@ -81,7 +109,7 @@ class LogReader:
         self.offset = 0
         self.bytes_read = 0
         self._folder = folder
-        self._mappings: dict[int, tuple[Mapping, Buffer]] = {}  # by segment
+        self._mapped: dict[int, _MappedSegment] = {}  # by the version that each follows
 
     @property
     def path(self) -> Path:
@@ -101,13 +129,30 @@ class LogReader:
             self.segment = self.version
             self.offset = 0
 
+    def is_intact(self) -> bool:
+        """Whether every frame that was read is still in the log.
+
+        One is gone if a failed sync has retracted it, or if someone has copied another log over this one.
+        """
+        for segment in self._mapped.values():  # noqa: SIM110 - every batch runs this, and `all` is slower
+            if not segment.is_intact():
+                return False
+        return True
+
+    def ends_in_torn_frame(self) -> bool:
+        """Whether the file ends in the middle of the next frame."""
+        if not self.path.exists():
+            return False
+        with self.path.open("rb") as file:
+            return is_cut_short(file.fileno(), self.offset)
+
     def check_end(self) -> None:
         """Call this after reading all there is, to check that at most one torn frame is left.
 
         Raises:
             FolderError: The log goes on after a gap.
         """
-        has_later_segment = any(after > self.version for after in segments(self._folder))
+        has_later_segment = any(path.stat().st_size for path in self.later_segments())
         if not has_later_segment and not self._has_later_frame():
             return
         # A running writer may have finished the next frame, or begun the next segment, since the last read.
@@ -115,13 +160,17 @@ class LogReader:
             return
         raise self.damage()
 
+    def later_segments(self) -> list[Path]:
+        """The segments that begin beyond this reader's version."""
+        return [path for after, path in segments(self._folder).items() if after > self.version]
+
     def damage(self) -> FolderError:
         """The error that says that the log can't be read past this reader's place."""
         return FolderError(
             f"The update log is damaged or incomplete after version {self.version}, "
             f"at byte {self.offset:,} of {self.path}. "
             "Restore the state folder from a backup; or, to give up all later writes, cut that "
-            "file to that size and delete the later .log files and the state's `head` file."
+            "file to that size, empty the later .log files, and delete the state's `head` file."
         )
 
     def _read_segment(self, limit: int) -> Iterator[LogRecord]:
@@ -137,28 +186,17 @@ class LogReader:
                     return
                 if frame.version_before != self.version:
                     raise self.damage()
-                yield from self._read_records(self.offset + FRAME_HEADER_BYTES, frame.records_bytes)
+                if self.segment not in self._mapped:
+                    self._mapped[self.segment] = _MappedSegment(path)
+                segment = self._mapped[self.segment]
                 frame_bytes = FRAME_HEADER_BYTES + frame.records_bytes
+                segment.note_frame(self.offset, frame.header, self.offset + frame_bytes)
+                yield from _read_records(segment, self.offset + FRAME_HEADER_BYTES, frame.records_bytes)
                 self.version = frame.last_version
                 self.offset += frame_bytes
                 self.bytes_read += frame_bytes
         finally:
             os.close(fd)
-
-    def _read_records(self, offset: int, size: int) -> Iterator[LogRecord]:
-        if self.segment not in self._mappings:
-            # The mapping reaches past the file's end, so that it never has to move as the file grows.
-            mapping = Mapping(self.path, MAX_SEGMENT_BYTES)
-            self._mappings[self.segment] = (mapping, mapping.bytes())
-        mapping, data = self._mappings[self.segment]
-        end = offset + size
-        while offset < end:
-            version, time, request, digest, key_count, rows_bytes = _RECORD_HEADER.unpack_from(data, offset)
-            keys_start = offset + _RECORD_HEADER.size
-            rows_start = keys_start + _KEY_BYTES * key_count
-            keys = data[keys_start:rows_start].view(np.int64)
-            yield LogRecord(Stamp(version, time, request, digest), keys, mapping.address + rows_start)
-            offset = rows_start + rows_bytes
 
     def _next_segment_exists(self) -> bool:
         if self.version == self.segment:  # the segment that follows this version is the current one
@@ -185,115 +223,15 @@ class LogReader:
         return False
 
 
-class LogWriter:
-    """Appends frames to the log.
-
-    Args:
-        folder: The folder of the log's segments.
-        end: A reader that has read the whole log. The next frame goes where it stopped.
-        disk: What every write and sync goes through.
-
-    Attributes:
-        version: The version that the next frame will follow.
-    """
-
-    def __init__(self, folder: Path, end: LogReader, disk: Disk) -> None:
-        self.version = end.version
-        self._folder = folder
-        self._disk = disk
-        self._segment = end.segment
-        self._offset = end.offset
-        self._fd: int | None = None
-        self._failure: str | None = None  # why writes are refused, once a sync has failed
-        if end.path.exists():
-            self._open_segment()
-
-    def append(self, records: list[bytes], last: int) -> None:
-        """Write the records as one frame, and return once they are durable.
-
-        Args:
-            records: The results of `encode_record`.
-            last: The version of the last of them.
-
-        Raises:
-            UnavailableError: The write failed, and may be tried again; or this or an earlier sync failed.
-        """
-        self.check()
-        joined = b"".join(records)
-        if self._offset + FRAME_HEADER_BYTES + len(joined) > MAX_SEGMENT_BYTES:
-            self.start_segment(self.version)
-        frame = encode_frame(joined, self.version, last, self._offset)
-        try:
-            fd = self._open_segment()
-            self._disk.write(fd, self._offset, frame)
-        except OSError as error:
-            self.close()  # reopening drops the part that was written
-            raise self._write_error(error) from None
-        try:
-            self._disk.sync(fd)
-        except OSError as error:
-            self.fail(error)
-            self._erase_frame_header(fd)
-            self.check()  # raises the failure
-        self._offset += len(frame)
-        self.version = last
-
-    def start_segment(self, after: int) -> None:
-        """Have the next frame open a new segment, which follows the version `after`."""
-        self.close()
-        self._segment = after
-        self._offset = 0
-        self.version = after
-
-    def fail(self, error: OSError) -> None:
-        """Refuse every later write, because a sync has failed.
-
-        After that the page cache may not match the disk, so a retry that succeeded would prove nothing.
-        """
-        self._failure = (
-            f"A sync in {self._folder} failed: {error.strerror}. Writes are refused, and predictions go on. "
-            "Check the disk, then restart the server."
+def _read_records(segment: _MappedSegment, offset: int, size: int) -> Iterator[LogRecord]:
+    data = segment.data
+    end = offset + size
+    while offset < end:
+        version, time, request, digest, key_count, rows_bytes = _RECORD_HEADER.unpack_from(data, offset)
+        keys_start = offset + _RECORD_HEADER.size
+        rows_start = keys_start + _KEY_BYTES * key_count
+        keys = data[keys_start:rows_start].view(np.int64)
+        yield LogRecord(
+            Stamp(version, time, request, digest), keys, segment.mapping.address + rows_start, rows_bytes
         )
-
-    def check(self) -> None:
-        """Raise UnavailableError if a sync has failed."""
-        if self._failure is not None:
-            raise UnavailableError(self._failure)
-
-    def close(self) -> None:
-        """Close the current segment. A later `append` opens it again."""
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
-
-    def _open_segment(self) -> int:
-        """The current segment's descriptor.
-
-        Opening it drops a torn last frame, and makes durable what a killed writer left whole but unsynced.
-        """
-        if self._fd is not None:
-            return self._fd
-        fd = self._disk.open(segment_path(self._folder, self._segment))
-        try:
-            self._disk.truncate(fd, self._offset)
-            self._disk.sync(fd)
-            self._disk.sync_folder(self._folder)
-        except OSError:
-            os.close(fd)
-            raise
-        self._fd = fd
-        return fd
-
-    def _write_error(self, error: OSError) -> UnavailableError:
-        remedy = "Check the disk"
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            remedy = "Free some space"
-        return UnavailableError(
-            f"Can't write the update log in {self._folder}: {error.strerror}. Nothing was applied, and "
-            f"predictions go on. {remedy}, then send the write again."
-        )
-
-    def _erase_frame_header(self, fd: int) -> None:
-        """Try to keep readers from applying a frame whose requests are being refused."""
-        with contextlib.suppress(OSError):
-            self._disk.write(fd, self._offset, bytes(FRAME_HEADER_BYTES))
+        offset = rows_start + rows_bytes

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tierserve.common.errors import FolderError
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.index import empty_like, index_at_start_of, put_all
 from tierserve.tables.kernels.locate import row_offsets
 from tierserve.tables.spec import Table
-from tierserve.tables.store.blobs import Blobs
+from tierserve.tables.store.blobs import RESTORE, Blobs
 from tierserve.tables.store.files import open_files
 from tierserve.tables.store.log import LogReader, LogRecord
 from tierserve.tables.store.mapping import Mapping
@@ -65,7 +66,12 @@ class LogReplay:
 
     def apply(self, record: LogRecord) -> None:
         layout = self.view.layout
-        tail = _with_rows(self.view, record.keys, record.rows_address)
+        try:
+            tail = _with_rows(self.view, record.keys, record.rows_address, record.rows_bytes)
+        except IndexError:
+            raise FolderError(
+                f"{self.log.path} has rows that don't fit the tables of manifest.json. {RESTORE}"
+            ) from None
         self.view = self.view._replace(
             layout=layout._replace(tail=tail), log_version=record.stamp.version, time=record.stamp.time
         )
@@ -73,7 +79,7 @@ class LogReplay:
 
     def compile_kernels(self) -> None:
         """Spare the first write the wait for the compiler."""
-        _with_rows(self.view, np.zeros(0, np.int64), 0)
+        _with_rows(self.view, np.zeros(0, np.int64), rows_address=0, rows_bytes=0)
 
 
 def past_view(store: RowStore, snapshots: list[Snapshot], version: int) -> View:
@@ -95,7 +101,7 @@ def past_view(store: RowStore, snapshots: list[Snapshot], version: int) -> View:
     return replay.view
 
 
-def _with_rows(view: View, keys: Ints, rows_address: int) -> Ints:
+def _with_rows(view: View, keys: Ints, rows_address: int, rows_bytes: int) -> Ints:
     """The view's index of the log, extended by these keys, whose rows lie end to end from that address."""
-    addresses = rows_address + row_offsets(view.layout.parts, keys)
+    addresses = rows_address + row_offsets(view.layout.parts, keys, rows_bytes)
     return put_all(view.layout.tail, keys, addresses)

@@ -6,7 +6,8 @@ from collections import OrderedDict
 import msgspec
 import xxhash
 
-from tierserve.tables.store.log import NO_ID
+from tierserve.tables.store.log import NO_ID, LogReader
+from tierserve.tables.store.state import LATEST, Snapshot, Updates
 
 REMEMBERED_REQUESTS = 100_000
 _PACKED_REQUEST = struct.Struct("<16sQQ")  # the id's hash, version, digest
@@ -65,3 +66,16 @@ class RequestMemory:
             _PACKED_REQUEST.pack(id_hash, request.version, request.digest)
             for id_hash, request in self._requests.items()
         )
+
+
+def recall_requests(updates: Updates, snapshot: Snapshot) -> RequestMemory:
+    """Returns the request ids of a snapshot and of the log after it."""
+    packed = b""
+    if snapshot.requests:
+        packed = updates.blobs.read(snapshot.requests)
+    requests = RequestMemory(packed)
+    for record in LogReader(updates.folder, snapshot.version).read(LATEST):
+        stamp = record.stamp
+        if stamp.request != NO_ID:
+            requests.add(stamp.request, AppliedRequest(stamp.version, stamp.digest))
+    return requests

@@ -1,88 +1,21 @@
-"""The state folder: the writer's lock, the published version, and each export's snapshots.
+"""One export's live updates in the state folder: its catalog of snapshots, their files, and its log.
 
-docs/formats.md lists its files.
+docs/formats.md lists the files.
 """
 
 import contextlib
-import fcntl
-import os
-import struct
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
 import msgspec
-import xxhash
 
-from tierserve.common.errors import ConflictError, UnavailableError
+from tierserve.common.errors import FolderError
 from tierserve.tables.spec import Blob
-from tierserve.tables.store.blobs import Blobs, decode_versioned
+from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.disk import Disk
-from tierserve.tables.store.log import LogReader, segments
+from tierserve.tables.store.log import LogReader, segment_path, segments
+from tierserve.tables.store.sealed import FORMAT, decode_sealed, encode_sealed
 
-FORMAT = 1  # of the catalog
 LATEST = 2**63  # as a limit on versions, it is above them all
-_HEAD_FIELDS = struct.Struct("<Q16sQQQ")
-_HEAD_BYTES = _HEAD_FIELDS.size + 8  # the fields, then their checksum
-_HEAD_READ_ATTEMPTS = 100
-
-
-class Head(NamedTuple):
-    """The `head` file, by which the writer tells readers what it has made durable.
-
-    The file itself is never synced: after a crash, the log decides.
-    """
-
-    version: int = 0  # the latest version, which rises across exports
-    export: str = ""  # the export that is being written to
-    logged: int = 0  # that export's latest version
-    before: int = 0  # that export's version before the last frame of its log
-    snapshot: int = 0  # the version of that export's latest snapshot
-
-    def encode(self) -> bytes:
-        """The bytes of the file."""
-        export = self.export.encode()
-        fields = _HEAD_FIELDS.pack(self.version, export, self.logged, self.before, self.snapshot)
-        return fields + xxhash.xxh3_64_digest(fields)
-
-    @staticmethod
-    def decode(data: bytes) -> "Head | None":
-        """The head that these bytes hold, or None if their checksum is wrong."""
-        fields = data[: _HEAD_FIELDS.size]
-        if data[_HEAD_FIELDS.size :] != xxhash.xxh3_64_digest(fields):
-            return None
-        version, export, logged, before, snapshot = _HEAD_FIELDS.unpack(fields)
-        return Head(version, export.rstrip(b"\0").decode(), logged, before, snapshot)
-
-
-class HeadReader:
-    """Polls the `head` file. Every batch does so, and it costs one system call while nothing changes."""
-
-    def __init__(self, state: Path) -> None:
-        self._path = str(state / "head")
-        self._file: BinaryIO | None = None
-        self._last_data = b""
-        self._head = Head()
-
-    def read(self) -> Head:
-        """The latest intact head. It is the same object until the writer publishes another."""
-        if self._file is None:
-            if not os.access(self._path, os.F_OK):
-                return self._head
-            self._file = Path(self._path).open("rb", buffering=0)  # noqa: SIM115
-        for _ in range(_HEAD_READ_ATTEMPTS):  # a read that meets a write is torn
-            data = os.pread(self._file.fileno(), _HEAD_BYTES, 0)
-            if data == self._last_data:
-                return self._head
-            head = Head.decode(data)
-            if head is not None:
-                self._head = head
-                break
-        self._last_data = data
-        return self._head
-
-    def __del__(self) -> None:
-        if self._file is not None:
-            self._file.close()
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -111,6 +44,7 @@ class Catalog(msgspec.Struct, frozen=True):
 
     format: int
     snapshots: list[Snapshot]  # oldest first. Any version from the oldest on can be restored.
+    last_segment: int | None = None  # the version that the log's newest segment follows, if it has one
 
 
 class Updates:
@@ -122,20 +56,51 @@ class Updates:
         self.disk = disk or Disk()
         self.folder = state / "updates" / export
         self.blobs = Blobs(self.folder / "files", self.disk)
-        self._catalog = self.folder / "catalog.json"
+        self.catalog_path = self.folder / "catalog.json"
+
+    def catalog(self) -> Catalog:
+        """Read the catalog. Before the first write there is none, and the exported rows are the one snapshot.
+
+        Raises:
+            FolderError: The catalog is damaged, or it is missing though there is a log.
+        """
+        try:
+            data = self.catalog_path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            # A writer makes the catalog before the log, but it may have made both just now.
+            if segments(self.folder) and not self.catalog_path.exists():
+                raise FolderError(
+                    f"{self.catalog_path} is missing, though there is a log beside it. "
+                    "Restore the state folder from a backup."
+                ) from None
+            return Catalog(FORMAT, [Snapshot()])
+        catalog = decode_sealed(self.catalog_path, data, Catalog)
+        if not catalog.snapshots:
+            raise FolderError(
+                f"{self.catalog_path} is damaged: it has no snapshot. Restore it from a backup."
+            )
+        return catalog
 
     def snapshots(self) -> list[Snapshot]:
-        """Read the catalog, oldest snapshot first. Without one, the exported rows are the only snapshot."""
-        try:
-            data = self._catalog.read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
-            return [Snapshot()]
-        return decode_versioned(self._catalog, data, Catalog, FORMAT).snapshots
+        """The catalog's snapshots, oldest first."""
+        return self.catalog().snapshots
 
-    def publish(self, snapshots: list[Snapshot]) -> None:
+    def check_last_segment(self, catalog: Catalog) -> None:
+        """Raise FolderError if the log's newest segment is missing. No gap in the log would show that."""
+        if catalog.last_segment is None or catalog.last_segment < catalog.snapshots[-1].version:
+            return  # the latest snapshot holds every write
+        path = segment_path(self.folder, catalog.last_segment)
+        if not path.exists():
+            raise FolderError(
+                f"{path} is missing, and with it the writes after version {catalog.last_segment}. "
+                "Restore the state folder from a backup; or, to give those writes up, make that file anew "
+                "and empty, and delete the state's `head` file."
+            )
+
+    def publish(self, snapshots: list[Snapshot], last_segment: int | None) -> None:
         """Replace the catalog atomically, once the files that it names are durable."""
         self.blobs.sync()
-        self.disk.replace_file(self._catalog, msgspec.json.encode(Catalog(FORMAT, snapshots)))
+        self.disk.replace_file(self.catalog_path, encode_sealed(Catalog(FORMAT, snapshots, last_segment)))
 
     def unneeded(self, snapshots: list[Snapshot]) -> list[Path]:
         """The files and log segments that can be removed once these snapshots are published."""
@@ -171,36 +136,3 @@ class Updates:
             if folder.name != self.export:
                 highest = max(highest, Updates(self.state, folder.name).last_version())
         return highest
-
-
-def lock_state(state: Path, disk: Disk) -> BinaryIO:
-    """Become the state's one writer, until `unlock_state` or the end of the process.
-
-    Returns:
-        The locked file, for `unlock_state`.
-
-    Raises:
-        UnavailableError: The folder can't be written to.
-        ConflictError: Another writer holds the lock.
-    """
-    try:
-        disk.make_folder(state)
-        file = (state / "writer.lock").open("ab")
-    except OSError as error:
-        raise UnavailableError(
-            f"Can't write to the state folder {state}: {error.strerror}. Give a writable one with --state."
-        ) from None
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise ConflictError(
-            f"Another writer holds {state}. If it is a running server, send the write to its URL instead."
-        ) from None
-    return file
-
-
-def unlock_state(file: BinaryIO) -> None:
-    """Release the lock that `lock_state` returned."""
-    fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough: a forked data loader may share the file
-    file.close()

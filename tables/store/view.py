@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tierserve.common.errors import FolderError
 from tierserve.tables.fallback import HASHZCH, MCH
 from tierserve.tables.kernels import records
 from tierserve.tables.kernels.index import new_index
@@ -33,6 +34,16 @@ class View(NamedTuple):
 
     def table(self, name: str) -> Table:
         return self.tables[self.numbers[name]]
+
+    def id_map_damage(self) -> FolderError:
+        """The error for an id map that a kernel found damaged, though it was whole when it was opened."""
+        for file in self.files.open.values():
+            if file.is_id_map:
+                try:
+                    file.blobs.verify(file.blob)
+                except FolderError as error:
+                    return error
+        return FolderError("An id map is damaged. Run `tierserve doctor` on the model folder.")
 
 
 def view_of(tables: tuple[Table, ...], files: RowFiles) -> View:

@@ -14,7 +14,7 @@ from tierserve.serving.folder.checksums import check_folder
 from tierserve.serving.settings import Settings
 
 
-@pytest.mark.parametrize("release", ["format1"])
+@pytest.mark.parametrize("release", ["format1", "format2"])
 def test_a_released_folder_serves_takes_writes_rolls_back_and_reshards(release, tmp_path):
     stored = Path(__file__).with_name(release)
     answers = json.loads((stored / "answers.json").read_text())

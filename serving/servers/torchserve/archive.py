@@ -6,12 +6,12 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import msgspec
 import yaml
 
 from tierserve.common.errors import FolderError
 from tierserve.serving.folder.generations import CURRENT, files_of, read_manifest
 from tierserve.serving.servers.torchserve.metrics import metrics_yaml
+from tierserve.tables.store.sealed import encode_sealed
 
 CONFIG = "torchserve.yaml"
 PACKED = "MAR-INF/packed"  # This file marks a folder as TorchServe's temporary copy of a .mar.
@@ -81,7 +81,7 @@ def pack_mar(folder: Path, target: Path) -> None:
     target = Path(target)
     manifest = read_manifest(folder)
     small_files = torchserve_files(folder)
-    small_files[CURRENT] = msgspec.json.encode(manifest)
+    small_files[CURRENT] = encode_sealed(manifest)
     small_files[PACKED] = b""
     blob_paths = {files_of(folder).path(blob) for blob in manifest.blobs}
     partial = target.with_name(f".{target.name}.{os.getpid()}")

@@ -14,7 +14,8 @@ from tierserve.serving.writes.frames import commit_frame, cut_into_frames
 from tierserve.serving.writes.replica.reader import LogEnd, StreamEntry, StreamReader, check_no_local_writes
 from tierserve.serving.writes.replica.stream import TIMEOUT_S, BrokerError, Stream, StreamInfo
 from tierserve.tables.store.changes import Write
-from tierserve.tables.store.writer import Writer, WriteResult
+from tierserve.tables.store.frame_builder import WriteResult
+from tierserve.tables.store.writer import Writer
 
 logger = logging.getLogger("tierserve")
 POLL_S = 0.5  # The time between looks at a quiet stream, and between tries of a broker that is down.

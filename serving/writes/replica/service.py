@@ -13,7 +13,7 @@ from tierserve.serving.writes.replica.follower import InDoubtError, StreamFollow
 from tierserve.serving.writes.replica.rollback import rollback_write
 from tierserve.serving.writes.replica.stream import BrokerError, Stream, StreamInfo, public_addresses
 from tierserve.tables.formats import Floats
-from tierserve.tables.store.writer import WriteResult
+from tierserve.tables.store.frame_builder import WriteResult
 
 APPLY_S = 30  # How long a write that the broker has stored may take to come back.
 # One write may fill this share of a stream: its first chunks must outlast its commit, among others' messages.
@@ -34,7 +34,6 @@ class ReplicaWriteService:
         assert settings.updates
         public_addresses(settings.updates)  # It refuses a wrong URL before the state is marked a replica's.
         self._current = CurrentWriter(settings)
-        self._closed = False
         try:
             self._follower = StreamFollower(settings.updates, settings.state_path, self._current)
         except BaseException:
@@ -60,7 +59,6 @@ class ReplicaWriteService:
         envelopes: dict[int, Envelope] = {}
         try:
             with self._current.lock:
-                self._check_not_closed()
                 manifest, _ = self._current.get()
             for position, request in enumerate(requests):
                 try:
@@ -97,7 +95,6 @@ class ReplicaWriteService:
             TierserveError: The rollback was sent, and it is not known whether the broker stored it.
         """
         with self._current.lock:
-            self._check_not_closed()
             manifest, writer = self._current.get()
             check_export(manifest, export)
             write = rollback_write(writer, parse_rollback(to))
@@ -132,13 +129,7 @@ class ReplicaWriteService:
     def close(self) -> None:
         """Stops following the stream for good, and frees the state folder for another writer."""
         self._follower.close()
-        self._closed = True
         self._current.close()
-
-    def _check_not_closed(self) -> None:
-        """Asking for the writer after `close` would take the state's lock again."""
-        if self._closed:
-            raise UnavailableError("This replica is closed. Make a new one.")
 
     def _publish_and_wait(self, stream: Stream, envelopes: list[Envelope]) -> list[WriteResult]:
         """Publishes each write's final message. Returns the results that the follower gets for them."""

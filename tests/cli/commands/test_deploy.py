@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 
+from tests.support.manifests import manifest_fields, write_manifest
 from tests.support.server import RowModel, export_rows, inputs, rows_of, scores, until
 from tierserve.cli.commands import deploy as command
 from tierserve.cli.commands.deploy import deploy
@@ -110,12 +111,11 @@ def claim_a_newer_format(folder):
 
 def spoil_the_graph(folder):
     """With checksums that are right, as if another torch had saved it."""
-    path = folder / "manifest.json"
-    manifest = json.loads(path.read_text())
+    manifest = manifest_fields(folder)
     blob = files_of(folder).put([b"no program"], "pt2")
     step = manifest["entries"]["main"]["submodules"][-1]["steps"][-1]
     step["files"]["torch"] = {"name": blob.name, "size": blob.size}
-    path.write_text(json.dumps(manifest))
+    write_manifest(folder, manifest)
     return "load"
 
 

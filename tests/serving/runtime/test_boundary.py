@@ -1,6 +1,5 @@
 """The runtime takes shards, devices and batch info from what export's passes wrote, and from nowhere else."""
 
-import json
 import shutil
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from tests.support.manifests import manifest_fields, write_manifest
 from tests.support.models import dlrm, dlrm_batch
 from tierserve.common.errors import FolderError
 from tierserve.export import export
@@ -31,9 +31,9 @@ def exported(tmp_path_factory):
 def edited(exported, tmp_path, edit):
     """A copy of the folder, whose main entry has been changed as JSON."""
     folder = shutil.copytree(exported, tmp_path / "model")
-    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest = manifest_fields(folder)
     edit(manifest["entries"]["main"])
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    write_manifest(folder, manifest)
     return folder
 
 

@@ -1,6 +1,11 @@
-"""Cut the power at every I/O step of writing, compacting and rolling back. A dict is the model."""
+"""Cut the power, or raise an exception, at every I/O step of writing, compacting and rolling back.
+
+A dict is the model.
+"""
 
 import contextlib
+import errno
+import itertools
 import random
 import shutil
 import threading
@@ -10,7 +15,7 @@ import pytest
 
 from tests.support.power import SimulatedDisk
 from tests.support.tables import EXPORT, Store, delete, rows
-from tierserve.common.errors import FolderError
+from tierserve.common.errors import FolderError, TierserveError
 from tierserve.tables.store.changes import Write
 from tierserve.tables.store.disk import Disk
 
@@ -31,7 +36,7 @@ class NoSync(Disk):
 
 
 class Simulation:
-    def __init__(self, folder, seed, skips_sync=lambda path: False):
+    def __init__(self, folder, seed, skips_sync=lambda path: False, cuts_at_every_step=True):
         self.folder, self.rng, self.store = folder, random.Random(seed), Store(folder)
         self.store.add("plain", np.zeros((24, 2), np.float32), "fp32", "cpu=50%,ssd", 4)
         self.store.add("keyed", np.zeros((3, 2), np.float32), "fp32", capacity=9, missing="zeros")
@@ -42,21 +47,36 @@ class Simulation:
         self.acknowledged = self.cuts = self.value = 0
         self.steps_left, self.interleave, self.faults = None, False, []
         self.writer = None
+        self.cuts_at_every_step = cuts_at_every_step
+        self.readers = []
+        self.error, self.steps_until_error = None, None
 
     def before_step(self):
         try:
-            self.check_a_cut()
+            if self.cuts_at_every_step:
+                self.check_a_cut()
         except (AssertionError, FolderError) as fault:  # this may be compaction's thread
             self.faults.append(fault)
+        if self.steps_until_error is not None:
+            self.count_down_to_error()
         if self.steps_left is not None:
             self.steps_left -= 1
             if self.steps_left < 0:
                 raise Killed
         if self.interleave and threading.current_thread() is not threading.main_thread():
             self.interleave = False
-            if self.rng.random() < 0.2 and not self.writer._publishing.locked():
+            if self.rng.random() < 0.2 and not (
+                self.writer._head.lock.locked() or self.writer._catalog.lock.locked()
+            ):
                 self.write()
             self.interleave = True
+
+    def count_down_to_error(self):
+        self.steps_until_error -= 1
+        if self.steps_until_error < 0:
+            self.steps_until_error = None
+            self.readers.append(self.store.reader(self.state))  # it finds whatever has been written so far
+            raise self.error
 
     def check_a_cut(self):
         self.cuts += 1
@@ -107,7 +127,7 @@ class Simulation:
         self.acknowledge(self.writer.commit(writes)[-1])
 
     def compact(self):
-        self.interleave = self.steps_left is None
+        self.interleave = self.steps_left is None and self.error is None
         self.writer.compact()
         self.writer._compactor and self.writer._compactor.join()
         self.interleave = False
@@ -130,6 +150,10 @@ class Simulation:
         if self.writer:
             self.writer.close()
         self.writer = self.store.writer(self.disk, self.state, **POLICY)
+        self.settle()
+
+    def settle(self):
+        """Whatever the writer has now is what happened."""
         version = self.writer.follower.version
         assert version >= self.acknowledged
         del self.history[version + 1 :]
@@ -139,6 +163,32 @@ class Simulation:
     def acknowledge(self, version):
         assert version == len(self.history) - 1
         self.acknowledged = version
+
+    def check_readers(self):
+        for reader in [*self.readers, self.writer.follower, self.store.reader(self.state)]:
+            reader.refresh()
+            assert (reader.version, self.contents(reader)) == (self.acknowledged, self.history[-1])
+
+    def fail_and_carry_on(self, action, step, error):
+        """Returns whether the action had that many steps."""
+        self.error, self.steps_until_error = error, step
+        with contextlib.suppress(type(error), TierserveError):
+            action()
+        was_raised, self.steps_until_error = self.steps_until_error is None, None
+        try:
+            self.writer.commit([])  # after a failed compaction, this is where the writer recovers
+            self.writer._log.check()
+        except TierserveError as refusal:
+            assert "restart" in str(refusal) and isinstance(error, OSError)
+            self.start()
+        self.settle()
+        self.check_readers()
+        self.check_a_cut()
+        self.write()
+        self.check_readers()
+        self.check_a_cut()
+        del self.readers[1:]
+        return was_raised
 
     def run(self, rounds):
         self.start()
@@ -163,6 +213,40 @@ def test_recovery_gives_whole_requests_in_order_with_all_that_were_acknowledged(
     simulation = Simulation(tmp_path, seed).run(rounds=4)
     assert not simulation.faults
     assert simulation.cuts > 200
+
+
+ERRORS = {
+    "ctrl-c": KeyboardInterrupt(),
+    "no memory": MemoryError(),
+    "no descriptor": OSError(errno.EMFILE, "Too many open files"),
+    "a bad disk": OSError(errno.EIO, "Input/output error"),
+}
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 3))])
+@pytest.mark.parametrize(
+    ("action", "error"),
+    # Only the main thread gets Ctrl-C.
+    [
+        case
+        for case in itertools.product(["write", "compact", "roll_back"], ERRORS)
+        if case != ("compact", "ctrl-c")
+    ],
+)
+def test_after_an_exception_at_any_step_the_writer_carries_on_and_every_reader_agrees(
+    tmp_path, action, error, seed
+):
+    simulation = Simulation(tmp_path, seed, cuts_at_every_step=seed > 0)
+    simulation.start()
+    simulation.readers.append(simulation.store.reader(simulation.state))
+    simulation.write()
+    for step in itertools.count():
+        if action == "write":
+            simulation.roll_back()  # so that the write has a segment to make, and a catalog to publish
+        if not simulation.fail_and_carry_on(getattr(simulation, action), step, ERRORS[error]):
+            break
+    assert not simulation.faults
+    assert step >= 10
 
 
 SYNCS = {

@@ -1,0 +1,55 @@
+"""Check that a table's stored numbers agree with each other. Kernels index memory by them, and check none."""
+
+from itertools import pairwise
+
+from tierserve.tables.fallback import params_fit
+from tierserve.tables.formats import FORMATS
+from tierserve.tables.kernels.idmap import CELL_BYTES, cell_count
+from tierserve.tables.spec import Part, Table
+
+
+def table_fault(table: Table) -> str | None:
+    """What is wrong with a table as a manifest states it, or None."""
+    if table.dtype not in FORMATS:
+        return "has an unknown dtype"
+    if table.dim < 1 or table.data.row_bytes != table.format.row_bytes(table.dim):
+        return "has rows of another size than its dim needs"
+    if not 0 <= table.trained_rows <= table.data.rows:
+        return "has more trained rows than rows"
+    if not _files_fit(table.data):
+        return "has files of other sizes than its rows need"
+    if not _shards_cover(table):
+        return "has shards that don't cover each row once"
+    return _id_map_fault(table)
+
+
+def _id_map_fault(table: Table) -> str | None:
+    keys = table.keys
+    has_rule = keys is not None and keys.rule != "exact"
+    if table.missing == "trained" and not has_rule:
+        return "has no rule for unseen ids"
+    if keys is None:
+        return None
+    cells = keys.cells
+    if cells.rows != cell_count(table.data.rows) or cells.row_bytes != CELL_BYTES or not _files_fit(cells):
+        return "has an id map of another size than its rows need"
+    if has_rule and not params_fit(keys.params, table.data.rows):
+        return "has a rule for unseen ids that leads outside its rows"
+    return None
+
+
+def _files_fit(part: Part) -> bool:
+    if part.rows < 1 or not part.files:
+        return False
+    starts = [part.file_start(number) for number in range(len(part.files) + 1)]
+    sizes = [(end - start) * part.row_bytes for start, end in pairwise(starts)]
+    return sizes == [blob.size for blob in part.files]
+
+
+def _shards_cover(table: Table) -> bool:
+    end_row = 0
+    for shard in table.shards:
+        if shard.row_offset != end_row or shard.rows < 0:
+            return False
+        end_row += shard.rows
+    return end_row == table.data.rows

@@ -1,0 +1,65 @@
+"""Turns the writes of one sync into the records of a frame. Nothing is stored until the writer appends it."""
+
+import time
+
+from tierserve.common.errors import ConflictError, RequestError, TierserveError, shown
+from tierserve.tables.store.changes import Router, Write
+from tierserve.tables.store.log import Stamp, encode_record
+from tierserve.tables.store.request_ids import AppliedRequest, RequestMemory, hash_request_id
+from tierserve.tables.store.view import View
+
+WriteResult = int | TierserveError  # A write's version, or the error that says why it has none.
+
+
+class FrameBuilder:
+    """Gives each write its version and its record.
+
+    Attributes:
+        version: That of the last record, or the version before the frame while it has none.
+        results: One for each write, logged or not.
+        records: One for each write that is to be logged.
+        requests: Those of them that have an id, by its hash.
+    """
+
+    def __init__(self, view: View, version: int, earlier_requests: RequestMemory) -> None:
+        self.version = version
+        self.results: list[WriteResult] = []
+        self.records: list[bytes] = []
+        self.requests: dict[bytes, AppliedRequest] = {}
+        self._router = Router(view)
+        self._earlier_requests = earlier_requests
+
+    def add(self, write: Write) -> None:
+        try:
+            self.results.append(self._add_record(write))
+        except RequestError as error:
+            self.results.append(error)
+
+    def _add_record(self, write: Write) -> int:
+        """Adds a write's record to the frame, unless it is a retry. Returns the write's version."""
+        if write.stamp is None:
+            version = self.version + 1
+            written_at = time.time()
+        else:
+            version = write.stamp.version
+            written_at = write.stamp.time
+
+        id_hash = hash_request_id(write.id)
+        digest = 0
+        if write.id is not None:
+            digest = write.digest()
+            earlier = self.requests.get(id_hash) or self._earlier_requests.get(id_hash)
+            if earlier is not None and earlier.is_remembered_at(version):
+                if earlier.digest != digest:
+                    raise ConflictError(
+                        f"The id {shown(write.id)} was used for a different write "
+                        f"(version {earlier.version}). Give each its own."
+                    )
+                return earlier.version
+
+        keys, rows = self._router.route(write)
+        self.records.append(encode_record(Stamp(version, written_at, id_hash, digest), keys, rows))
+        self.version = version
+        if write.id is not None:
+            self.requests[id_hash] = AppliedRequest(version, digest)
+        return version
