@@ -63,8 +63,10 @@ class PredictEndpoint(BaseEndpoint[Prediction]):
 
     def _encode(self, call: Call, result: Prediction) -> HttpResponse:
         if call.infer:
-            return calls.infer_response(call.infer, self._name, result.outputs, result.version)
-        return calls.json_response({"outputs": result.outputs, "version": result.version})
+            return calls.infer_response(call.infer, self._name, result.outputs, result.version, result.export)
+        return calls.json_response(
+            {"outputs": result.outputs, "version": result.version, "export": result.export}
+        )
 
     def _run_op(self, call: Call) -> HttpResponse:
         op = op_of(call, ("describe", "ready"))

@@ -80,7 +80,7 @@ class Model:
         version = self.version
         for request, own in zip(requests, outputs, strict=True):
             self.examples += request.batch.size
-            results[request.number] = Prediction(own, version)
+            results[request.number] = Prediction(own, version, self.manifest.export)
 
     def try_example(self) -> None:
         """Run every entry. This raises if predictions don't work, and compiles what they need."""

@@ -87,7 +87,7 @@ def json_response(fields: Mapping[str, object], status: int = 200) -> HttpRespon
 
 
 def infer_response(
-    infer: InferRequest, model_name: str, outputs: dict[str, Array], version: int
+    infer: InferRequest, model_name: str, outputs: dict[str, Array], version: int, export: str | None = None
 ) -> HttpResponse:
     """Answers an infer request.
 
@@ -96,6 +96,7 @@ def infer_response(
         model_name: The name of the model that answers.
         outputs: All of the outputs, by name.
         version: The version of the rows that they reflect.
+        export: For a prediction, the id of the export that made it.
 
     Raises:
         RequestError: The request asks for an output or an extension that there isn't.
@@ -112,7 +113,10 @@ def infer_response(
         else:
             tensors.append(frames.json_tensor(name, array))
 
-    header = InferResponse(model_name, tensors, {"version": version}, infer.id)
+    parameters: dict[str, object] = {"version": version}
+    if export is not None:
+        parameters["export"] = export
+    header = InferResponse(model_name, tensors, parameters, infer.id)
     body, header_length = frames.join(header, binary_parts)
     if not binary_parts:
         return HttpResponse(200, body, {"Content-Type": JSON})

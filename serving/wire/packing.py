@@ -71,7 +71,7 @@ def unpack(body: bytes, header_length: str | None) -> Prediction:
     outputs = {}
     for tensor, value in zip(response.outputs, values, strict=True):
         outputs[tensor.name] = value.copy()  # An array over the body's bytes would be read-only.
-    return Prediction(outputs, response.parameters["version"])
+    return Prediction(outputs, response.parameters["version"], response.parameters.get("export"))
 
 
 def dumps(fields: Mapping[str, object]) -> bytes:
