@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from tierserve.cli.commands.backup import backup
 from tierserve.cli.commands.bench import bench
 from tierserve.cli.commands.deploy import deploy
 from tierserve.cli.commands.digest import digest
@@ -39,6 +40,7 @@ app.command()(predict)
 app.command()(write)
 app.command()(deploy)
 app.command()(rollback)
+app.command()(backup)
 app.command()(reshard)
 app.command()(bench)
 app.command()(digest)

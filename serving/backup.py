@@ -1,0 +1,236 @@
+"""Copy a model folder with its state, at one version, while a server goes on writing and compacting.
+
+It takes no lock. First it opens every file that one version needs, which is quick, and starts again if a
+compaction or a deploy came between. An open file can lose its name but not its content, so the long part,
+copying, can't be overtaken.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from tierserve.common.errors import FolderError, RequestError, UnavailableError
+from tierserve.serving.folder import replica_status
+from tierserve.serving.folder.checksums import check_folder
+from tierserve.serving.folder.generations import CURRENT, PREVIOUS, files_of, kept_manifests, read_manifest
+from tierserve.serving.folder.manifest import Manifest
+from tierserve.serving.folder.row_store import row_store
+from tierserve.serving.servers.torchserve.archive import torchserve_files
+from tierserve.serving.settings import Settings
+from tierserve.tables.spec import Blob
+from tierserve.tables.store.blobs import RESTORE, Blobs
+from tierserve.tables.store.disk import Disk
+from tierserve.tables.store.follower import LogFollower
+from tierserve.tables.store.head import NAME as HEAD
+from tierserve.tables.store.head import Head, HeadReader
+from tierserve.tables.store.log import segment_path, segments
+from tierserve.tables.store.mapping import Mapping
+from tierserve.tables.store.sealed import encode_sealed
+from tierserve.tables.store.state import Snapshot, Updates
+
+_MAX_ATTEMPTS = 100
+_CHUNK_BYTES = 4 << 20
+_SMALL_STATE_FILES = ("write.key", "read.key", replica_status.NAME)
+
+
+class Backup(NamedTuple):
+    export: str
+    version: int
+
+
+class _OpenBlob(NamedTuple):
+    path: Path
+    mapping: Mapping  # which, unlike a descriptor, a process can have tens of thousands of
+
+
+class _OpenSegment(NamedTuple):
+    file: BinaryIO
+    size: int  # when it was opened. What the writer appends later is left out.
+
+
+class _OpenUpdates(NamedTuple):
+    """One export's live updates."""
+
+    snapshots: list[Snapshot]
+    blobs: dict[Blob, _OpenBlob]
+    segments: dict[int, _OpenSegment]  # by the version that each follows
+
+
+class _OpenFolder(NamedTuple):
+    manifests: list[Manifest]  # the current one, and the previous export's if there is one
+    blobs: dict[Blob, _OpenBlob]
+    updates: dict[str, _OpenUpdates]  # by export
+
+
+def backup(source: Settings, target: Path) -> Backup:
+    """Make `target` a model folder with its state, which holds every write acknowledged before this call.
+
+    Raises:
+        RequestError: `target` is not a new or empty folder outside the source.
+        FolderError: The source is damaged, or the copy can't be written. `target` is left as it was.
+    """
+    read_manifest(source.folder_path)
+    _check_target(source, target)
+    target_existed = target.exists()
+    try:
+        return _back_up(source, Settings(str(target)))
+    except BaseException as error:
+        _remove_copy(target, keep_folder=target_existed)
+        if isinstance(error, OSError):
+            raise FolderError(f"Can't back up to {target}: {error}. No copy was left.") from error
+        raise
+
+
+def _check_target(source: Settings, target: Path) -> None:
+    for folder in (source.folder_path, source.state_path):
+        if target.resolve().is_relative_to(folder.resolve()):
+            raise RequestError(f"{target} lies within {folder}. Back up to a folder elsewhere.")
+    if target.exists() and (not target.is_dir() or _contents(target)):
+        raise RequestError(f"{target} is not empty. Back up to a new folder, so that nothing is overwritten.")
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.name != "lost+found"]
+
+
+def _remove_copy(target: Path, keep_folder: bool) -> None:
+    with contextlib.suppress(OSError):
+        (target / CURRENT).unlink(missing_ok=True)  # first, so that what may be left is no model folder
+        for path in _contents(target):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        if not keep_folder:
+            target.rmdir()
+
+
+def _back_up(source: Settings, target: Settings) -> Backup:
+    disk = Disk()
+    acknowledged = HeadReader(source.state_path).read()
+    with contextlib.ExitStack() as open_files:
+        opened = _open_one_version(source, open_files)
+        _copy_blobs(opened.blobs, files_of(target.folder_path), disk)
+        disk.make_folder(target.state_path)
+        for export, updates in opened.updates.items():
+            _copy_updates(updates, Updates(target.state_path, export), disk)
+    for name in _SMALL_STATE_FILES:
+        _copy_private_file(source.state_path / name, target.state_path / name)
+
+    # With the source's head, opening the copy shows whether it lacks an acknowledged write.
+    disk.replace_file(target.state_path / HEAD, acknowledged.encode())
+    current = opened.manifests[0]
+    follower = LogFollower(row_store(current, target))
+    logged = follower.log.version
+    head = Head(follower.version, current.export, logged, logged, follower.view.snapshot.version)
+
+    _write_manifests(opened.manifests, target.folder_path, disk)
+    faults = check_folder(target)
+    if faults:
+        raise FolderError(f"The copy doesn't verify, so none was left. Check the source too. {faults[0]}")
+    disk.replace_file(target.state_path / HEAD, head.encode())
+    return Backup(current.export, follower.version)
+
+
+def _open_one_version(source: Settings, open_files: contextlib.ExitStack) -> _OpenFolder:
+    for _ in range(_MAX_ATTEMPTS):
+        before = _what_is_published(source)
+        with contextlib.ExitStack() as attempt:
+            try:
+                opened = _open_folder(source, attempt)
+            except (FolderError, FileNotFoundError):
+                if _what_is_published(source) == before:
+                    raise
+                continue
+            if _what_is_published(source) == before:
+                open_files.push(attempt.pop_all())
+                return opened
+    raise UnavailableError(f"{source.folder_path} changes too fast to be backed up. Try again.")
+
+
+def _what_is_published(source: Settings) -> list[tuple[Manifest, list[Snapshot]]]:
+    published = []
+    for manifest in kept_manifests(source.folder_path):
+        published.append((manifest, Updates(source.state_path, manifest.export).snapshots()))
+    return published
+
+
+def _open_folder(source: Settings, open_files: contextlib.ExitStack) -> _OpenFolder:
+    manifests = kept_manifests(source.folder_path)
+    blobs: dict[Blob, _OpenBlob] = {}
+    updates = {}
+    for manifest in manifests:
+        blobs |= _open_blobs(files_of(source.folder_path), manifest.blobs)
+        updates[manifest.export] = _open_updates(Updates(source.state_path, manifest.export), open_files)
+    return _OpenFolder(manifests, blobs, updates)
+
+
+def _open_blobs(folder: Blobs, blobs: Iterable[Blob]) -> dict[Blob, _OpenBlob]:
+    opened = {}
+    for blob in dict.fromkeys(blobs):
+        path = folder.path(blob)
+        opened[blob] = _OpenBlob(path, Mapping(path, max(blob.size, 1)))
+    return opened
+
+
+def _open_updates(updates: Updates, open_files: contextlib.ExitStack) -> _OpenUpdates:
+    catalog = updates.catalog()
+    updates.check_last_segment(catalog)
+    blobs: dict[Blob, _OpenBlob] = {}
+    for snapshot in catalog.snapshots:
+        blobs |= _open_blobs(updates.blobs, snapshot.blobs)
+    # Sizes are taken after the listing, so each segment but the last has all that it will ever hold.
+    open_segments = {}
+    for after, path in segments(updates.folder).items():
+        if after >= catalog.snapshots[0].version:
+            file = open_files.enter_context(path.open("rb"))
+            open_segments[after] = _OpenSegment(file, os.fstat(file.fileno()).st_size)
+    return _OpenUpdates(catalog.snapshots, blobs, open_segments)
+
+
+def _copy_blobs(blobs: dict[Blob, _OpenBlob], target: Blobs, disk: Disk) -> None:
+    """They are copied, never linked: a backup must not share the source's blocks, or their faults."""
+    disk.make_folder(target.folder)
+    for blob, (path, mapping) in blobs.items():
+        if target.put([mapping.bytes()[: blob.size]], path.suffix.removeprefix(".")) != blob:
+            raise FolderError(f"{path} is damaged: its checksum is wrong. {RESTORE}")
+    target.sync()
+
+
+def _copy_updates(updates: _OpenUpdates, target: Updates, disk: Disk) -> None:
+    _copy_blobs(updates.blobs, target.blobs, disk)
+    for after, segment in updates.segments.items():
+        disk.write_file(segment_path(target.folder, after), _chunks(segment))
+    target.publish(updates.snapshots, last_segment=max(updates.segments, default=None))
+
+
+def _chunks(segment: _OpenSegment) -> Iterator[bytes]:
+    for start in range(0, segment.size, _CHUNK_BYTES):
+        yield os.pread(segment.file.fileno(), min(_CHUNK_BYTES, segment.size - start), start)
+
+
+def _copy_private_file(source: Path, target: Path) -> None:
+    try:
+        data = source.read_bytes()
+    except FileNotFoundError:
+        return
+    with os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _write_manifests(manifests: list[Manifest], folder: Path, disk: Disk) -> None:
+    """The current manifest comes last, so a copy that was cut short is not a model folder."""
+    # The source's own TorchServe settings are left out, since they may name the source's state folder.
+    files = torchserve_files()
+    current, *previous = manifests
+    for manifest in previous:
+        files[PREVIOUS] = encode_sealed(manifest)
+    files[CURRENT] = encode_sealed(current)
+    for name, data in files.items():
+        disk.make_folder((folder / name).parent)
+        disk.replace_file(folder / name, data)

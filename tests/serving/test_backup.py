@@ -1,0 +1,132 @@
+"""A backup holds every write that was acknowledged before it began, whatever the server does meanwhile."""
+
+import itertools
+import shutil
+import stat
+import threading
+
+import numpy as np
+import pytest
+
+from tests.support.server import export_rows, row_folder, rows_of, scores
+from tests.support.shop import tierserve
+from tests.support.tables import rows
+from tierserve.common.errors import FolderError, RequestError
+from tierserve.serving import Predictor
+from tierserve.serving.backup import backup
+from tierserve.serving.deploy import deploy
+from tierserve.serving.folder.generations import read_manifest
+from tierserve.serving.folder.row_store import row_store
+from tierserve.serving.http.keys import AccessKeys
+from tierserve.serving.settings import Settings
+from tierserve.tables.store.compaction import Policy
+from tierserve.tables.store.follower import LogFollower
+
+IDS = 500
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return row_folder(tmp_path)
+
+
+def test_100_backups_under_writes_rollbacks_and_compaction_hold_all_that_was_acknowledged(
+    folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tierserve.serving.writes.current.Policy", lambda _: Policy(20_000, tail_requests=8))
+    history, acknowledged, done = [np.arange(IDS) % 100], [0], threading.Event()
+
+    def keep_writing(model):
+        rng = np.random.default_rng(0)
+        for version in itertools.count(1):
+            if done.is_set():
+                return
+            if version % 25 == 0:
+                history.append(history[version - 3])
+                acknowledged.append(model.rollback(version - 3))
+            else:
+                ids, value = rng.integers(IDS, size=20), version % 1000
+                history.append(np.where(np.isin(np.arange(IDS), ids), value, history[-1]))
+                acknowledged.append(model.write("users", ids, rows_of([value] * 20)))
+
+    snapshots_seen = set()
+    with Predictor(folder) as model:
+        writing = threading.Thread(target=keep_writing, args=(model,))
+        writing.start()
+        try:
+            for _ in range(100):
+                before, target = acknowledged[-1], tmp_path / "copy"
+                version = backup(Settings(str(folder)), target).version
+                copy = LogFollower(row_store(read_manifest(target), Settings(str(target))))
+                assert copy.version == version >= before
+                np.testing.assert_array_equal(rows(copy.view, "users", range(IDS))[:, 0], history[version])
+                snapshots_seen.add(copy.view.snapshot.version)
+                shutil.rmtree(target)
+            assert writing.is_alive()
+        finally:
+            done.set()
+            writing.join()
+    assert len(snapshots_seen) > 10
+
+
+def test_the_copy_serves_writes_rolls_back_and_returns_to_the_previous_export(
+    folder, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.delenv("TIERSERVE_WRITE_KEY", raising=False)
+    state, target = tmp_path / "elsewhere", tmp_path / "my backups" / "rows"
+    export_rows(tmp_path / "new", first=1000)
+    with Predictor(folder, state) as model:
+        model.write("users", [1], rows_of([-1]))
+        deploy(tmp_path / "new", Settings(str(folder), str(state)))
+        model.apply([{"table": "users", "ids": [2], "values": rows_of([-2])}], id="once")
+        key = AccessKeys(state, "write").current()
+        status, said, _ = tierserve(capsys, "backup", folder, target, "--state", state)
+        model.write("users", [3], rows_of([-3]))
+    assert (status, f"at version 2.\nTo restore it: tierserve serve '{target}'" in said) == (0, True)
+    shutil.rmtree(folder)
+    shutil.rmtree(state)
+
+    assert AccessKeys(target / "state", "write").current() == key
+    assert stat.S_IMODE((target / "state" / "write.key").stat().st_mode) == 0o600
+    with Predictor(target) as restored:
+        assert scores(restored, [1, 2, 3]) == [1001, -2, 1003]
+        assert restored.apply([{"table": "users", "ids": [2], "values": rows_of([-2])}], id="once") == 2
+        assert restored.rollback(1) == 3
+        assert scores(restored, [2]) == [1002]
+    deploy(None, Settings(str(target)))
+    with Predictor(target) as restored:
+        assert scores(restored, [1, 2]) == [-1, 2]
+
+
+def test_a_folder_that_was_never_written_is_backed_up_and_left_untouched(folder, tmp_path):
+    before = sorted(folder.rglob("*"))
+    assert backup(Settings(str(folder)), tmp_path / "copy").version == 0
+    assert sorted(folder.rglob("*")) == before
+    with Predictor(tmp_path / "copy") as restored:
+        assert restored.write("users", [1], rows_of([-1])) == 1
+
+
+@pytest.mark.parametrize("pattern", ["files/*.rows", "state/updates/*/*.log"])
+def test_damage_in_the_source_leaves_no_copy(folder, tmp_path, pattern):
+    with Predictor(folder) as model:
+        model.write("users", [1], rows_of([-1]))
+    path = next(folder.glob(pattern))
+    data = bytearray(path.read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(FolderError, match=path.name):
+        backup(Settings(str(folder)), tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()
+
+
+def test_nothing_is_overwritten(folder, tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "mine.txt").write_text("mine")
+    for target, why in [
+        ("notes", "not empty"),
+        ("notes/mine.txt", "not empty"),
+        ("rows/copy", "lies within"),
+    ]:
+        with pytest.raises(RequestError, match=why):
+            backup(Settings(str(folder)), tmp_path / target)
+    assert (tmp_path / "notes" / "mine.txt").read_text() == "mine"
