@@ -30,6 +30,7 @@ def folder(tmp_path):
     return row_folder(tmp_path)
 
 
+@pytest.mark.slow
 def test_100_backups_under_writes_rollbacks_and_compaction_hold_all_that_was_acknowledged(
     folder, tmp_path, monkeypatch
 ):

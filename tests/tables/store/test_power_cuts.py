@@ -207,10 +207,17 @@ class Simulation:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 60))]
+    ("seed", "rounds"),
+    [
+        (0, 4),
+        pytest.param(1, 4, marks=pytest.mark.slow),
+        # A round has every kind of action. Two of them keep CI well within its time, with every seed.
+        *(pytest.param(seed, 2, marks=pytest.mark.slow) for seed in range(2, 60)),
+        *(pytest.param(seed, 4, marks=pytest.mark.soak) for seed in range(2, 60)),
+    ],
 )
-def test_recovery_gives_whole_requests_in_order_with_all_that_were_acknowledged(tmp_path, seed):
-    simulation = Simulation(tmp_path, seed).run(rounds=4)
+def test_recovery_gives_whole_requests_in_order_with_all_that_were_acknowledged(tmp_path, seed, rounds):
+    simulation = Simulation(tmp_path, seed).run(rounds)
     assert not simulation.faults
     assert simulation.cuts > 200
 
