@@ -4,16 +4,18 @@ import ctypes
 import errno
 import mmap
 import os
+import resource
 import weakref
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from tierserve.common.errors import FolderError
+from tierserve.common.errors import FolderError, UnavailableError
 
 PAGE_BYTES = mmap.PAGESIZE
 SECTOR_BYTES = 512
+SPARE_DESCRIPTORS = 32  # SSD shards leave this many for the log, sockets and the like
 
 # Python's mmap keeps a file descriptor for each mapping, and can't map beyond a file's end.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -34,8 +36,11 @@ class Mapping:
     """A shared, read-only mapping: one copy in memory for all workers. It lasts while it's referred to."""
 
     def __init__(self, path: Path, size: int) -> None:
-        with path.open("rb") as file:
-            self.address: int = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        fd = _open(path, os.O_RDONLY)
+        try:
+            self.address: int = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+        finally:
+            os.close(fd)
         if self.address == -1:
             reason = os.strerror(ctypes.get_errno())
             raise FolderError(f"Can't map {path}: {reason}. Raise the vm.max_map_count setting.")
@@ -60,7 +65,7 @@ class DirectFile(NamedTuple):
 def open_direct(path: Path) -> DirectFile:
     """Open a file for direct reads, or for plain ones where its file system has no direct I/O."""
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        fd = _open_to_keep(path, os.O_RDONLY | os.O_DIRECT)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
@@ -70,18 +75,53 @@ def open_direct(path: Path) -> DirectFile:
         if block_bytes is not None and block_bytes > 1:
             return DirectFile(fd, block_bytes, None)
         os.close(fd)
-    fd = os.open(path, os.O_RDONLY)
+    fd = _open_to_keep(path, os.O_RDONLY)
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
     reason = f"the file system of {path.parent} has no direct I/O; use ext4 or XFS on a local disk"
     return DirectFile(fd, SECTOR_BYTES, reason)
 
 
+def _open(path: Path, flags: int) -> int:
+    try:
+        return os.open(path, flags)
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise _too_many_files(path) from error
+        raise
+
+
+def _open_to_keep(path: Path, flags: int) -> int:
+    """Open a file that stays open, unless that leaves the rest of the process too few descriptors."""
+    fd = _open(path, flags)
+    # Linux gives out the lowest free number, so all those below it are in use.
+    if fd >= _descriptor_limit() - SPARE_DESCRIPTORS:
+        os.close(fd)
+        raise _too_many_files(path)
+    return fd
+
+
+def _descriptor_limit() -> int:
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft_limit
+
+
+def _too_many_files(path: Path) -> UnavailableError:
+    return UnavailableError(
+        f"Can't open {path}: this process may have only {_descriptor_limit():,} open files, and SSD shards "
+        "keep one for each bucket. Raise the hard limit (`ulimit -Hn`; LimitNOFILE= for systemd, --ulimit "
+        "nofile= for Docker), or export with fewer --buckets."
+    )
+
+
 def _smallest_read(fd: int) -> int | None:
+    """The size of the smallest direct read: the disk's logical block, which may be far less than a page."""
     aligned = memoryview(mmap.mmap(-1, PAGE_BYTES))
-    for size in (1, SECTOR_BYTES, PAGE_BYTES):
+    size = 1
+    while size <= PAGE_BYTES:
         try:
             os.preadv(fd, [aligned[:size]], 0)
         except OSError:
-            continue
-        return size
+            size = max(SECTOR_BYTES, 2 * size)
+        else:
+            return size
     return None
