@@ -1,21 +1,20 @@
 """The decorators that compile kernels, and the raw memory access and system calls that Numba lacks."""
 
 import mmap
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 import numpy.typing as npt
-import xxhash
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
 from numba.core.typing.context import Context
 from numba.core.typing.templates import Signature
 from numba.extending import intrinsic
+
+from tierserve.tables.kernels.disk_cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Intrinsic = Callable[..., int]  # only a kernel can call one
@@ -24,26 +23,10 @@ CACHE_LINE_BYTES = 64
 SCRATCH_WORDS = 1024
 
 I8 = ir.IntType(8)
+I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 _I128 = ir.IntType(128)
-
-
-def _cache_folder() -> str:
-    """A folder for compiled kernels, named by all the source that is compiled into them.
-
-    Numba itself notices a change only to a function's own file, not to the files that it calls into.
-    """
-    kernels = Path(__file__).parent
-    sources = [*sorted(kernels.glob("*.py")), kernels.parent / "fallback.py", kernels.parent / "formats.py"]
-    digest = xxhash.xxh3_64()
-    for source in sources:
-        digest.update(source.read_bytes())
-    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return str(Path(home).expanduser() / "tierserve" / digest.hexdigest())
-
-
-_CACHE_FOLDER = _cache_folder()
 
 
 def kernel(function: Function) -> Function:
@@ -75,14 +58,9 @@ def _compile(function: Function, counts_references: bool, inlines: bool = False)
         "_nrt": counts_references,
         "forceinline": inlines,
     }
-    # Numba reads the folder from its global settings when it decorates, and the user's own code shares those.
-    config: Any = numba.config
-    users_folder = config.CACHE_DIR
-    config.CACHE_DIR = _CACHE_FOLDER
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    finally:
-        config.CACHE_DIR = users_folder
+    dispatcher = numba.njit(**options)(function)
+    dispatcher._cache = KernelCache(function)  # what `cache=True` does, with Numba's own class
+    return cast(Function, dispatcher)
 
 
 def int64_intrinsic(result: types.Type) -> Callable[[Callable[..., ir.Value | None]], Intrinsic]:

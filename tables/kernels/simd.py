@@ -13,9 +13,11 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from tierserve.tables.formats import BIAS_OFFSET, FORMATS, FP16, FP32, SCALE_OFFSET, RowFormat
+from tierserve.tables.kernels.halves import emit_halves_to_floats
 from tierserve.tables.kernels.native import (
     CACHE_LINE_BYTES,
     I8,
+    I16,
     I32,
     I64,
     emit_call,
@@ -27,7 +29,6 @@ from tierserve.tables.kernels.native import (
 AHEAD = 24  # rows are prefetched this many ids early, so a list of addresses needs as many spare entries
 _PASS_WIDTHS = (64, 16, 4, 1)  # how many columns a pass over the bag may take, widest first
 _MAX_LANES = 8  # floats in one vector
-_F16 = ir.HalfType()
 _F32 = ir.FloatType()
 
 
@@ -142,8 +143,8 @@ def _weighted_scale_and_bias(
     """What to multiply a row's stored values by, and what to add to them. A float row has no bias."""
     if not row_format.is_integer:
         return weight, None
-    scale = builder.fpext(_load(builder, _F16, row, SCALE_OFFSET), _F32)
-    bias = builder.fpext(_load(builder, _F16, row, BIAS_OFFSET), _F32)
+    scale = emit_halves_to_floats(builder, _load(builder, I16, row, SCALE_OFFSET))
+    bias = emit_halves_to_floats(builder, _load(builder, I16, row, BIAS_OFFSET))
     return builder.fmul(scale, weight), builder.fmul(bias, weight)
 
 
@@ -155,8 +156,8 @@ def _load_values(
     if row_format == FP32:
         return _load(builder, floats, address)
     if row_format == FP16:
-        halves = _load(builder, ir.VectorType(_F16, lanes), address)
-        return builder.fpext(halves, floats)
+        halves = _load(builder, ir.VectorType(I16, lanes), address)
+        return emit_halves_to_floats(builder, halves)
     if row_format.is_integer:
         codes = _load_codes(builder, row_format.bits, lanes, address, bit_in_byte)
         return builder.sitofp(codes, floats)
