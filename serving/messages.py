@@ -7,6 +7,7 @@ import numpy.typing as npt
 MAX_BODY_BYTES = 64 << 20  # of a request, and of a response
 MAX_EXAMPLES = 100_000
 MAX_IDS = 8_000_000  # in one request, after shared inputs are repeated
+MAX_STRINGS = 1_000_000  # in the BYTES tensors of one request, and the names in one answer
 MAX_NESTING = 16
 
 

@@ -63,7 +63,7 @@ def from_keyed_jagged(flat: FlatInputs, parameter: str, weighted: bool) -> tuple
         Its keys and its bags. The bags have no spans, since the model may read only some of the keys.
     """
     names = part_names(parameter)
-    keys = flat[names.keys]
+    keys = to_numpy(flat[names.keys])
     if isinstance(keys, np.ndarray):
         keys = keys.tolist()
     if not isinstance(keys, list | tuple) or set(map(type, keys)) != {str} or len(set(keys)) != len(keys):

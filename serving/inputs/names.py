@@ -10,11 +10,12 @@ from msgspec import Struct
 
 from tierserve.common.errors import LimitError, RequestError, shown
 from tierserve.serving.folder.manifest import FeaturePart
+from tierserve.serving.inputs.strings import PackedStrings
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_NESTING
 
 FlatInputs = dict[str, object]  # Unchecked values by dotted name: {"a": {"b": 1}} becomes {"a.b": 1}.
 
-_LEAF_TYPES = (list, np.ndarray, int, float, str, type(None))
+_LEAF_TYPES = (list, np.ndarray, PackedStrings, int, float, str, type(None))
 _EXACT_LEAF_TYPES = frozenset(_LEAF_TYPES)
 _PARTS_BY_NAME = {part.value: part for part in FeaturePart}
 

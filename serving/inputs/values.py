@@ -10,10 +10,13 @@ import numpy as np
 import numpy.typing as npt
 
 from tierserve.common.errors import RequestError, shown
+from tierserve.serving.inputs.strings import PackedStrings
 from tierserve.serving.messages import MAX_NESTING
 from tierserve.tables.formats import Ints
 
 Array = npt.NDArray[Any]
+
+TEXT_ID_ADVICE = "It is text: to use text ids, export the table with a vocabulary."
 
 _INTEGER_TEXT = re.compile(r"\s*(?P<digits>[+-]?[0-9]{1,30})(?:\.0*)?\s*")
 _DECIMAL_TEXT = re.compile(r"\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
@@ -25,8 +28,10 @@ _FLOAT_DTYPES = {name: np.dtype(name) for name in ("float16", "float32", "float6
 
 
 def to_numpy(value: Any) -> Any:
-    """Returns a torch tensor as an array, and anything else as it is. It doesn't import torch."""
-    if not hasattr(value, "detach"):
+    """Returns a torch tensor as an array, packed strings as lists, and anything else as it is."""
+    if type(value) is PackedStrings:
+        return value.tolist()
+    if not hasattr(value, "detach"):  # This spares an import of torch.
         return value
     try:
         return value.numpy()
@@ -82,7 +87,7 @@ def to_ids(value: object, name: str) -> Ints:
             return for_kernel(value.astype(_INT64, copy=False))
         if value.dtype.kind == "f":
             return _ids_from_floats(value, name)
-    items, shape = _items_and_shape(value, name)
+    items, shape = items_and_shape(value, name)
     if set(map(type, items)) <= {int}:
         try:
             return np.array(items, np.int64).reshape(shape)
@@ -127,7 +132,10 @@ def _not_an_id(item: object, name: str) -> RequestError:
         )
     if isinstance(item, int) and abs(item) > 10**80:  # Python refuses to print a very long integer.
         return RequestError(f"'{name}': that number is not a whole number that fits 64 bits.")
-    return RequestError(f"'{name}': {shown(item)} is not a whole number that fits 64 bits.")
+    message = f"'{name}': {shown(item)} is not a whole number that fits 64 bits."
+    if isinstance(item, str) and not _DECIMAL_TEXT.fullmatch(item[:_MAX_DECIMAL_CHARACTERS]):
+        message += f" {TEXT_ID_ADVICE}"
+    return RequestError(message)
 
 
 def to_floats(value: object, name: str, dtype: str = "float32", finite: bool = True) -> Array:
@@ -155,7 +163,7 @@ def to_floats(value: object, name: str, dtype: str = "float32", finite: bool = T
 
 
 def _floats_from_lists(value: object, name: str, dtype: str, finite: bool) -> Array:
-    items, shape = _items_and_shape(value, name)
+    items, shape = items_and_shape(value, name)
     if not _NUMBER_TYPES.issuperset(map(type, items)):
         items = [_to_float(item, name, finite) for item in items]
     type_code = "f" if dtype == "float32" else "d"
@@ -186,7 +194,7 @@ def _check_finite(array: Array, name: str, dtype: str) -> None:
     raise RequestError(f"'{name}'{place} is NaN, infinite or too large for {dtype}. Send finite numbers.")
 
 
-def _items_and_shape(value: object, name: str) -> tuple[list[Any], list[int]]:
+def items_and_shape(value: object, name: str) -> tuple[list[Any], list[int]]:
     """Returns the innermost items of nested lists, and their shape. The lists must be regular."""
     items: list[Any] = [value]
     shape: list[int] = []

@@ -108,8 +108,9 @@ def infer_response(
         array = outputs[name]
         _check_answer_size(array)
         if as_binary:
-            tensors.append(frames.binary_tensor(name, array))
-            binary_parts.append(array)
+            tensor, data = frames.binary_tensor(name, array)
+            tensors.append(tensor)
+            binary_parts.append(data)
         else:
             tensors.append(frames.json_tensor(name, array))
 

@@ -10,14 +10,15 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from tierserve.common.errors import LimitError, RequestError, choices, shown
+from tierserve.serving.inputs.strings import PackedStrings
 from tierserve.serving.inputs.values import Array
-from tierserve.serving.messages import MAX_BODY_BYTES
+from tierserve.serving.messages import MAX_BODY_BYTES, MAX_STRINGS
 from tierserve.serving.wire import text
+from tierserve.tables.name_list import NameList
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_TENSORS = 20_000
-MAX_STRINGS = 1_000_000  # This limits the elements of all the BYTES tensors in one message.
-STRING_PREFIX_BYTES = 4  # In binary data, each string follows its length.
+MIN_PACKED_STRINGS = 64  # From this many on, binary strings stay packed, for a vocabulary to read in place.
 
 # The protocol's datatypes that NumPy has too.
 DTYPES: dict[str, np.dtype[np.generic]] = {
@@ -94,14 +95,23 @@ class InferResponse(Struct, omit_defaults=True):
     id: str | None = None
 
 
-def binary_tensor(name: str, array: Array) -> WireTensor:
-    """Returns the header's entry for an array that is sent as binary data."""
-    return WireTensor(name, DATATYPES[array.dtype], array.shape, TensorParameters(array.nbytes))
+def binary_tensor(name: str, array: Array) -> tuple[WireTensor, Array]:
+    """Returns the header's entry for an array of numbers or of str, and its binary data.
+
+    Raises:
+        UnicodeEncodeError: A string holds a lone surrogate.
+    """
+    if array.dtype.kind not in "UO":
+        return WireTensor(name, DATATYPES[array.dtype], array.shape, TensorParameters(array.nbytes)), array
+    packed = PackedStrings.of(name, array.shape, NameList.from_array(array))
+    data = np.frombuffer(packed.data, np.uint8)
+    return WireTensor(name, "BYTES", array.shape, TensorParameters(data.nbytes)), data
 
 
 def json_tensor(name: str, array: Array) -> WireTensor:
     """Returns the header's entry for an array that is sent within the header."""
-    return WireTensor(name, DATATYPES[array.dtype], array.shape, data=array.ravel().tolist())
+    datatype = "BYTES" if array.dtype.kind == "U" else DATATYPES[array.dtype]
+    return WireTensor(name, datatype, array.shape, data=array.ravel().tolist())
 
 
 def join(header: InferRequest | InferResponse, parts: Sequence[Array | bytes]) -> tuple[bytes, int]:
@@ -145,7 +155,7 @@ def check_tensors(tensors: list[WireTensor], binary_bytes: int) -> None:
     """
     strings = sum(_extent(tensor) for tensor in tensors if tensor.datatype == "BYTES")
     if strings > MAX_STRINGS:
-        raise LimitError(f"The limit is {MAX_STRINGS:,} strings a request. Send ids as INT64 or UINT64.")
+        raise LimitError(f"The limit is {MAX_STRINGS:,} strings a request. Send fewer at a time.")
 
     bytes_used = 0
     for tensor in tensors:
@@ -171,8 +181,8 @@ def check_tensors(tensors: list[WireTensor], binary_bytes: int) -> None:
 def read_tensors(tensors: list[WireTensor], binary: memoryview) -> list[Any]:
     """Returns the value of each tensor that `check_tensors` has passed.
 
-    Numbers become an array, which shares the memory of `binary` where it can. Strings become nested lists,
-    and a tensor that holds JSON becomes that JSON's value.
+    Numbers become an array, which shares the memory of `binary` where it can. Strings become nested lists
+    or `PackedStrings`, and a tensor that holds JSON becomes that JSON's value.
     """
     values = []
     offset = 0
@@ -225,19 +235,12 @@ def _from_binary(tensor: WireTensor, data: memoryview) -> object:
 
 
 def _strings_from_binary(tensor: WireTensor, data: memoryview) -> object:
-    items = []
-    offset = 0
-    for _ in range(math.prod(tensor.shape)):
-        start = offset + STRING_PREFIX_BYTES
-        length = int.from_bytes(data[offset:start], "little")
-        offset = start + length
-        items.append(bytes(data[start:offset]))
-    if offset != len(data):
-        raise _wrong(tensor, f"must hold {len(items):,} strings, each after its length in 4 bytes.")
+    strings = PackedStrings(tensor.name, tensor.shape, data)
     if tensor.parameters and tensor.parameters.json:
-        return text.loads(b"".join(items))
-    strings = [item.decode(errors="replace") for item in items]
-    return np.array(strings, object).reshape(tensor.shape).tolist()
+        return text.loads(b"".join(strings.items()))
+    if strings.size < MIN_PACKED_STRINGS:
+        return strings.tolist()
+    return strings
 
 
 def _from_json(tensor: WireTensor) -> object:

@@ -1,4 +1,4 @@
-"""The client's side: arrays and long lists of numbers go as binary tensors, and all else as plain JSON.
+"""The client's side: arrays and long lists of numbers or strings go as binary tensors, and all else as JSON.
 
 Nothing here knows the model or judges a value. Only the server does, so Client and Predictor agree.
 """
@@ -13,8 +13,9 @@ import numpy as np
 
 from tierserve.common.errors import LimitError, RequestError
 from tierserve.serving.inputs.names import FlatInputs, fields_of, flatten, part_names, split_part
+from tierserve.serving.inputs.strings import PREFIX_BYTES, PackedStrings
 from tierserve.serving.inputs.values import Array, to_numpy
-from tierserve.serving.messages import MAX_NESTING, Prediction
+from tierserve.serving.messages import MAX_NESTING, MAX_STRINGS, Prediction
 from tierserve.serving.wire import frames, text
 from tierserve.serving.wire.frames import InferRequest, InferResponse, TensorParameters, WireTensor
 
@@ -70,7 +71,12 @@ def unpack(body: bytes, header_length: str | None) -> Prediction:
     values = frames.read_tensors(response.outputs, binary)
     outputs = {}
     for tensor, value in zip(response.outputs, values, strict=True):
-        outputs[tensor.name] = value.copy()  # An array over the body's bytes would be read-only.
+        if isinstance(value, PackedStrings):
+            value = value.tolist()
+        if tensor.datatype == "BYTES":
+            outputs[tensor.name] = np.array(value, str).reshape(tensor.shape)
+        else:
+            outputs[tensor.name] = value.copy()  # An array over the body's bytes would be read-only.
     return Prediction(outputs, response.parameters["version"], response.parameters.get("export"))
 
 
@@ -96,13 +102,17 @@ def _pack(fields: Mapping[str, object], arrays: dict[str, Array]) -> PackedReque
     """Makes a tensor of each array, and one last tensor whose only string is the fields as JSON."""
     tensors = []
     parts: list[Array | bytes] = []
+    try:
+        packed = [frames.binary_tensor(name, array) for name, array in arrays.items()]
+    except UnicodeEncodeError as error:
+        raise RequestError(f"The request can't be sent: {error}. Send valid Unicode.") from None
     # With the widest dtypes first, every array stays aligned.
-    for name in sorted(arrays, key=lambda name: -arrays[name].itemsize):
-        tensors.append(frames.binary_tensor(name, arrays[name]))
-        parts.append(arrays[name])
+    for tensor, data in sorted(packed, key=lambda tensor_and_data: -tensor_and_data[1].itemsize):
+        tensors.append(tensor)
+        parts.append(data)
 
     encoded = dumps(fields)
-    prefix = len(encoded).to_bytes(frames.STRING_PREFIX_BYTES, "little")
+    prefix = len(encoded).to_bytes(PREFIX_BYTES, "little")
     parameters = TensorParameters(binary_data_size=len(prefix) + len(encoded), json=True)
     tensors.append(WireTensor("request", "BYTES", (1,), parameters))
     parts += [prefix, encoded]
@@ -159,8 +169,8 @@ def _as_values_and_lengths(name: str, inputs: FlatInputs) -> dict[str, Array] | 
     names = part_names(name)
     if part is not None or names.values in inputs or names.lengths in inputs or names.weights in inputs:
         return None
-    ids = _numbers_as_array(list(chain.from_iterable(bags)))
-    if ids is None or ids.dtype.kind != "i":
+    ids = _items_as_array(list(chain.from_iterable(bags)))
+    if ids is None or ids.dtype.kind == "f":
         return None
     return {names.values: ids, names.lengths: np.fromiter(map(len, bags), np.int64, len(bags))}
 
@@ -172,9 +182,11 @@ def _as_array(value: object) -> Array | None:
             return None
         if set(map(type, value)) == {list}:
             return _rows_as_array(value)
-        return _numbers_as_array(value)
+        return _items_as_array(value)
     array = to_numpy(value)
-    if type(array) is np.ndarray and array.dtype in frames.DATATYPES:
+    if type(array) is not np.ndarray:
+        return None
+    if array.dtype in frames.DATATYPES or (array.dtype.kind == "U" and array.size <= MAX_STRINGS):
         return array
     return None
 
@@ -182,15 +194,17 @@ def _as_array(value: object) -> Array | None:
 def _rows_as_array(rows: list[list[object]]) -> Array | None:
     if len(set(map(len, rows))) > 1:
         return None
-    array = _numbers_as_array(list(chain.from_iterable(rows)))
+    array = _items_as_array(list(chain.from_iterable(rows)))
     if array is None:
         return None
     return array.reshape(len(rows), -1)
 
 
-def _numbers_as_array(items: list[object]) -> Array | None:
-    """Takes only floats or only int64. In an array of both, a 64-bit id would be rounded."""
+def _items_as_array(items: list[object]) -> Array | None:
+    """Takes only str, only floats or only int64. In an array with floats, a 64-bit id would be rounded."""
     types = set(map(type, items))
+    if types == {str} and len(items) <= MAX_STRINGS:
+        return np.array(items, object)  # An array of str would be as wide throughout as its longest item.
     if types == {float}:
         return np.array(items, np.float64)
     if types != {int}:

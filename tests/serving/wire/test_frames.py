@@ -9,6 +9,7 @@ from hypothesis.extra import numpy as arrays
 from tritonclient.http import InferenceServerClient, InferInput, InferRequestedOutput
 from tritonclient.utils import np_to_triton_dtype
 
+from tierserve.serving.inputs.values import to_numpy
 from tierserve.serving.wire import calls, frames, packing
 
 any_array = st.sampled_from(list(frames.DATATYPES)).flatmap(
@@ -55,6 +56,33 @@ def test_strings(binary):
     strings = np.array([["18446744073709551615", ""], ["é", "7"]], object)
     call = received(*InferenceServerClient.generate_request_body([triton_input("s", strings, binary)]))
     assert call.fields["inputs"]["s"] == strings.tolist()
+
+
+@seeded
+@given(st.lists(st.text(max_size=300), min_size=1, max_size=5), st.sampled_from([1, 40]), st.booleans())
+def test_the_clients_strings_arrive_as_they_were(strings, repeats, as_array):
+    sent = [[string, "007"] for string in strings * repeats]
+    if as_array:
+        sent = np.array(sent).T
+    got = received(*packing.pack_predict({"s": sent}, None, None)).fields["inputs"]["s"]
+    assert to_numpy(got) == (sent.tolist() if as_array else sent)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("repeats", [0, 1, 40])
+def test_names_in_an_answer_are_bytes_tensors(binary, repeats):
+    names = np.array([["tt0111161", ""], ["é\N{ROCKET}", "7"]] * repeats, str).reshape(-1, 2)
+    infer = frames.InferRequest([], parameters={"binary_data_output": binary})
+    response = calls.infer_response(infer, "m", {"s": names}, 0)
+    length = response.headers.get(frames.LENGTH_HEADER)
+    ours = packing.unpack(response.body, length).outputs["s"]
+    assert ours.dtype.kind == "U" and np.array_equal(ours, names)
+    if repeats:
+        result = InferenceServerClient.parse_response_body(
+            response.body, header_length=length and int(length)
+        )
+        theirs = [name.decode() if binary else name for name in result.as_numpy("s").flat]
+        assert theirs == names.ravel().tolist()
 
 
 def test_bfloat16_becomes_float32():
