@@ -93,6 +93,8 @@ class BaseEndpoint(ABC, Generic[Result]):
             raise UnavailableError("The answer is too large to go with those batched beside it. Try again.")
 
     def _refusal(self, error: Exception) -> HttpResponse:
+        if isinstance(error, MemoryError):
+            error = UnavailableError("The server ran out of memory. Try again, or send less at a time.")
         if not isinstance(error, TierserveError):
             logger.error("A request failed unexpectedly", exc_info=error)
             kind = type(error).__name__

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tierserve.common.errors import RequestError, TierserveError, UnavailableError
 from tierserve.serving.folder.manifest import Engine
 from tierserve.serving.inputs.values import Array
 
@@ -19,9 +18,6 @@ TorchFunction = Callable[..., Sequence["torch.Tensor"]]
 
 _LOADING = threading.Lock()  # torch's deserializer is a global
 _ONLY_FATAL_ERRORS = 4  # one of ONNX Runtime's log levels
-# ONNX Runtime, TorchScript and torch's CPU allocator raise the same types for a lack of memory or a lost GPU
-# as for a bad input. Only their words tell the two apart.
-_WORDS_OF_HOST_FAULTS = ("CUDA", "allocate")
 
 
 def load_engine(engine: Engine, saved: bytes, gpu: "torch.device | None", threads: int) -> Run:
@@ -52,15 +48,6 @@ def load_engine(engine: Engine, saved: bytes, gpu: "torch.device | None", thread
     if gpu is None:
         return on_arrays
     return on_tensors
-
-
-def engine_failure(error: Exception) -> TierserveError:
-    """The error to answer with when an engine has raised: the host's fault, or else the request's."""
-    first_line = str(error).strip().partition("\n")[0]
-    cause = first_line[-300:]
-    if isinstance(error, MemoryError) or any(word in cause for word in _WORDS_OF_HOST_FAULTS):
-        return UnavailableError(f"The model ran out of memory or lost its device: {cause}")
-    return RequestError(f"The model can't score these inputs, as the original couldn't: {cause}")
 
 
 def load_program(

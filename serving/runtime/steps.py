@@ -8,7 +8,8 @@ from tierserve.serving.folder.manifest import FeaturePart, GraphStep, LookupStep
 from tierserve.serving.inputs.features import checked_bags
 from tierserve.serving.inputs.values import Array, for_kernel
 from tierserve.serving.runtime.boundary import Arrivals, Boundary
-from tierserve.serving.runtime.engines import engine_failure, load_engine
+from tierserve.serving.runtime.engines import load_engine
+from tierserve.serving.runtime.faults import engine_failure
 from tierserve.serving.runtime.tiers import Tiers
 from tierserve.serving.runtime.values import FeatureParts, Values
 from tierserve.tables.formats import Ints
