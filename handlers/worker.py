@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Protocol, TypedDict
 
 import msgspec
 
@@ -43,6 +43,11 @@ class HandlerOptions(NamedTuple):
     max_response_bytes: int = 6_553_500  # TorchServe's default limit. A larger response kills its worker.
 
 
+class _EndpointFields(TypedDict, total=False):
+    require_read_key: bool
+    max_response_bytes: Annotated[int, msgspec.Meta(gt=0)]
+
+
 def read_options(context: "Context") -> HandlerOptions:
     """Returns the options of the model that TorchServe is loading.
 
@@ -64,6 +69,7 @@ def read_options(context: "Context") -> HandlerOptions:
     settings_fields.update(section)
     try:
         settings = msgspec.convert(settings_fields, Settings)
+        msgspec.convert(endpoint_fields, _EndpointFields)
     except msgspec.ValidationError as error:
         raise FolderError(f"The handler section of {CONFIG} is wrong: {error}.") from None
     return HandlerOptions(settings, context.model_name, **endpoint_fields)

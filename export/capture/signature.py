@@ -43,7 +43,7 @@ class Signature(NamedTuple):
             example_inputs: A tuple in the order of the parameters, a dict by their names, or one argument.
 
         Raises:
-            ExportError: The example doesn't suit the parameters, or it holds a NumPy array.
+            ExportError: The example doesn't suit the parameters, or holds a NumPy array or a KeyedTensor.
         """
         parameters = inspect.signature(function)
         leaves = dict(find_leaves(_arguments_by_name(parameters, example_inputs)))
@@ -124,6 +124,11 @@ def _find_features(leaves: Mapping[str, Any], tensors: list[str]) -> list[Featur
             keys_by_path[path] = leaf.keys()
         elif is_jagged(leaf):
             keys_by_path[path] = [path]
+        elif not isinstance(leaf, Tensor):
+            raise ExportError(
+                f"The input '{path}' is a KeyedTensor, which a model can give but not take. Take its values "
+                "as a plain tensor, and build the KeyedTensor within `forward`."
+            )
 
     times_used = Counter(tensors)
     for keys in keys_by_path.values():

@@ -54,7 +54,7 @@ class Plan(NamedTuple):
         reasons = [f"{name}: {reason}" for name, reason in self.reasons.items()]
         return [*self.summary, *reasons]
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as a TOML file, which `export(plan=...)` and `--plan` read.
 
         Args:
@@ -63,7 +63,7 @@ class Plan(NamedTuple):
         Raises:
             ExportError: The file can't be written.
         """
-        file = path.expanduser()
+        file = Path(path).expanduser()
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(_to_toml(self), encoding="utf-8")

@@ -179,7 +179,7 @@ class Planner:
 def _fastest_first(budget: MemoryBudget) -> list[Device]:
     """Return the devices that the planner may use: the dense part's GPU, other GPUs, RAM and SSD."""
     gpus = [device for device in budget.limits if device.kind is DeviceKind.CUDA]
-    gpus.sort(key=lambda gpu: (gpu != budget.dense_device, str(gpu)))
+    gpus.sort(key=lambda gpu: (gpu != budget.dense_device, gpu.gpu))
     return [*gpus, CPU, SSD]
 
 

@@ -101,7 +101,7 @@ def _parse_device(text: object, dense_device: Device) -> Device | None:
             return None
         return Device(kind, host=match["host"], host_ssd=match["ssd"] is not None)
 
-    if instance:
+    if colon:
         return None  # This host has one RAM and one SSD.
     return Device(kind)
 

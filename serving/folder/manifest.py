@@ -170,7 +170,7 @@ class Manifest(Struct, frozen=True):
             for submodule in entry.submodules:
                 if submodule.location.kind is DeviceKind.CUDA:
                     gpus.add(submodule.device)
-        return sorted(gpus)
+        return sorted(gpus, key=Device.parse)
 
     @property
     def uses_gpu(self) -> bool:

@@ -188,3 +188,10 @@ def test_a_warning_is_one_line_whatever_it_quotes(capsys):
     assert [events.parse(line) for line in capsys.readouterr().err.splitlines() if line] == [
         ("warning", text)
     ]
+
+
+@pytest.mark.parametrize("option", [{"require_read_key": "false"}, {"max_response_bytes": "6MB"}])
+def test_an_option_of_the_wrong_type_is_refused_by_name(load, folder, option):
+    set_options(folder, **option)
+    with pytest.raises(FolderError, match=next(iter(option))):
+        load(folder, "rows")

@@ -251,3 +251,13 @@ def test_a_slip_in_a_plan_is_named(tmp_path, text, says):
     (tmp_path / "plan.toml").write_text(text)
     with pytest.raises(TierserveError, match=says):
         plan([table("users", 10)], plan=tmp_path / "plan.toml")
+
+
+def test_gpus_are_filled_in_the_order_of_their_numbers():
+    made = plan([table("t", 10**7)], gpu_memory={"cuda:1": "99MB", "cuda:10": "99MB", "cuda:2": "99MB"})
+    assert devices(made) == {"t": ["cuda:1", "cuda:2", "cuda:10", "cpu"]}
+
+
+def test_a_plan_is_saved_to_a_path_given_as_text(tmp_path):
+    plan([table("t", 10)]).save(str(tmp_path / "plan.toml"))
+    assert '[tables."t"]' in (tmp_path / "plan.toml").read_text()

@@ -82,6 +82,7 @@ def test_buckets_stay_near_64_mb():
     [
         ("disk", None, "'disk', which is none of"),
         ("cpu:1", None, "'cpu:1'"),
+        ("cpu:", None, "'cpu:'"),
         ("cpu=0.25,ssd", None, "neither a percentage"),
         ("cpu=25,ssd", None, "write % after"),
         ("cpu,ssd", None, "without a share"),
