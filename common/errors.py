@@ -1,5 +1,6 @@
 """The errors a user can meet. Each names its cause and remedy, and carries its HTTP status."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import islice
@@ -54,6 +55,10 @@ class ShardError(UnavailableError):
     """Another host can't give its rows now. Requests that need none of them still work."""
 
 
+class DiskFullError(UnavailableError):
+    """A disk or a quota has no room. Whatever needs none goes on."""
+
+
 class FolderError(TierserveError):
     """A model folder or its state is missing, damaged, or from a newer release."""
 
@@ -62,6 +67,17 @@ class ExportError(TierserveError):
     """A model, checkpoint or plan can't be exported as given."""
 
     status = 400
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def disk_failure(error: OSError, message: str) -> UnavailableError:
+    """Return the error for a file that can't be written. Its type tells whether room would mend that."""
+    if is_disk_full(error):
+        return DiskFullError(message)
+    return UnavailableError(message)
 
 
 def shown(value: object, limit: int = 80) -> str:

@@ -1,22 +1,19 @@
 """Passes an endpoint's counters to TorchServe, which exports them to Prometheus."""
 
-import logging
 import re
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ts.metrics.dimension import Dimension
 from ts.metrics.metric import Metric
 
+from tierserve.common.threads import Repeater
 from tierserve.serving.servers.torchserve.metrics import METRICS, MetricKind, MetricSpec
 from tierserve.serving.servers.torchserve.patches import METRIC_LINE_PREFIX
 
 PERIOD_S = 1.0
 _MAX_LABEL_CHARACTERS = 120
-
-logger = logging.getLogger(__name__)
 
 
 class MetricsReporter:
@@ -31,22 +28,17 @@ class MetricsReporter:
         self._model = model
         self._read_counters = read_counters
         self._reported_totals: dict[tuple[str, str], float] = {}  # by the metric's name and its label's value
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread = Repeater("tierserve-metrics", "reports metrics", self._report, PERIOD_S)
         self._thread.start()
 
     def close(self) -> None:
-        self._closed.set()
+        self._thread.stop()
         self._thread.join()
 
-    def _run(self) -> None:
-        while not self._closed.wait(PERIOD_S):
-            try:
-                lines = self._lines(self._read_counters())
-                sys.stdout.write("".join(lines))
-                sys.stdout.flush()
-            except Exception:
-                logger.exception("Can't report metrics")
+    def _report(self) -> None:
+        lines = self._lines(self._read_counters())
+        sys.stdout.write("".join(lines))
+        sys.stdout.flush()
 
     def _lines(self, counters: Mapping[str, Any]) -> list[str]:
         """Returns the lines of output from which TorchServe takes these counters."""

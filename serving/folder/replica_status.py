@@ -1,10 +1,12 @@
 """replica.json marks a state as a replica's, and tells the predicting workers whether it keeps up."""
 
+import fcntl
+import os
 from pathlib import Path
 
 import msgspec
 
-from tierserve.common.errors import ConflictError, UnavailableError
+from tierserve.common.errors import ConflictError, UnavailableError, disk_failure
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.follower import LogFollower
 from tierserve.tables.store.sealed import FORMAT, decode_sealed, encode_sealed
@@ -52,7 +54,44 @@ def record_origin(state: Path, export: str, origin: StreamOrigin) -> None:
 
 
 def _write_status(state: Path, status: ReplicaStatus) -> None:
-    Disk().replace_file(state / NAME, encode_sealed(status))
+    try:
+        Disk().replace_file(state / NAME, encode_sealed(status))
+    except OSError as error:
+        raise disk_failure(error, f"Can't write {state / NAME}: {error.strerror}. Check the disk.") from None
+
+
+class FaultFlag:
+    """Tells of a fault that replica.json can't take, as on a full disk. It is a lock, which needs no room."""
+
+    def __init__(self, state: Path) -> None:
+        self._state = state
+        self._fd: int | None = None
+
+    @property
+    def is_up(self) -> bool:
+        return self._fd is not None
+
+    def hoist(self) -> None:
+        if self._fd is None and self._state.is_dir():
+            self._fd = os.open(self._state, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+
+    def lower(self) -> None:
+        if self._fd is not None:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)  # Closing is not enough, since a fork may share it.
+            os.close(self._fd)
+            self._fd = None
+
+
+def _is_flagged(state: Path) -> bool:
+    fd = os.open(state, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(fd)
+    return False
 
 
 def check_following(state: Path) -> None:
@@ -60,6 +99,8 @@ def check_following(state: Path) -> None:
     fault = read_status(state).fault
     if fault:
         raise UnavailableError(fault)
+    if _is_flagged(state):
+        raise UnavailableError("This replica can't apply its stream, nor record why. Its disk may be full.")
 
 
 def check_not_replica(state: Path) -> None:

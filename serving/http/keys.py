@@ -1,5 +1,6 @@
 """The keys that admit requests: from the environment, else from a private file in the state folder."""
 
+import contextlib
 import hmac
 import logging
 import os
@@ -8,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
-from tierserve.common.errors import FolderError
+from tierserve.common.errors import DiskFullError, FolderError, is_disk_full
 
 logger = logging.getLogger(__name__)
 
@@ -61,16 +62,24 @@ class AccessKeys:
         self.variable = f"TIERSERVE_{kind.upper()}_KEY"
         self.path = state / f"{kind}.key"
         self._key_from_environment = os.environ.get(self.variable, "").strip()
+        self._keys: list[str] = []
         if self._key_from_environment:
             self._keys = [self._key_from_environment]
         else:
-            self._keys = self._read_or_create_file()
+            with contextlib.suppress(DiskFullError):  # Only what needs this key has to wait for room.
+                self._keys = self._read_or_create_file()
         self._warned = False
 
     def current(self) -> list[str]:
-        """Returns the valid keys, at least one. It reads the file again, so a rotation needs no restart."""
+        """Returns the valid keys, at least one. It reads the file again, so a rotation needs no restart.
+
+        Raises:
+            DiskFullError: There has been no room yet to make the file.
+        """
         if self._key_from_environment:
             return self._keys
+        if not self._keys:
+            self._keys = self._read_or_create_file()
         try:
             keys = keys_in(self.path)
         except OSError:
@@ -89,6 +98,10 @@ class AccessKeys:
                 self._create_file()
             keys = keys_in(self.path)
         except OSError as error:
+            if is_disk_full(error):
+                raise DiskFullError(
+                    f"Can't make {self.path}: {error.strerror}. Free some space, or set {self.variable}."
+                ) from None
             raise FolderError(
                 f"Can't keep a key in {self.path}: {error.strerror}. "
                 f"Choose a writable state folder with --state, or set {self.variable}."

@@ -6,9 +6,11 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from tierserve.common.errors import FolderError, UnavailableError
+from tierserve.common.threads import Repeater, check_threads
 from tierserve.serving.folder.describe import Description, describe
 from tierserve.serving.folder.generations import manifest_stamp, read_manifest
 from tierserve.serving.folder.manifest import Manifest
@@ -36,15 +38,13 @@ class Runner:
         self._settings = settings
         self._running = threading.Lock()  # one batch at a time, and no refresh within one
         self._loading = threading.Lock()  # one new generation at a time; taken before `_running`
-        self._closed = threading.Event()
         self._stamp = manifest_stamp(settings.folder_path)
         self._retry_at: float | None = None  # set while the folder's current generation fails to load
         self._retry_pause_s = FIRST_RETRY_S
-        self._watch_error: str | None = None
         self._model: Model | None = self._load(former=None)
-        self._watcher = threading.Thread(
-            target=_watch, args=(weakref.ref(self), self._closed), name="tierserve-watch", daemon=True
-        )
+        catch_up = partial(_catch_up, weakref.ref(self))
+        self._watcher = Repeater("tierserve-watch", "follows writes and deploys", catch_up, POLL_S)
+        weakref.finalize(self, self._watcher.stop)
         self._watcher.start()
 
     def predict_many(self, queries: Sequence[Query]) -> list[Result]:
@@ -56,10 +56,9 @@ class Runner:
             return model.predict_many(queries)
 
     def check(self) -> None:
-        """Raise unless predictions work, and deploys are being followed."""
+        """Raise unless predictions work, and no background thread has stopped."""
+        check_threads()
         with self._latest_model() as model:
-            if not self._watcher.is_alive():
-                raise UnavailableError("The thread that follows deploys has stopped. Restart the server.")
             model.try_example()
 
     def read(self, table: object, ids: object) -> Floats:
@@ -89,7 +88,7 @@ class Runner:
         return counters
 
     def close(self) -> None:
-        self._closed.set()
+        self._watcher.stop()
         self._watcher.join()
         with self._running:
             self._model = None
@@ -184,15 +183,8 @@ class Runner:
 
     def _catch_up(self) -> None:
         retry_is_due = self._retry_at is not None and time.monotonic() > self._retry_at
-        try:
-            self._follow_folder(retry=retry_is_due)
-            self._latest_version()
-        except Exception as error:  # Whatever it is, it may pass, and this thread must then be there.
-            if str(error) != self._watch_error:
-                log.warning("Can't catch up with the latest writes, and will keep trying: %s", error)
-            self._watch_error = str(error)
-        else:
-            self._watch_error = None
+        self._follow_folder(retry=retry_is_due)
+        self._latest_version()
 
 
 def _carry_counters(old: Model, new: Model) -> None:
@@ -207,11 +199,8 @@ def _carry_counters(old: Model, new: Model) -> None:
         new_ssd.reads = old_ssd.reads
 
 
-def _watch(reference: "weakref.ref[Runner]", closed: threading.Event) -> None:
+def _catch_up(reference: "weakref.ref[Runner]") -> None:
     """It holds the runner only while it works, so that one which is never closed can still be collected."""
-    while not closed.wait(POLL_S):
-        runner = reference()
-        if runner is None:
-            return
+    runner = reference()
+    if runner is not None:
         runner._catch_up()
-        del runner

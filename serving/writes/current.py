@@ -1,8 +1,9 @@
 """The writer of whichever export is current, and the locks that make it the only one."""
 
+import logging
 import threading
 
-from tierserve.common.errors import UnavailableError
+from tierserve.common.errors import DiskFullError, UnavailableError, disk_failure
 from tierserve.serving.folder.describe import describe
 from tierserve.serving.folder.generations import manifest_stamp, read_manifest
 from tierserve.serving.folder.manifest import Manifest
@@ -16,6 +17,8 @@ from tierserve.tables.store.compaction import Policy
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.lock import StateLock
 from tierserve.tables.store.writer import Writer
+
+logger = logging.getLogger("tierserve")
 
 
 class CurrentWriter:
@@ -69,9 +72,16 @@ class CurrentWriter:
         return manifest, self._writer
 
     def warm_up(self) -> None:
-        """Opens the writer and compiles the kernels that a read needs, so that no request waits for them."""
+        """Opens the writer and compiles the kernels that a read needs, so that no request waits for them.
+
+        A full disk is no error here: each request tries again, and is refused until there is room.
+        """
         with self.lock:
-            manifest, writer = self.get()
+            try:
+                manifest, writer = self.get()
+            except DiskFullError as error:
+                logger.warning("%s Until then writes are refused, and predictions go on.", error)
+                return
             table, no_ids = parse_read(manifest, manifest.tables[0].name, [])
             read(writer.view, table, no_ids)
 
@@ -112,8 +122,8 @@ class CurrentWriter:
         try:
             return Writer(row_store(manifest, self._settings, disk), self._policy)
         except OSError as error:
-            raise UnavailableError(
-                f"Can't open the update log: {error}. Free some space or check the disk."
+            raise disk_failure(
+                error, f"Can't open the update log: {error}. Free some space or check the disk."
             ) from None
 
     def _close_writer(self) -> None:

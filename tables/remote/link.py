@@ -5,11 +5,13 @@ import logging
 import random
 import threading
 import time
+import weakref
 from typing import Any, NamedTuple
 
 import ray
 
 from tierserve.common.errors import ShardError, UnavailableError
+from tierserve.common.threads import Repeater
 from tierserve.tables.remote.cluster import FILES_GROUP, RELEASE, ActorHandle, actor_on, cause, check_joined
 from tierserve.tables.remote.messages import Holding
 from tierserve.tables.spec import Blob
@@ -21,6 +23,8 @@ _RENEW_S = 1  # the time between renewals of the lease, and between attempts to 
 _STOP_POLL_S = 0.2
 _EXIT_TIMEOUT_S = 5
 _MIN_TIMEOUT_S = 0.001  # an answer that has arrived is taken even after the deadline
+
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()  # a link stays here for as long as its thread runs
 
 
 class Held(NamedTuple):
@@ -46,10 +50,13 @@ class Link:
         self._problem = ""  # why the host was last unavailable
         self._logged_problem = ""
         self._has_tried = threading.Event()  # the first hand-over has succeeded or failed
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._supply, name=f"tierserve-{host}", daemon=True)
+        self._thread = Repeater(f"tierserve-{host}", f"supplies {host}", self._supply, _RENEW_S)
+        self._stopped = self._thread.stopped
         self._thread.start()
-        atexit.register(self._stop_and_join)  # before Ray's own handler takes away what the thread is using
+        _links.add(self)
+        # Registered anew, so that it runs before Ray's own handler takes away what the threads are using.
+        atexit.unregister(_stop_links)
+        atexit.register(_stop_links)
 
     def want(self, holding: Holding, sources: dict[Blob, Blobs]) -> None:
         """Have the host hold this next. `sources` says in which folder this host has each file."""
@@ -64,7 +71,7 @@ class Link:
 
     def stop(self) -> None:
         """Have the thread end soon. The host drops the holding once its lease has run out."""
-        self._stopped.set()
+        self._thread.stop()
 
     def ask(self, held: Held, question: bytes) -> "ray.ObjectRef[bytes]":
         """Send a question without waiting. Pass the result to `answer`. Raises ShardError if it fails."""
@@ -105,19 +112,17 @@ class Link:
             log.warning("The shard %s has a problem: %s.", self.host, self._problem)
 
     def _supply(self) -> None:
-        """The thread's work: renew the lease, and hand over the wanted holding if the host lacks it."""
-        while not self._stopped.is_set():
-            try:
-                self._renew()
-                holding, sources = self._next
-                held = self.held
-                if held is None or held.holding.key != holding.key:
-                    self._hand_over(holding, sources)
-            except Exception as error:  # a failed hand-over leaves the former holding in use
-                self._report(error)
+        """One round of the thread: renew the lease, and hand over the wanted holding if the host lacks it."""
+        try:
+            self._renew()
+            holding, sources = self._next
+            held = self.held
+            if held is None or held.holding.key != holding.key:
+                self._hand_over(holding, sources)
+        except Exception as error:  # a failed hand-over leaves the former holding in use
+            self._report(error)
+        finally:
             self._has_tried.set()
-            self._stopped.wait(_RENEW_S)
-        atexit.unregister(self._stop_and_join)
 
     def _renew(self) -> None:
         held = self.held
@@ -167,3 +172,8 @@ class Link:
     def _stop_and_join(self) -> None:
         self.stop()
         self._thread.join(_EXIT_TIMEOUT_S)
+
+
+def _stop_links() -> None:
+    for link in list(_links):
+        link._stop_and_join()

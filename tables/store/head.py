@@ -110,13 +110,15 @@ class HeadReader:
 class HeadWriter:
     """Publishes the head. The writer's thread and compaction's may both call it."""
 
+    _fd: int | None = None
+
     def __init__(self, state: Path, head: Head, disk: Disk) -> None:
         """Open the file. Nothing is written until `publish`."""
         self.head = head
         self.lock = threading.Lock()
         self._path = state / NAME
         self._disk = disk
-        self._fd: int | None = disk.open(self._path)
+        self._fd = disk.open(self._path)
 
     @property
     def version(self) -> int:
@@ -141,3 +143,6 @@ class HeadWriter:
         self._fd = None
         if fd is not None:
             os.close(fd)
+
+    def __del__(self) -> None:
+        self.close()

@@ -5,7 +5,7 @@ import os
 import weakref
 from pathlib import Path
 
-from tierserve.common.errors import ConflictError, UnavailableError
+from tierserve.common.errors import ConflictError, UnavailableError, disk_failure, is_disk_full
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.identity import is_at
 
@@ -47,9 +47,9 @@ class StateLock:
             self._fds.append(os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY))
             self._fds.append(os.open(self._state / "writer.lock", os.O_WRONLY | os.O_CREAT, 0o666))
         except OSError as error:
-            raise UnavailableError(
-                f"Can't write to the state folder {self._state}: {error.strerror}. "
-                "Give a writable one with --state."
+            remedy = "Free some space" if is_disk_full(error) else "Give a writable one with --state"
+            raise disk_failure(
+                error, f"Can't write to the state folder {self._state}: {error.strerror}. {remedy}."
             ) from None
         try:
             for fd in self._fds:

@@ -1,11 +1,10 @@
 """Append frames to the update log, each synced before the next is written."""
 
 import contextlib
-import errno
 import os
 from pathlib import Path
 
-from tierserve.common.errors import UnavailableError
+from tierserve.common.errors import UnavailableError, disk_failure, is_disk_full
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.frames import FRAME_HEADER_BYTES, encode_frame
 from tierserve.tables.store.identity import is_at
@@ -114,6 +113,9 @@ class LogWriter:
         if fd is not None:
             os.close(fd)
 
+    def __del__(self) -> None:
+        self.close()  # On a full disk, each request makes a writer that fails to open.
+
     def _open_segment(self) -> int:
         """The current segment's descriptor.
 
@@ -135,11 +137,12 @@ class LogWriter:
     def write_error(self, error: OSError) -> UnavailableError:
         """The error for a write that failed before it was in the log."""
         remedy = "Check the disk"
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             remedy = "Free some space"
-        return UnavailableError(
+        return disk_failure(
+            error,
             f"Can't write the update log in {self._folder}: {error.strerror}. Nothing was applied, and "
-            f"predictions go on. {remedy}, then send the write again."
+            f"predictions go on. {remedy}, then send the write again.",
         )
 
     def _erase_frame_header(self, fd: int) -> None:

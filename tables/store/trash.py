@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from tierserve.common.errors import FolderError
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.mapping import PAGE_BYTES, Mapping
 
@@ -69,7 +68,10 @@ class Trash:
                 return False
             if not self._files:
                 thread = threading.Thread(target=self._empty, name="tierserve-trash", daemon=True)
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError:  # the process may have no more threads
+                    return False
                 self._thread = thread
             self._files.append(file)
         return True
@@ -87,7 +89,8 @@ class Trash:
                     self._files.remove(finished)
                 files = self._files.copy()
             if finished is not None:
-                finished.close()  # outside the lock, since freeing the rest may take a while
+                with contextlib.suppress(OSError):  # the descriptor is gone all the same
+                    finished.close()  # outside the lock, since freeing the rest may take a while
 
     def _shrink_one(self, files: list[BinaryIO]) -> BinaryIO | None:
         """Shrink the first file that has no reader, and return it. Returns None if they all have readers."""
@@ -101,8 +104,8 @@ class Trash:
 
         A file never shrinks under a reader, which would die of SIGBUS.
         """
-        # Where the file system has no leases, closing the file frees it whole.
-        with contextlib.suppress(OSError, FolderError):
+        # Whatever goes wrong, as where the file system has no leases, closing the file frees it whole.
+        with contextlib.suppress(Exception):
             while not self._closed.is_set() and _disk_has_room(file):
                 if _has_readers(file):
                     return False

@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import subprocess
+import sys
 import time
 
 import pytest
@@ -176,10 +177,11 @@ def test_deploys_are_still_followed_after_a_spell_with_no_free_descriptor(folder
         until(lambda: reader.describe()["export"] == read_manifest(tmp_path / "new").export)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_worker_whose_watching_thread_has_stopped_is_not_ready(folder):
     with Predictor(folder) as reader:
         reader._runner.check()
-        reader._runner._closed.set()
+        reader._runner._catch_up = sys.exit
         reader._runner._watcher.join()
-        with pytest.raises(UnavailableError, match="follows deploys has stopped"):
+        with pytest.raises(UnavailableError, match="and deploys has stopped"):
             reader._runner.check()

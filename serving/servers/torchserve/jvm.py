@@ -1,6 +1,7 @@
 """TorchServe's processes, which never outlive this one, and what they report."""
 
 import logging
+import os
 import shutil
 import subprocess
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from tierserve.common.errors import UnavailableError
 from tierserve.serving.servers.torchserve import events
 from tierserve.serving.servers.torchserve.config import ServerConfig, command, environment, working_files
 from tierserve.serving.servers.torchserve.events import EventKind, WorkerEvent
@@ -24,12 +26,24 @@ _REMEMBERED_WARNINGS = 100
 _SHOWN_LOG_LINES = 12
 _STACK_FRAME_PREFIX = "\tat "
 _MAX_TEMP_PATH_BYTES = 60  # The workers' sockets lie below this folder, and a socket's path holds 107 bytes.
+_MIN_TEMP_BYTES = 8 << 20  # The JVM unpacks its native libraries there.
 
 # The guard is a shell that waits on its input, then kills the process group $1 and removes the folder $2.
 # Its input ends when this process does, even by kill -9, which no signal handler of our own would see.
 _GUARD_SCRIPT = 'read _; kill -s KILL -- "-$1"; rm -rf "$2"'
 
 logger = logging.getLogger(__name__)
+
+
+class _ServerLog(RotatingFileHandler):
+    """Drops the lines that can't be written, as on a full disk, and goes on once they can."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8", delay=True)
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass  # The default prints a traceback for each line.
 
 
 class Jvm:
@@ -53,8 +67,7 @@ class Jvm:
         self.exited = threading.Event()
         self._last_lines: deque[str] = deque(maxlen=_SHOWN_LOG_LINES)
         self._warned_at: dict[str, float] = {}  # by the warning's text, oldest first
-        self._log = RotatingFileHandler(log_path, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8")
-        self._log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self._log = _ServerLog(log_path)
         self._folder = _make_working_folder(working_files(config))
         self._process = subprocess.Popen(
             command(java, self._folder),
@@ -109,10 +122,13 @@ class Jvm:
         with self._process.stdout as output:
             for raw_line in output:
                 line = raw_line.decode(errors="replace").rstrip()
-                if line:
-                    self._log.handle(logging.makeLogRecord({"msg": line}))
+                if not line:
+                    continue
+                self._log.handle(logging.makeLogRecord({"msg": line}))
+                with suppress(Exception):  # With nobody reading, the JVM would hang once its pipe is full.
                     self._take_line(line)
-        self._log.close()
+        with suppress(OSError):
+            self._log.close()
         self.exited.set()
 
     def _take_line(self, line: str) -> None:
@@ -150,10 +166,24 @@ class Jvm:
 
 
 def _make_working_folder(files: dict[str, bytes]) -> Path:
-    parent = tempfile.gettempdir()
-    if len(parent.encode()) > _MAX_TEMP_PATH_BYTES:
-        parent = "/tmp"
-    folder = Path(tempfile.mkdtemp(prefix="tierserve-", dir=parent))
+    """Makes it in the first temporary folder that has room. /dev/shm has some when the disk has none."""
+    parents = ["/tmp", "/dev/shm"]
+    if os.environ.get("TMPDIR"):
+        parents.insert(0, os.path.abspath(os.environ["TMPDIR"]))  # noqa: PTH100
+    for parent in parents:
+        with suppress(OSError):
+            if (
+                len(parent.encode()) <= _MAX_TEMP_PATH_BYTES
+                and shutil.disk_usage(parent).free >= _MIN_TEMP_BYTES
+            ):
+                return _fill(Path(tempfile.mkdtemp(prefix="tierserve-", dir=parent)), files)
+    raise UnavailableError(
+        f"TorchServe needs a working folder, and can't write one in {', '.join(parents)}. Set TMPDIR to a "
+        f"writable folder with some room, whose path has at most {_MAX_TEMP_PATH_BYTES} bytes."
+    )
+
+
+def _fill(folder: Path, files: dict[str, bytes]) -> Path:
     for name, content in files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from typing import NoReturn, Self
 
 import msgspec
 
-from tierserve.common.errors import FolderError, RequestError, UnavailableError, shown
+from tierserve.common.errors import FolderError, RequestError, UnavailableError, is_disk_full, shown
 from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.http.keys import read_key, write_key
 from tierserve.serving.servers.torchserve.address import LOOPBACK, free_address, read_tls
@@ -97,6 +97,7 @@ class Server:
         self.url = f"{self.config.scheme}://{address.reachable_host}:{address.port}"
         self.metrics_url = f"http://{LOOPBACK}:{metrics_address.port}/metrics"
         self.log_path = settings.state_path / _LOG_NAME
+        self._is_running = False
 
     @property
     def write_key(self) -> str:
@@ -113,9 +114,11 @@ class Server:
             self._jvm.kill()
             raise
         self._jvm.serving = True
+        self._is_running = True
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._is_running = False
         self._jvm.serving = False
         try:
             self._drain()
@@ -126,8 +129,13 @@ class Server:
         """Blocks while the server runs. Call it within the `with` block, to serve until Ctrl-C.
 
         Raises:
+            RequestError: It was called outside the block.
             UnavailableError: TorchServe stopped by itself. The message ends with the end of its log.
         """
+        if not self._is_running:
+            raise RequestError(
+                "This server is not running. Call `wait` within `with Server(...) as server:`."
+            )
         self._jvm.exited.wait()
         raise self._error_with_log("TorchServe stopped")
 
@@ -239,6 +247,8 @@ def _make_state_folder(state: Path) -> None:
         state.mkdir(parents=True, exist_ok=True)
         (state / _LOG_NAME).touch()
     except OSError as error:
+        if is_disk_full(error):  # Predictions need neither. The writer makes the folder once there is room.
+            return
         raise FolderError(
             f"Can't keep state in {state}: {error.strerror}. Name a writable folder with --state."
         ) from error

@@ -1,14 +1,14 @@
 """The thread that applies the current export's stream to the local log, and knows whether that works."""
 
-import contextlib
 import logging
 import threading
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
-from tierserve.common.errors import TierserveError, UnavailableError
-from tierserve.serving.folder.replica_status import STARTING, read_status, record_fault
+from tierserve.common.errors import DiskFullError, TierserveError, UnavailableError
+from tierserve.common.threads import Repeater
+from tierserve.serving.folder.replica_status import STARTING, FaultFlag, read_status, record_fault
 from tierserve.serving.writes.current import CurrentWriter
 from tierserve.serving.writes.frames import commit_frame, cut_into_frames
 from tierserve.serving.writes.replica.reader import LogEnd, StreamEntry, StreamReader, check_no_local_writes
@@ -39,7 +39,8 @@ class FollowedStream(NamedTuple):
 class StreamFollower:
     """Follows the stream in rounds. A round fetches the next few messages and commits them to the local log.
 
-    The constructor runs rounds until it has caught up, unless the broker is down. A thread then goes on.
+    The constructor runs rounds until it has caught up, unless the broker is down or the disk is full. A
+    thread then goes on.
 
     A broker that is down only stops writes. Any other error is also a fault: it is recorded in replica.json,
     where it fails the predicting workers' readiness checks until a round succeeds.
@@ -59,16 +60,18 @@ class StreamFollower:
         self._reader: StreamReader | None = None
         self._followed: FollowedStream | None = None
         self._fault: str | None = STARTING
+        self._flag = FaultFlag(state)
+        self._has_begun = False
         self._expected: dict[bytes, Future[WriteResult]] = {}  # our own writes on their way, by ticket
         self._wake = threading.Event()
-        self._closed = threading.Event()
         self._round_ended = threading.Condition()
         try:
             self._catch_up()
         except BaseException:
             self._disconnect()
+            self._flag.lower()
             raise
-        self._thread = threading.Thread(target=self._run, name="tierserve-follow", daemon=True)
+        self._thread = Repeater("tierserve-follow", "follows the stream", self._follow, 0, self._take_loss)
         self._thread.start()
 
     @property
@@ -109,28 +112,39 @@ class StreamFollower:
 
     def close(self) -> None:
         """Ends the thread and the connection. Writes that are still expected are left in doubt."""
-        self._closed.set()
+        self._thread.stop()
         self._wake.set()
         self._thread.join()
         self._disconnect()
         self._end_round(error=UnavailableError("This replica was closed."))
+        self._flag.lower()
 
     def _followed_stream_of(self, export: str) -> FollowedStream | None:
         if self._followed is not None and self._followed.stream.export == export:
             return self._followed
         return None
 
-    def _catch_up(self) -> None:
+    def _begin(self) -> str | None:
+        """Checks that the state may follow a stream, and marks it a replica's. Returns its former fault."""
         with self._current.lock:
             manifest, writer = self._current.get()
             check_no_local_writes(self._state, manifest.export, _log_end(writer))
         former_fault = read_status(self._state).fault
         record_fault(self._state, former_fault or STARTING)
+        self._has_begun = True
+        return former_fault
+
+    def _catch_up(self) -> None:
+        try:
+            former_fault = self._begin()
+        except DiskFullError as error:  # Predictions go on, and a later round begins once there is room.
+            self._fail_round(error)
+            return
 
         self._try_round()
         while self.lag and self.error is None:
             self._try_round()
-        if self.error is None:
+        if self.error is None or isinstance(self.error, DiskFullError):
             return
         if not isinstance(self.error, BrokerError):
             raise self.error
@@ -142,14 +156,17 @@ class StreamFollower:
         if self._fault:
             raise UnavailableError(self._fault)
 
-    def _run(self) -> None:
-        while not self._closed.is_set():
-            if self.error is not None:
-                self._closed.wait(POLL_S)
-            elif not self.lag:
-                self._wake.wait(POLL_S)
-            self._wake.clear()
-            self._try_round()
+    def _follow(self) -> None:
+        """Waits until a round is due, and runs it."""
+        if self.error is not None:
+            self._thread.stopped.wait(POLL_S)
+        elif not self.lag:
+            self._wake.wait(POLL_S)
+        self._wake.clear()
+        self._try_round()
+
+    def _take_loss(self, reason: str) -> None:
+        self._fail_round(UnavailableError(reason))
 
     def _try_round(self) -> None:
         try:
@@ -164,6 +181,8 @@ class StreamFollower:
             self._fail_round(UnavailableError(f"This replica can't apply its stream: {cause}."))
 
     def _round(self) -> None:
+        if not self._has_begun:
+            self._begin()
         with self._current.lock:
             manifest, writer = self._current.get()
             log_end = _log_end(writer)
@@ -194,13 +213,16 @@ class StreamFollower:
                 self._answer(entry.ticket, entry.result)
 
     def _fail_round(self, error: TierserveError) -> None:
-        if isinstance(error, BrokerError):
-            self._disconnect()
-        else:
-            self._set_fault(str(error))
-        if type(error) is not type(self.error):  # One warning does for all the rounds that fail alike.
+        is_new = type(error) is not type(self.error)  # One warning does for all the rounds that fail alike.
+        try:
+            if isinstance(error, BrokerError):
+                self._disconnect()
+            else:
+                self._set_fault(str(error))
+        finally:
+            self._end_round(error=error)
+        if is_new:
             logger.warning("%s Until that ends, this replica takes no writes and its rows age.", error)
-        self._end_round(error=error)
 
     def _end_round(self, followed: FollowedStream | None = None, error: TierserveError | None = None) -> None:
         with self._round_ended:
@@ -221,16 +243,24 @@ class StreamFollower:
             future.set_result(result)
 
     def _set_fault(self, fault: str | None) -> None:
-        if fault == self._fault:
+        if fault == self._fault and not self._flag.is_up:
             return
-        with contextlib.suppress(OSError):  # The next round tries again.
+        try:
             record_fault(self._state, fault)
+        except (OSError, TierserveError):  # The next round tries again.
+            if fault:
+                self._flag.hoist()
+            else:
+                self._flag.lower()
+        else:
             self._fault = fault
+            self._flag.lower()
 
     def _disconnect(self) -> None:
         if self._stream is not None:
-            self._stream.close()
-            self._stream = None
+            stream = self._stream
+            self._stream = None  # First, so that one which fails to close isn't used again.
+            stream.close()
 
 
 def _log_end(writer: Writer) -> LogEnd:

@@ -179,3 +179,16 @@ def test_compaction_shrinks_its_former_files_but_not_under_a_slow_worker(
     assert former[0].size() == former[2].size() == 1024 * len(ids)
     assert (rows(slow.view, "t", ids) == 1).all() and (rows(writer.view, "t", ids) == 3).all()
     writer.close()
+
+
+def test_an_unexpected_error_frees_the_file_whole_and_the_next_one_too(tmp_path, monkeypatch):
+    def fail(_):
+        raise MemoryError
+
+    monkeypatch.setattr(module, "_disk_has_room", fail)
+    trash = Trash(Disk())
+    for name in "ab":
+        file = new_file(tmp_path / name)
+        trash.remove(file.path)
+        until(lambda file=file: not file.is_held(), 30)
+    trash.close()

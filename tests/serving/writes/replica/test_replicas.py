@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from tests.support.replicas import digest_of, eventually, random_write, reach, rows, stream_of
 from tests.support.server import until
 from tests.support.shop import INPUTS, WEIGHTS, Shop, arguments, post
+from tests.support.small_disk import small_disk
 from tierserve.common.errors import ConflictError, LimitError, RequestError, UnavailableError
 from tierserve.export import export
 from tierserve.serving import Predictor, TierserveError
@@ -321,3 +323,42 @@ def test_a_wrong_password_is_named_as_the_cause(replica, broker):
     with pytest.raises(TierserveError, match="Authorization Violation") as error:
         replica("a", updates=broker.url.replace("s3cret", "s3cret2")).write("user", [1], rows(1))
     assert "s3cret" not in str(error.value)
+
+
+def test_a_replica_restarts_on_a_full_disk_and_is_not_ready_until_it_catches_up(
+    replica, broker, folder, tmp_path
+):
+    with small_disk(tmp_path / "disk") as disk:
+        with replica("disk/a") as a:
+            a.write("user", [1], rows(1))
+        replica("b").write("user", [1], rows(2))
+        disk.fill()
+        a = replica("disk/a")
+        endpoint = PredictEndpoint(Settings(str(folder), str(disk.path / "a"), updates=broker.url))
+        assert a.read("user", [1]).tolist() == rows(1).tolist()
+        assert post(endpoint, {"inputs": INPUTS})[0] == 200
+        assert post(endpoint, {"op": "ready"})[0] == 503
+        with pytest.raises(UnavailableError, match="No space left"):
+            a.write("user", [1], rows(3))
+        disk.make_room()
+        until(lambda: post(endpoint, {"op": "ready"})[0] == 200)
+        assert reach(a, 2).read("user", [1]).tolist() == rows(2).tolist()
+        endpoint.close()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_the_follower_outlives_an_error_in_recording_an_error_and_its_end_shows(replica, readiness, tmp_path):
+    a = replica("a")
+    follower = a._write_service._follower
+    status = tmp_path / "a" / "replica.json"
+    sound = status.read_bytes()
+    status.write_bytes(b"damaged")
+    follower._round = lambda: 1 / 0
+    until(lambda: follower.error, 30)
+    status.write_bytes(sound)
+    del follower._round
+    assert eventually(lambda: a.write("user", [1], rows(1))) == 1
+    until(lambda: readiness()[0] == 200)
+
+    follower._round = sys.exit
+    until(lambda: "follows the stream has stopped" in readiness()[1].get("error", ""))
