@@ -26,7 +26,8 @@ from tierserve.serving import Predictor
 from tierserve.serving.settings import Settings
 from tierserve.tables.spec import Part, Shard, Table
 from tierserve.tables.store.blobs import Blobs
-from tierserve.tables.store.files import open_files
+from tierserve.tables.store.open_files import open_snapshot
+from tierserve.tables.store.state import Snapshot
 
 SHAPES = [(1, 1), (32, 1), (256, 1), (256, 20)]  # the batch size, and the ids in a bag
 
@@ -96,7 +97,7 @@ def file_costs(folder: Path, count: int = 2000) -> None:
     files = None
     for when in ("at the start", "after a compaction"):
         started = time.process_time()
-        files = open_files((table,), blobs, former=files)
+        files = open_snapshot((table,), blobs, blobs, Snapshot(), former=files)
         print(f"CPU a file {when}: {(time.process_time() - started) / count * 1e6:.1f} µs")
 
 

@@ -7,6 +7,8 @@ from tierserve.tables.formats import FORMATS
 from tierserve.tables.kernels.idmap import CELL_BYTES, cell_count
 from tierserve.tables.spec import Part, Table
 
+_MAX_GROWN_FILES = 1 << 20  # each has a record in every view, which costs memory once the file exists
+
 
 def table_fault(table: Table) -> str | None:
     """What is wrong with a table as a manifest states it, or None."""
@@ -40,6 +42,8 @@ def _id_map_fault(table: Table) -> str | None:
 
 def _files_fit(part: Part) -> bool:
     if part.rows < 1 or not part.files:
+        return False
+    if part.addressable_rows < part.rows or part.max_files > len(part.files) + _MAX_GROWN_FILES:
         return False
     starts = [part.file_start(number) for number in range(len(part.files) + 1)]
     sizes = [(end - start) * part.row_bytes for start, end in pairwise(starts)]

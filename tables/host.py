@@ -24,9 +24,6 @@ class HostShards:
     """The RAM and SSD shards of one worker. It runs one lookup at a time."""
 
     def __init__(self, view: View, cache_bytes: int, threads: int = 1) -> None:
-        # An id that adds nothing to its bag is given the address of this row of zeros.
-        self._zeros = np.zeros(max(table.data.row_bytes for table in view.tables), np.uint8)
-        self._zeros_address = self._zeros.ctypes.data
         self._threads = threads
         self._other_threads = ThreadPoolExecutor(max(1, threads - 1), "tierserve-pool")
         self.ssd: SsdTier | None = None
@@ -43,17 +40,8 @@ class HostShards:
         """Find each row's bytes, then dequantize and pool them into one flat array."""
         jobs, shards, rows, output_floats = resolved
         if not self.ssd and len(rows) < _IDS_A_THREAD:
-            return locate_and_pool(
-                view.layout,
-                jobs,
-                shards,
-                bags.offsets,
-                bags.weights,
-                rows,
-                self._zeros_address,
-                output_floats,
-            )
-        addresses = resolve_addresses(view.layout, jobs, shards, rows, self._zeros_address)
+            return locate_and_pool(view.layout, jobs, shards, bags.offsets, bags.weights, rows, output_floats)
+        addresses = resolve_addresses(view.layout, jobs, shards, rows)
         if not self.ssd:
             return self._pool_on_threads(resolved, bags, addresses)
         reads, buffer = self.ssd.fetch(view, jobs, rows, addresses)
@@ -72,7 +60,7 @@ class HostShards:
         job["direct"] = True
         for rows in np.array_split(hot_rows, len(hot_rows) // _WARMING_ROWS + 1):
             job["ids"] = len(rows)
-            addresses = resolve_addresses(view.layout, job, shards, rows, self._zeros_address)
+            addresses = resolve_addresses(view.layout, job, shards, rows)
             reads, buffer = self.ssd.fetch(view, job, rows, addresses)
             self.ssd.keep(reads, buffer)
         self.ssd.hits = 0

@@ -24,7 +24,7 @@ class ShardMap:
 
     def __init__(self, tables: tuple[Table, ...], pooled: Sequence[tuple[str, Sequence[Shard]]]) -> None:
         """`pooled` has each lookup's table, by name, and the shards of that table which the lookup pools."""
-        row_counts = {table.name: table.data.rows for table in tables}
+        parts = {table.name: table.data for table in tables}
         numbers = {}
         for number, (table, shard) in enumerate(numbered_shards(tables)):
             numbers[table.name, shard] = number
@@ -34,17 +34,20 @@ class ShardMap:
         ranges: list[tuple[int, int, int]] = []
         for lookup, (name, shards) in enumerate(pooled):
             self.first_shards[lookup] = len(ranges)
+            part = parts[name]
             end_row = 0
             rows_on_host = 0
             for shard in sorted(shards, key=lambda shard: shard.row_offset):
                 if shard.row_offset > end_row:
                     ranges.append((shard.row_offset, records.ELSEWHERE, records.NOT_POOLED))
                 end_row = shard.row_offset + shard.rows
+                if end_row == part.rows:  # a table grows on its last shard
+                    end_row = part.addressable_rows
                 tier = _HOST_TIERS.get(shard.location, records.ELSEWHERE)
                 ranges.append((end_row, tier, numbers[name, shard]))
                 if tier != records.ELSEWHERE:
                     rows_on_host += shard.rows
-            if end_row < row_counts[name]:
-                ranges.append((row_counts[name], records.ELSEWHERE, records.NOT_POOLED))
-            self.has_rows_elsewhere[lookup] = rows_on_host < row_counts[name]
+            if end_row < part.addressable_rows:
+                ranges.append((part.addressable_rows, records.ELSEWHERE, records.NOT_POOLED))
+            self.has_rows_elsewhere[lookup] = rows_on_host < part.rows
         self.records = np.array(ranges, records.SHARD)

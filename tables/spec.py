@@ -1,5 +1,6 @@
 """What a table is: its rows, id map and shards, and the lookups that read it."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -9,6 +10,8 @@ from tierserve.tables.formats import FORMATS, RowFormat
 
 Missing = Literal["error", "zeros", "modulo", "trained"]
 Pooling = Literal["sum", "mean", "none"]
+
+GROWN_FILE_BYTES = 64 << 20  # stored file numbers depend on it: never change it
 
 
 def bucket_start(bucket: int, buckets: int, rows: int) -> int:
@@ -24,14 +27,43 @@ class Blob(Struct, frozen=True):
 
 
 class Part(Struct, frozen=True):
-    """Rows at a fixed stride, cut into one file for each bucket of the export."""
+    """Rows at a fixed stride, cut into one file for each bucket of the export.
+
+    A part with `max_rows` can be written beyond its exported rows. The rows there are zeros until they are
+    written, and only then does compaction give them files, which are numbered on from the exported ones.
+    """
 
     rows: int
     row_bytes: int
     files: tuple[Blob, ...]
+    max_rows: int | None = None
+
+    @property
+    def addressable_rows(self) -> int:
+        return self.max_rows or self.rows
+
+    @property
+    def grown_file_rows(self) -> int:
+        """How many rows each file after the exported ones has room for."""
+        return max(1, GROWN_FILE_BYTES // self.row_bytes)
+
+    @property
+    def max_files(self) -> int:
+        grown_rows = self.addressable_rows - self.rows
+        return len(self.files) + math.ceil(grown_rows / self.grown_file_rows)
 
     def file_start(self, file: int) -> int:
-        return bucket_start(file, len(self.files), self.rows)
+        """The first row of a file, or for the number after the last file, the end of the rows."""
+        grown_files = file - len(self.files)
+        if grown_files <= 0:
+            return bucket_start(file, len(self.files), self.rows)
+        return min(self.rows + grown_files * self.grown_file_rows, self.addressable_rows)
+
+    def file_of(self, row: int) -> int:
+        """The inverse of `file_start`."""
+        if row < self.rows:
+            return ((row + 1) * len(self.files) - 1) // self.rows
+        return len(self.files) + (row - self.rows) // self.grown_file_rows
 
     @property
     def size(self) -> int:

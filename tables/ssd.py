@@ -18,6 +18,7 @@ from tierserve.tables.kernels import reads as io
 from tierserve.tables.kernels.cache import (
     OVERHEAD_BYTES,
     REGION,
+    SERIAL_BYTES,
     SKETCH_COUNTERS,
     TAG_BYTES,
     WAYS,
@@ -133,6 +134,7 @@ def new_cache(tables: tuple[Table, ...], cache_bytes: int) -> RowCache:
         region_of=np.array([row_sizes.index(table.data.row_bytes) for table in tables], np.int64),
         regions=regions,
         tags=_zeroed_pages(TAG_BYTES * total_ways).view(np.int64),
+        serials=_zeroed_pages(SERIAL_BYTES * total_ways).view(np.int32),
         counts=_zeroed_pages(total_ways),
         sketch=_zeroed_pages(SKETCH_COUNTERS * total_ways),
         rows=_zeroed_pages(total_row_bytes),

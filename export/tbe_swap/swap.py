@@ -28,7 +28,7 @@ from tierserve.tables.devices import CPU, SSD
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.spec import Shard, Table
 from tierserve.tables.store.blobs import Blobs
-from tierserve.tables.store.files import open_files
+from tierserve.tables.store.open_files import open_exported
 from tierserve.tables.store.view import view_of
 
 
@@ -76,7 +76,7 @@ def swap_tbes(
         written: tuple[Table, ...] = ()
         for tbe, names in tbes.items():
             written += _write_tables(tbe, names, chosen, files)
-        rows = SharedRows(view_of(written, open_files(written, files)), cache_bytes)
+        rows = SharedRows(view_of(written, open_exported(written, files)), cache_bytes)
         replacements = {tbe: _checked_replacement(tbe, names, rows) for tbe, names in tbes.items()}
 
     # All that can fail comes before this line, so a model is either swapped or untouched.

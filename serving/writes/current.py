@@ -13,9 +13,9 @@ from tierserve.serving.inputs.writes import parse_read
 from tierserve.serving.settings import Settings
 from tierserve.tables.formats import Floats
 from tierserve.tables.lookup import read
-from tierserve.tables.store.compaction import Policy
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.lock import StateLock
+from tierserve.tables.store.policy import Policy
 from tierserve.tables.store.writer import Writer
 
 logger = logging.getLogger("tierserve")

@@ -4,17 +4,18 @@ A row's hash picks a set of 16 ways, and each way holds one row. A row gets in o
 often than the least used row of its set, as in TinyLFU. So a scan, whose rows come once each, leaves the busy
 rows where they are. Rows of each size have a region of their own in the same arrays.
 
-A row's tag is its file's serial and its number within that file. A rewritten file has a new serial, so the
-cache never serves its former rows.
+A row's tag is its key, and its way also has the serial of the file that it was read from. An update puts the
+row in another file, so the cache never serves its former bytes; and once read again, it keeps its way.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.index import NOT_FOUND, find, new_index, put
-from tierserve.tables.kernels.locate import file_of
+from tierserve.tables.kernels.locate import NO_FILE, place_on_disk
 from tierserve.tables.kernels.native import (
     address_of,
     copy_bytes,
@@ -32,11 +33,11 @@ from tierserve.tables.kernels.resolve import ON_SSD
 WAYS = 16
 TAG_BYTES = 8
 SKETCH_COUNTERS = 3  # one-byte counters of missed rows, for each way
-OVERHEAD_BYTES = TAG_BYTES + 1 + SKETCH_COUNTERS  # of a cached row: its tag, count and share of the sketch
+SERIAL_BYTES = 4
+OVERHEAD_BYTES = TAG_BYTES + SERIAL_BYTES + 1 + SKETCH_COUNTERS  # of a cached row. The 1 is its count.
 
 _NO_TAG = 0
 _NO_WAY = -1
-_TAG_ROW_BITS = 36
 _MAX_COUNT = 255
 # Counts are halved after this many misses or requests for each way, so that rows that were busy make room.
 _MISSES_PER_HALVING = 2
@@ -58,6 +59,7 @@ class RowCache(NamedTuple):
     region_of: Ints  # the number of each table's region
     regions: Records
     tags: Ints  # the tag of the row in each way, or 0
+    serials: npt.NDArray[np.int32]  # of the file that the row in each way was read from
     counts: Bytes  # how often the row in each way has been asked for lately
     sketch: Bytes  # a count-min sketch of how often other rows have been missed lately
     rows: Bytes
@@ -74,7 +76,7 @@ def find_cached(
     """
     wanted = np.zeros(len(rows), np.int64)  # the tag of each row that still needs an address
     _tag_rows(layout, cache, jobs, rows, addresses, wanted)
-    hits = _serve_hits(cache, jobs, wanted, addresses)
+    hits = _serve_hits(layout, cache, jobs, rows, wanted, addresses)
     reads, buffer = _plan_reads(layout, cache, jobs, rows, wanted, addresses)
     return reads, buffer, hits
 
@@ -85,13 +87,18 @@ def admit(cache: RowCache, reads: Records, buffer: Bytes) -> None:
     for read in reads:
         region = cache.regions[read["region"]]
         region["missed"] += 1
-        count = _count_miss(cache.sketch, region, read["tag"], read["asked"])
-        victim = _least_used_way(cache.counts, _first_way(region, read["tag"]))
-        if count > cache.counts[victim]:
-            cache.tags[victim] = read["tag"]
-            cache.counts[victim] = count
-            row = address_of(buffer) + read["target"]
-            copy_bytes(_way_address(cache.rows, region, victim), row, read["size"])
+        first = _first_way(region, read["tag"])
+        way = _way_with(cache.tags, first, read["tag"])
+        if way == _NO_WAY:
+            count = _count_miss(cache.sketch, region, read["tag"], read["asked"])
+            way = _least_used_way(cache.counts, first)
+            if count <= cache.counts[way]:
+                continue
+            cache.tags[way] = read["tag"]
+            cache.counts[way] = count
+        cache.serials[way] = read["serial"]
+        row = address_of(buffer) + read["target"]
+        copy_bytes(_way_address(cache.rows, region, way), row, read["size"])
     for region in cache.regions:
         _age(cache.counts, cache.sketch, region)
 
@@ -107,30 +114,40 @@ def _tag_rows(
         for i in range(job["start"], job["start"] + job["ids"]):
             if addresses[i] != ON_SSD:
                 continue
-            file = layout.files[file_of(part, rows[i])]
-            tag = (file["serial"] << _TAG_ROW_BITS) + rows[i] - file["first_row"]
+            tag = part["first_key"] + rows[i] + 1
             wanted[i] = tag
             first = _first_way(region, tag)
             prefetch(address_of(cache.tags) + TAG_BYTES * first)
             prefetch(address_of(cache.tags) + TAG_BYTES * (first + WAYS - 1))
+            prefetch(address_of(cache.serials) + SERIAL_BYTES * first)
             prefetch(address_of(cache.counts) + first)
 
 
 @non_allocating_kernel
-def _serve_hits(cache: RowCache, jobs: Records, wanted: Ints, addresses: Ints) -> int:
-    """Give each wanted row that is cached its address, and clear its tag. Returns how many there were."""
+def _serve_hits(
+    layout: Layout, cache: RowCache, jobs: Records, rows: Ints, wanted: Ints, addresses: Ints
+) -> int:
+    """Give each wanted row that needs no read its address, and clear its tag. Returns the cache's hits."""
     hits = 0
     for job in jobs:
+        part = layout.parts[job["table"]]
         region = cache.regions[cache.region_of[job["table"]]]
         for i in range(job["start"], job["start"] + job["ids"]):
             tag = wanted[i]
             if tag == _NO_TAG:
+                continue
+            serial, _, _ = place_on_disk(layout, part, rows[i])
+            if serial == NO_FILE:
+                addresses[i] = layout.zeros
+                wanted[i] = _NO_TAG
                 continue
             region["asked"] += 1
             way = _way_with(cache.tags, _first_way(region, tag), tag)
             if way == _NO_WAY:
                 continue
             cache.counts[way] += cache.counts[way] < _MAX_COUNT  # it stops at the maximum, without a branch
+            if cache.serials[way] != serial:
+                continue
             addresses[i] = _way_address(cache.rows, region, way)
             wanted[i] = _NO_TAG
             hits += 1
@@ -159,10 +176,8 @@ def _plan_reads(
                 read = reads[read_of_tag[position]]
                 read["asked"] += 1
             else:
-                file = layout.files[file_of(part, rows[i])]
                 read = reads[read_count]
-                read["fd"] = file["fd"]
-                read["offset"] = (rows[i] - file["first_row"]) * part["row_bytes"]
+                read["serial"], read["fd"], read["offset"] = place_on_disk(layout, part, rows[i])
                 read["size"] = part["row_bytes"]
                 read["target"] = buffer_bytes
                 read["tag"] = tag

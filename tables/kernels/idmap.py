@@ -101,8 +101,6 @@ def fill(cells: Ints, keys: Ints, owned: Ints) -> None:
 def find_slots(layout: Layout, part: Record, keys: Ints, found: Ints) -> None:
     """Fill `found` with each id's slot, or NO_SLOT. `part` is the map's."""
     files = layout.files
-    tail = layout.tail
-    delta = layout.delta
     slots = _slot_count(part["rows"])
     for i in range(len(keys)):
         if i + _PREFETCH_AHEAD < len(keys):
@@ -111,10 +109,10 @@ def find_slots(layout: Layout, part: Record, keys: Ints, found: Ints) -> None:
         home = _home_cell(slots, keys[i])
         cell = home
         while True:
-            slot = _checked_slot(slots, load_int64(address_of_row(files, tail, delta, part, cell)) - 1)
+            slot = _checked_slot(slots, load_int64(address_of_row(layout, part, cell)) - 1)
             if slot < 0:
                 break
-            owner = load_int64(address_of_row(files, tail, delta, part, OWNERS + slot))
+            owner = load_int64(address_of_row(layout, part, OWNERS + slot))
             if owner == keys[i]:
                 break
             cell = _next_probe(slots, cell, home)
@@ -246,8 +244,7 @@ def _get(base: _BaseMap, edits: Ints, cell: int) -> int:
         position = find(changed, base.part["first_key"] + cell)
         if position != NOT_FOUND:
             return int(changed[position])
-    layout = base.layout
-    return load_int64(address_of_row(layout.files, layout.tail, layout.delta, base.part, cell))
+    return load_int64(address_of_row(base.layout, base.part, cell))
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""A hash index from row keys to int64 values. It is one flat int64 array, so that a file can hold it.
+"""A hash index from row keys to int64 values. It is one flat int64 array.
 
     1 word          the number of entries
     1 word          the number of slots, a power of two
@@ -63,7 +63,7 @@ def empty_like(index: Ints) -> Ints:
 
 
 def index_at_start_of(stored: Bytes) -> Ints:
-    """The index that a delta file starts with, as a view of the file's bytes. The rows follow it."""
+    """The index that a delta file of format 1 starts with, as a view of the file's bytes."""
     whole_words = stored[: len(stored) // _WORD_BYTES * _WORD_BYTES].view(np.int64)
     slots = int(whole_words[SLOT_COUNT])
     return whole_words[: index_words(slots)]
@@ -100,6 +100,14 @@ def may_hold(address: int, slots: int, key: int) -> int:
     bit = _filter_bit(slots, key)
     word = load_int64(address + _WORD_BYTES * (_FILTER + (bit >> 6)))
     return (word >> (bit & 63)) & 1
+
+
+@non_allocating_kernel
+def filter_bits_from(index: Ints, key: int) -> tuple[int, int]:
+    """What `may_hold` says of this key and of some that follow it, as bits; and how many keys that is."""
+    bit = _filter_bit(index[SLOT_COUNT], key)
+    word = np.uint64(index[_FILTER + (bit >> 6)]) >> np.uint64(bit & 63)
+    return int(np.int64(word)), 64 - (bit & 63)
 
 
 @non_allocating_kernel

@@ -64,21 +64,14 @@ def pool(jobs: Records, offsets: Ints, weights: Floats, rows: Ints, addresses: I
 
 @kernel
 def locate_and_pool(
-    layout: Layout,
-    jobs: Records,
-    shards: Records,
-    offsets: Ints,
-    weights: Floats,
-    rows: Ints,
-    zeros: int,
-    size: int,
+    layout: Layout, jobs: Records, shards: Records, offsets: Ints, weights: Floats, rows: Ints, size: int
 ) -> Floats:
     """`resolve_addresses` and `pool` in one call, for when no row lies on SSD. Returns `size` floats.
 
     For a small batch, the calls from Python are most of the cost.
     """
     out = np.empty(size, np.float32)
-    addresses = resolve_addresses(layout, jobs, shards, rows, zeros)
+    addresses = resolve_addresses(layout, jobs, shards, rows)
     pool(jobs, offsets, weights, rows, addresses, out)
     return out
 

@@ -47,10 +47,12 @@ POOLING = {"sum": SUM, "mean": MEAN, "none": SEQUENCE}
 # A table's rows, or an id map's cells.
 PART = int64_record(
     "first_key",  # a row's key, in the update log and its indexes, is this plus the row's number
-    "rows",
+    "rows",  # that can be addressed. Those after the exported ones are zeros until they are written.
+    "exported_rows",
     "row_bytes",
     "first_file",  # its FILE records start here
-    "files",
+    "exported_files",
+    "grown_file_rows",  # the room in each file after those
 )
 
 # How a table turns ids into rows. Its rows are the part that has the same number.
@@ -76,12 +78,24 @@ ORIGIN = int64_record(
     "origin",  # where in the GPU's buffer the table's row 0 would lie
 )
 
-# An open file of rows.
+# A range of a part's rows: its file, and the runs of updated rows that lie over that file.
 FILE = int64_record(
-    "origin",  # row r of the part is mapped at origin + r * row_bytes
     "first_row",
+    "end_row",  # of the rows that the file has. It is 0 while a grown range has no file.
+    "origin",  # row r of the part is mapped at origin + r * row_bytes
     "fd",  # for direct reads, or -1 if no SSD shard lies in it
-    "serial",  # tells a rewritten file from the one that it replaces
+    "serial",  # tells the file from any other that this process has opened
+    "first_run",  # its RUN records start here, the oldest first
+    "runs",
+)
+
+# Some updated rows of one file, in order. They lie in a pack with other files' runs.
+RUN = int64_record(
+    "index",  # the address of the index that says which rows they are
+    "rows",  # the address of the first row's bytes
+    "offset",  # of those bytes in the pack
+    "fd",  # the pack's, as in FILE
+    "serial",
 )
 
 # One lookup: a feature's bags, pooled from one table into some columns of one output.
@@ -117,6 +131,7 @@ class Layout(NamedTuple):
     parts: Records  # every table's rows, then every id map
     tables: Records
     files: Records
+    runs: Records
     params: Ints  # of the tables' rules for unseen ids, end to end
     tail: Ints  # an index of the rows written since the snapshot: key -> address
-    delta: Ints  # an index of the snapshot's updated rows: key -> offset from the index itself
+    zeros: int  # the address of a row of zeros, as wide as the widest row

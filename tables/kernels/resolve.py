@@ -6,7 +6,7 @@ from tierserve.tables.fallback import fallback_slot
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import BAG_COUNT, FIRST_BAG
 from tierserve.tables.kernels.idmap import find_slots
-from tierserve.tables.kernels.locate import apply_updates, locate_in_files
+from tierserve.tables.kernels.locate import NO_ADDRESS, apply_runs, apply_tail, locate_in_files
 from tierserve.tables.kernels.native import inlined_kernel, kernel, non_allocating_kernel
 from tierserve.tables.kernels.records import (
     DROPPED,
@@ -25,7 +25,7 @@ from tierserve.tables.kernels.records import (
 )
 from tierserve.tables.kernels.simd import AHEAD
 
-ON_SSD = 0  # in place of an address: the row has yet to be fetched
+ON_SSD = NO_ADDRESS  # the row has yet to be fetched
 
 # The columns of `extents`.
 OUTPUT_START = 0
@@ -56,14 +56,14 @@ def resolve_rows(
 
 
 @kernel
-def resolve_addresses(layout: Layout, jobs: Records, shards: Records, rows: Ints, zeros: int) -> Ints:
+def resolve_addresses(layout: Layout, jobs: Records, shards: Records, rows: Ints) -> Ints:
     """Each row's address on this host, or ON_SSD. AHEAD spare entries follow, for `pool` to prefetch.
 
-    `zeros` is the address of a row of zeros. ZEROS, DROPPED and any row that another device pools get it.
+    ZEROS, DROPPED and any row that another device pools get the address of a row of zeros.
     """
     addresses = np.empty(len(rows) + AHEAD, np.int64)
-    addresses[len(rows) :] = zeros
-    _fill_addresses(layout, jobs, shards, rows, zeros, addresses)
+    addresses[len(rows) :] = layout.zeros
+    _fill_addresses(layout, jobs, shards, rows, addresses)
     return addresses
 
 
@@ -195,20 +195,19 @@ def _row_for_missing_id(table: Record, params: Ints, table_rows: int, key: int) 
 
 
 @non_allocating_kernel
-def _fill_addresses(
-    layout: Layout, jobs: Records, shards: Records, rows: Ints, zeros: int, addresses: Ints
-) -> None:
-    """Each step overrides those before it. So a live update of an SSD row is read from memory."""
+def _fill_addresses(layout: Layout, jobs: Records, shards: Records, rows: Ints, addresses: Ints) -> None:
+    """An SSD row is read from the disk also if it is in a run. Only the log's rows are read from memory."""
     for job in jobs:
         part = layout.parts[job["table"]]
         job_rows = rows[job["start"] : job["start"] + job["ids"]]
         job_addresses = addresses[job["start"] : job["start"] + job["ids"]]
-        locate_in_files(layout.files, part, job_rows, zeros, job_addresses)
+        locate_in_files(layout, part, job_rows, job_addresses)
         if job["direct"]:
             _redirect_tier(shards, job["first_shard"], SSD, ON_SSD, job_rows, job_addresses)
-        apply_updates(layout.tail, layout.delta, part, job_rows, job_addresses)
+        apply_runs(layout, part, job_rows, job_addresses)
+        apply_tail(layout.tail, part, job_rows, job_addresses)
         if job["elsewhere"]:
-            _redirect_tier(shards, job["first_shard"], ELSEWHERE, zeros, job_rows, job_addresses)
+            _redirect_tier(shards, job["first_shard"], ELSEWHERE, layout.zeros, job_rows, job_addresses)
 
 
 @non_allocating_kernel

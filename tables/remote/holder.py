@@ -19,7 +19,9 @@ from tierserve.tables.remote.messages import Holding, Question, Share
 from tierserve.tables.shard_map import ShardMap
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
-from tierserve.tables.store.files import RowFile, RowFiles, file_places
+from tierserve.tables.store.files import RowFile
+from tierserve.tables.store.open_files import RowFiles
+from tierserve.tables.store.places import FilePlaces
 from tierserve.tables.store.view import view_of
 
 LEASE_S = 60  # a holding that no caller has renewed for so long is dropped, with its files
@@ -37,7 +39,7 @@ class _ShareTiers:
     def __init__(self, share: Share) -> None:
         self.files = WeakValueDictionary[tuple[int, Blob], RowFile]()
         self.shard_map = ShardMap(share.tables, [(table.name, table.shards) for table in share.tables])
-        no_files = RowFiles(share.tables, {})
+        no_files = RowFiles(FilePlaces(share.tables), {})
         self.shards = HostShards(view_of(share.tables, no_files), share.cache_bytes)
 
 
@@ -47,7 +49,7 @@ class _OpenHolding:
     def __init__(self, holding: Holding, tiers: _ShareTiers, blobs: Blobs) -> None:
         self._tiers = tiers
         tables = holding.share.tables
-        places = file_places(tables)
+        places = FilePlaces(tables)
         files = {}
         for number, blob in holding.files.items():
             file = tiers.files.get((number, blob))
@@ -55,7 +57,7 @@ class _OpenHolding:
                 file = RowFile(blobs, blob, places[number])
                 tiers.files[number, blob] = file
             files[number] = file
-        self._view = view_of(tables, RowFiles(tables, files))
+        self._view = view_of(tables, RowFiles(places, files))
         self._view.files.preload()
 
     def pool(self, question: Question) -> bytes:

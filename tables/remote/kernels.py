@@ -3,7 +3,7 @@
 import numpy as np
 
 from tierserve.tables.formats import Bytes, Floats, Ints
-from tierserve.tables.kernels.locate import address_in_file, apply_updates, file_of
+from tierserve.tables.kernels.locate import address_in_file, file_of, locate_rows
 from tierserve.tables.kernels.native import kernel, non_allocating_kernel
 from tierserve.tables.kernels.pool import bag_divisor, ids_of_bag
 from tierserve.tables.kernels.records import NOT_POOLED, SUM, Layout, Record, Records
@@ -11,46 +11,43 @@ from tierserve.tables.kernels.resolve import result_rows, shard_of
 from tierserve.tables.kernels.simd import AHEAD
 
 NO_HOST = -1
-_NO_ADDRESS = 0
 
 
 @kernel
 def route(
-    layout: Layout, jobs: Records, shards: Records, rows: Ints, hosts: Ints, read_here: Bytes, zeros: int
+    layout: Layout, jobs: Records, shards: Records, rows: Ints, hosts: Ints, read_here: Bytes
 ) -> tuple[Ints, Ints]:
     """Decide for each row of a remote shard whether to read it here or to ask its host.
 
-    A row is read here if it has a live update, or if its file is marked in `read_here`.
+    A row is read here if it has a live update, if it lies where the table has grown, or if `read_here`
+    marks its file.
 
     Args:
         layout: Where the rows are on this host.
         jobs: The result of `Lookups.resolve`, as are `shards` and `rows`.
         hosts: The number of each shard's host, or NO_HOST.
         read_here: A flag for each file.
-        zeros: The address of a row of zeros.
 
     Returns:
-        The addresses for `pool`, with `zeros` for every row that is not read here; and for each row the host
-        to ask, or NO_HOST.
+        The addresses for `pool`, with a row of zeros for each that is not read here; and for each row the
+        host to ask, or NO_HOST.
     """
-    addresses = np.full(len(rows) + AHEAD, _NO_ADDRESS)
-    addresses[len(rows) :] = zeros
+    addresses = np.full(len(rows) + AHEAD, layout.zeros)
     host_to_ask = np.full(len(rows), NO_HOST)
     for job in jobs:
         part = layout.parts[job["table"]]
         start = job["start"]
         end = start + job["ids"]
-        apply_updates(layout.tail, layout.delta, part, rows[start:end], addresses[start:end])
+        locate_rows(layout, part, rows[start:end], addresses[start:end])
         for i in range(start, end):
             host = _host_of_row(job, shards, hosts, rows[i])
             if host == NO_HOST:
-                addresses[i] = zeros
-            elif addresses[i] != _NO_ADDRESS:
-                continue  # it has a live update
-            elif read_here[file_of(part, rows[i])]:
-                addresses[i] = address_in_file(layout.files, part, rows[i])
-            else:
-                addresses[i] = zeros
+                addresses[i] = layout.zeros
+                continue
+            is_updated = addresses[i] != address_in_file(layout, part, rows[i])
+            is_grown = rows[i] >= part["exported_rows"]
+            if not (is_updated or is_grown or read_here[file_of(part, rows[i])]):
+                addresses[i] = layout.zeros
                 host_to_ask[i] = host
     return addresses, host_to_ask
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tierserve.tables.devices import CPU, SSD, Device, DeviceKind
 from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.records import JOB, Records
-from tierserve.tables.spec import Blob, Part, Shard, Table
+from tierserve.tables.spec import Blob, Shard, Table
 
 _NO_FILE = Blob("", 0)
 _QUESTION_HEADER = struct.Struct("<4q")  # the length of each array
@@ -46,10 +46,10 @@ class Share(msgspec.Struct, frozen=True):
         first_file = 0
         for table in self.tables:
             for shard in table.shards:
-                lowest = first_file + _file_with_row(table.data, shard.row_offset)
-                highest = first_file + _file_with_row(table.data, shard.row_offset + shard.rows - 1)
+                lowest = first_file + table.data.file_of(shard.row_offset)
+                highest = first_file + table.data.file_of(shard.row_offset + shard.rows - 1)
                 numbers.update(range(lowest, highest + 1))
-            first_file += len(table.data.files)
+            first_file += table.data.max_files
         return sorted(numbers)
 
 
@@ -103,8 +103,3 @@ def _as_seen_by(host: str, table: Table) -> Table:
     unnamed_files = (_NO_FILE,) * len(table.data.files)
     data = replace(table.data, files=unnamed_files)
     return replace(table, data=data, shards=tuple(own_shards), keys=None, hot_rows=None)
-
-
-def _file_with_row(part: Part, row: int) -> int:
-    """The inverse of `Part.file_start`."""
-    return ((row + 1) * len(part.files) - 1) // part.rows

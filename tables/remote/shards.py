@@ -59,12 +59,11 @@ class RemoteShards:
         for number, host in enumerate(shard_hosts):
             if host is not None:
                 self._host_of_shard[number] = hosts.index(host)
-        self._zeros = np.zeros(max(table.data.row_bytes for table in view.tables), np.uint8)
         self._files = view.files
 
         self.links: list[Link] = []  # by the host's number
         self._held: list[Held | None] = []  # what each host held when this batch began
-        self._read_here = np.ones(len(view.files.open), np.uint8)  # by the file's number
+        self._read_here = np.ones(len(view.files.records), np.uint8)  # by the file's number
         if address is not None and hosts:
             shares = {host: Share.of(host, view.tables, cache_bytes) for host in hosts}
             self._connect(address, shares)
@@ -88,9 +87,7 @@ class RemoteShards:
         self.follow(view)
         self._note_what_hosts_hold()
         jobs, shards, rows, output_floats = lookups.resolve(view, bags)
-        addresses, host_to_ask = route(
-            view.layout, jobs, shards, rows, self._host_of_shard, self._read_here, self._zeros.ctypes.data
-        )
+        addresses, host_to_ask = route(view.layout, jobs, shards, rows, self._host_of_shard, self._read_here)
         questions = self._ask_hosts(host_to_ask, jobs, bags, rows)
         deadline = time.monotonic() + TIMEOUT_S
 

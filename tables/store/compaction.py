@@ -1,204 +1,161 @@
-"""Turns a view into a snapshot, and chooses which snapshots to keep.
+"""One step of compaction: move the log's rows into runs and files, and so make the next snapshot.
 
-A snapshot holds only the latest value of each updated row. A file with many updated rows is rewritten with
-them in place. The other files' updated rows go into one delta file, which starts with its index.
+`schedule.py` decides what is done with each file, and `retention.py` which older snapshots stay.
 """
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
-import numpy.typing as npt
 
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels.index import entries, entry_count, new_index, put_all
-from tierserve.tables.kernels.locate import read_rows
-from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
-from tierserve.tables.store.disk import Buffer
-from tierserve.tables.store.follower import LogFollower
-from tierserve.tables.store.state import Snapshot, Updates
+from tierserve.tables.store.pacing import Pacer
+from tierserve.tables.store.packs import NewRun, write_pack
+from tierserve.tables.store.policy import Policy
+from tierserve.tables.store.schedule import FileSizes, Task, schedule_step
+from tierserve.tables.store.state import Snapshot, with_fewer_runs
+from tierserve.tables.store.updated_rows import count_first_updates, read_file_rows, tail_rows, union
 from tierserve.tables.store.view import View
 
-_INDEX_BYTES_PER_ROW = 48  # What a row adds to the delta's index, on average.
-MAX_SNAPSHOTS = 16
+_PIECE_BYTES = 4 << 20  # progress is reported for each
+_SMALLEST_CLASS_BITS = 16
 
 
-class Policy(NamedTuple):
-    """When to compact, what to rewrite, and what to keep.
+class Compaction:
+    """Stores the rows of a view, one file at a time, so that it needs the memory of only one."""
 
-    The tail is the part of the log after the latest snapshot. Every worker indexes it as it starts, so the
-    three limits on the tail bound a worker's memory and start-up time. Any one of them starts a compaction.
+    def __init__(self, view: View, blobs: Blobs, policy: Policy, pacer: Pacer) -> None:
+        self._view = view
+        self._runs = view.files.runs
+        self._places = view.files.places
+        self._blobs = blobs
+        self._pacer = pacer
+        self._new_rows = tail_rows(view)
+        self._sizes = self._measure_files(policy)
+        self._schedule = schedule_step(self._sizes, policy)
+        self.bytes_written: Counter[int] = Counter()  # by the part's number
+        self.changed_rows: dict[int, Ints] = {}  # for each file that it has rewritten, the rows put in
 
-    Attributes:
-        rollback_bytes: At least this much of the latest log can be rolled back.
-        tail_bytes: The limit on the tail's size.
-        tail_rows: The limit on the number of different rows in the tail.
-        tail_requests: The limit on the number of requests in the tail.
-        rewrite_share: A file is rewritten once this share of its rows is updated.
-        rewrite_bytes: About this much is rewritten at a time, so files that fill up together take turns.
-        delta_bytes: To keep the delta under this size, the most changed files are rewritten in any case.
-    """
+    def write(self, snapshot: Snapshot) -> Snapshot:
+        """Writes the files. Returns the snapshot with those and the ones that it shares with the view's.
 
-    rollback_bytes: int = 256 << 20
-    tail_bytes: int = 64 << 20
-    tail_rows: int = 500_000
-    tail_requests: int = 10_000
-    rewrite_share: float = 0.25
-    rewrite_bytes: int = 64 << 20
-    delta_bytes: int = 256 << 20
+        Raises:
+            FolderError: A file that it copies rows from is damaged.
+        """
+        tasks = self._schedule.tasks
+        self._pacer.plan(sum(self._bytes_to_write(number) for number in tasks))
 
-    def pressure(self, follower: LogFollower) -> float:
-        """Returns the length of the tail as a multiple of its limit. From 1 on, a compaction is due."""
-        return max(
-            follower.log.bytes_read / self.tail_bytes,
-            entry_count(follower.view.layout.tail) / self.tail_rows,
-            follower.requests_since_snapshot / self.tail_requests,
-        )
+        kept_runs = {number: task.kept_runs for number, task in tasks.items()}
+        packs = with_fewer_runs(self._view.snapshot.packs, kept_runs)
+        for numbers in self._group_into_packs():
+            packs += (write_pack(self._blobs, map(self._merged_run, numbers)),)
 
+        rewritten = dict(self._view.snapshot.rewritten)
+        for number in sorted(tasks):
+            if tasks[number].rewrites:
+                rewritten[number] = self._blobs.put(self._in_pieces(self._whole_file(number)), "rows")
+                self.bytes_written[self._places[number].part_number] += rewritten[number].size
 
-class _FileUpdates(NamedTuple):
-    """One file of rows, and which of them are updated."""
+        debts: Counter[int] = Counter()
+        for number, debt in self._schedule.debts.items():
+            debts[self._places[number].part_number] += debt
+        return msgspec.structs.replace(snapshot, rewritten=rewritten, packs=packs, debt_bytes=dict(debts))
 
-    number: int  # among all the export's files
-    size_bytes: int
-    row_bytes: int
-    first_key: int  # of the file's first row
-    part: int
-    part_first_key: int
-    keys: Ints  # of its updated rows, in rising order
+    def _measure_files(self, policy: Policy) -> dict[int, FileSizes]:
+        wasteful_packs = self._wasteful_packs(policy)
+        sizes = {}
+        for number in sorted(self._new_rows.keys() | self._runs.keys()):
+            runs = self._runs.get(number, [])
+            row_bytes = self._places[number].part.row_bytes
+            in_wasteful_pack = [run.pack.serial in wasteful_packs for run in runs]
+            sizes[number] = FileSizes(
+                file=self._rewritten_rows(number) * row_bytes,
+                runs=[run.size_with_index for run in runs],
+                new=len(self._new_rows.get(number, ())) * row_bytes,
+                first_to_move=[*in_wasteful_pack, True].index(True),
+            )
+        return sizes
 
+    def _wasteful_packs(self, policy: Policy) -> set[int]:
+        """The serials of the packs to empty. Most empty by themselves, so none is until waste mounts."""
+        used_bytes: Counter[int] = Counter()
+        for runs in self._runs.values():
+            for run in runs:
+                used_bytes[run.pack.serial] += run.size
+        packs = self._view.files.packs.values()
+        unused_bytes = sum(pack.index_start for pack in packs) - used_bytes.total()
+        if unused_bytes <= used_bytes.total() + policy.free_merge_bytes:
+            return set()
+        return {pack.serial for pack in packs if 2 * used_bytes[pack.serial] < pack.index_start}
 
-def write_rows(view: View, blobs: Blobs, policy: Policy) -> tuple[dict[int, Blob], Blob | None]:
-    """Stores a view's updated rows, a file at a time, to need little memory beside the delta's index.
+    def _rewritten_rows(self, number: int) -> int:
+        """How many rows a file would have once rewritten. A grown one ends with its last written row."""
+        ends = [run.header.end_row for run in self._runs.get(number, [])]
+        if number in self._new_rows:
+            ends.append(int(self._new_rows[number][-1]) + 1)
+        file = self._view.files.open.get(number)
+        if file is not None:
+            ends.append(file.end_row - file.place.first_row)
+        return max(ends)
 
-    Args:
-        view: The rows to store.
-        blobs: Where the snapshots' files lie.
-        policy: It says which files to rewrite.
+    def _bytes_to_write(self, number: int) -> int:
+        """At most, since a row that is in several runs is written once."""
+        sizes = self._sizes[number]
+        task = self._schedule.tasks[number]
+        if task.rewrites:
+            return sizes.file
+        return sum(sizes.runs[task.kept_runs :]) + sizes.new
 
-    Returns:
-        A snapshot's `rewritten` files, those of earlier snapshots included, and its `delta`.
+    def _group_into_packs(self) -> list[list[int]]:
+        """Runs within a factor of four share a pack, since they will be merged at about the same time."""
+        groups: dict[int, list[int]] = {}
+        for number, task in sorted(self._schedule.tasks.items()):
+            if not task.rewrites:
+                bits = max(_SMALLEST_CLASS_BITS, self._bytes_to_write(number).bit_length())
+                groups.setdefault(bits // 2, []).append(number)
+        return list(groups.values())
 
-    Raises:
-        FolderError: A file that it copies rows from is damaged.
-    """
-    if view.snapshot.delta:
-        blobs.verify(view.snapshot.delta)
-    files = _updates_by_file(view)
-    rewritten = dict(view.snapshot.rewritten)
-    left_for_delta = []
-    for file, is_worth_rewriting in zip(files, _worth_rewriting(files, policy), strict=True):
-        if len(file.keys) == 0:
-            continue
-        if is_worth_rewriting:
-            rewritten[file.number] = blobs.put([_whole_file(view, file)], "rows")
-        else:
-            left_for_delta.append(file)
-    if not left_for_delta:
-        return rewritten, None
-    return rewritten, blobs.put(_delta_pieces(view, left_for_delta), "delta")
+    def _merged_run(self, number: int) -> NewRun:
+        task = self._schedule.tasks[number]
+        place = self._places[number]
+        rows = self._load_updated_rows(number, task)
+        stored = read_file_rows(self._view, place, rows)
+        first_updates = count_first_updates(rows, self._runs.get(number, [])[: task.kept_runs])
+        self.bytes_written[place.part_number] += stored.nbytes
+        self._pacer.advance(self._bytes_to_write(number))
+        return NewRun(number, place, rows, stored, first_updates)
 
+    def _whole_file(self, number: int) -> Bytes:
+        """A file's rows with all its updates in place."""
+        place = self._places[number]
+        data = np.zeros(self._sizes[number].file, np.uint8)
+        source = self._view.files.open.get(number)
+        if source is not None:
+            # Reading by chunks checks the checksum, so damage is never copied into a file with a fresh one.
+            start = 0
+            for chunk in source.blobs.chunks(source.blob):
+                data[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
+                start += len(chunk)
+        rows = self._load_updated_rows(number, self._schedule.tasks[number])
+        self.changed_rows[number] = rows
+        whole_row = np.dtype((np.void, place.part.row_bytes))  # NumPy then copies a row at once
+        data.view(whole_row)[rows] = read_file_rows(self._view, place, rows).ravel().view(whole_row)
+        return data
 
-def _updates_by_file(view: View) -> list[_FileUpdates]:
-    """Returns every file of the export in order, also those with no updated row."""
-    layout = view.layout
-    keys = _updated_keys(view)
-    part_of_file = np.arange(len(layout.parts)).repeat(layout.parts["files"])
-    first_keys = layout.parts["first_key"][part_of_file] + layout.files["first_row"]
-    keys_by_file = np.split(keys, np.searchsorted(keys, first_keys[1:]))
-    files = []
-    for number, part_number in enumerate(part_of_file.tolist()):
-        part = layout.parts[part_number]
-        file = _FileUpdates(
-            number=number,
-            size_bytes=view.files.open[number].size,
-            row_bytes=part["row_bytes"],
-            first_key=first_keys[number],
-            part=part_number,
-            part_first_key=part["first_key"],
-            keys=keys_by_file[number],
-        )
-        files.append(file)
-    return files
+    def _load_updated_rows(self, number: int, task: Task) -> Ints:
+        """Loads and checks the runs that a task merges. Returns their rows and the new ones."""
+        row_lists = []
+        for run in self._runs.get(number, [])[task.kept_runs :]:
+            run.load()
+            row_lists.append(run.rows())
+        if number in self._new_rows:
+            row_lists.append(self._new_rows[number])
+        return union(row_lists)
 
-
-def _updated_keys(view: View) -> Ints:
-    """Returns the keys of the rows that override their files, each once and in rising order."""
-    tail_keys = entries(view.layout.tail)[0]
-    delta_keys = entries(view.layout.delta)[0]
-    keys = np.concatenate([tail_keys, delta_keys])
-    keys.sort()
-    is_first = np.ones(len(keys), bool)
-    is_first[1:] = keys[1:] != keys[:-1]
-    return keys[is_first]
-
-
-def _worth_rewriting(files: list[_FileUpdates], policy: Policy) -> npt.NDArray[np.bool_]:
-    """Returns, for each file, whether to rewrite it rather than put its updated rows into the delta."""
-    counts = np.array([len(file.keys) for file in files])
-    row_bytes = np.array([file.row_bytes for file in files])
-    sizes = np.array([file.size_bytes for file in files])
-    updated_shares = counts * row_bytes / sizes
-    bytes_in_delta = counts * (row_bytes + _INDEX_BYTES_PER_ROW)
-
-    # The arrays below run from the least changed file to the most changed.
-    order = np.argsort(updated_shares)
-    is_due = updated_shares[order] >= policy.rewrite_share
-    bytes_of_more_changed_files = sizes.sum() - np.cumsum(sizes[order])
-    has_its_turn = bytes_of_more_changed_files < policy.rewrite_bytes
-    overflows_delta = np.cumsum(bytes_in_delta[order]) > policy.delta_bytes
-
-    rewrite = np.empty(len(files), bool)
-    rewrite[order] = (is_due & has_its_turn) | overflows_delta
-    return rewrite
-
-
-def _updated_rows(view: View, file: _FileUpdates) -> Bytes:
-    return read_rows(view.layout, file.part, file.keys - file.part_first_key)
-
-
-def _whole_file(view: View, file: _FileUpdates) -> Bytes:
-    """Returns a file's rows with its updates in place."""
-    # Reading by chunks checks the file's checksum, so damage is never copied into a file with a fresh one.
-    source = view.files.open[file.number]
-    data = bytearray()
-    for chunk in source.blobs.chunks(source.blob):
-        data += chunk
-    rows = np.frombuffer(data, np.uint8).reshape(-1, file.row_bytes)
-    rows[file.keys - file.first_key] = _updated_rows(view, file)
-    return rows
-
-
-def _delta_pieces(view: View, files: list[_FileUpdates]) -> Iterator[Buffer]:
-    """Yields a delta file: its index, from each key to its row's offset, then each file's updated rows."""
-    index = new_index(sum(len(file.keys) for file in files))
-    offset = index.nbytes
-    for file in files:
-        row_offsets = offset + file.row_bytes * np.arange(len(file.keys))
-        index = put_all(index, file.keys, row_offsets)
-        offset += file.row_bytes * len(file.keys)
-    yield index
-    for file in files:
-        yield _updated_rows(view, file)
-
-
-def snapshots_to_keep(snapshots: list[Snapshot], updates: Updates, policy: Policy) -> list[Snapshot]:
-    """Returns the fewest of these snapshots from which the whole rollback window can be replayed.
-
-    Args:
-        snapshots: At least two, oldest first. The last is always kept.
-        updates: The folder that holds their log.
-        policy: It gives the size of the window.
-    """
-    oldest, *middle, latest = snapshots
-    kept = [oldest]
-    for snapshot in middle:
-        is_rollback = snapshot.undoes is not None  # No replay of the log gives a rollback's rows.
-        if is_rollback or updates.log_bytes(kept[-1].version, snapshot.version) >= policy.rollback_bytes:
-            kept.append(snapshot)
-    kept.append(latest)
-    # The oldest can go once the log after the next one fills the window by itself.
-    while len(kept) > 1 and updates.log_bytes(kept[1].version) >= policy.rollback_bytes:
-        del kept[0]
-    return kept[-MAX_SNAPSHOTS:]
+    def _in_pieces(self, data: Bytes) -> Iterator[Bytes]:
+        for start in range(0, len(data), _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            yield piece
+            self._pacer.advance(len(piece))

@@ -8,7 +8,8 @@ from tierserve.common.errors import FolderError
 from tierserve.tables.formats import Ints
 from tierserve.tables.store.head import Head, HeadReader
 from tierserve.tables.store.log import LogReader
-from tierserve.tables.store.replay import LogReplay, RowStore
+from tierserve.tables.store.policy import TailSize
+from tierserve.tables.store.replay import LogReplay, RowStore, keys_written_between
 from tierserve.tables.store.state import LATEST
 from tierserve.tables.store.view import View
 
@@ -46,8 +47,8 @@ class LogFollower:
         return self._replay.log
 
     @property
-    def requests_since_snapshot(self) -> int:
-        return self._replay.requests
+    def tail_size(self) -> TailSize:
+        return self._replay.tail_size
 
     @property
     def misses_writes(self) -> bool:
@@ -59,7 +60,7 @@ class LogFollower:
         self.version = max(self.version, version)
 
     def refresh(self, wait: bool = True) -> list[Ints] | None:
-        """Catch up with the writer. Returns the keys of the rows that changed, or None if any may have.
+        """Catch up with the writer. Returns keys that include every changed row, or None if any may have.
 
         Compaction changes no row. So without `wait`, its snapshot loads in the background, for a later call.
         """
@@ -72,6 +73,7 @@ class LogFollower:
         self._interrupted = True
         self._settled = None
 
+        version_before = self.log.version
         changed = [record.keys.copy() for record in self._replay.follow(head.version)]
         followed_to = self.log.version
         self._follow_snapshots(head, wait)
@@ -86,8 +88,18 @@ class LogFollower:
             self._settled = head
         self._interrupted = False
         if self.log.version != followed_to:
-            return None
+            return self._keys_changed_since(version_before)
         return changed
+
+    def _keys_changed_since(self, version: int) -> list[Ints] | None:
+        """After a jump to a snapshot, such as a rollback's: what the log still tells of the changes."""
+        updates = self.store.updates
+        with contextlib.suppress(FolderError, OSError):  # compaction may remove that log meanwhile
+            snapshots = updates.snapshots()
+            keys = keys_written_between(updates, snapshots, version, self.log.version)
+            if updates.snapshots() == snapshots:
+                return keys
+        return None
 
     def reload(self) -> None:
         """Forget what was read, and recover the latest version from the state folder as it is now.
@@ -197,16 +209,14 @@ def _recover(
 
 
 def _load_latest(store: RowStore, limit: int, former: View | None, preload: bool) -> LogReplay:
-    """The latest snapshot, and its log up to `limit`. With no limit, the delta and log are checked too."""
+    """The latest snapshot, and its log up to `limit`. With no limit, the log's end is checked too."""
     updates = store.updates
     while True:
         catalog = updates.catalog()
         snapshot = catalog.snapshots[-1]
         try:
-            if limit == LATEST and snapshot.delta:
-                updates.blobs.verify(snapshot.delta)
             replay = LogReplay(store, snapshot, former)
-            _verify_id_maps(replay.view, former)
+            replay.view.files.verify_hidden_parts(former.files if former else None)
             replay.read_to(limit)
             if limit == LATEST:
                 replay.log.check_end()
@@ -219,11 +229,3 @@ def _load_latest(store: RowStore, limit: int, former: View | None, preload: bool
             if preload:
                 replay.view.files.preload()
             return replay
-
-
-def _verify_id_maps(view: View, former: View | None) -> None:
-    """A damaged row is one wrong row, but a damaged id map serves one id's row for another."""
-    for number, file in view.files.open.items():
-        is_new = former is None or former.files.open[number] is not file
-        if file.is_id_map and is_new:
-            file.blobs.verify(file.blob)

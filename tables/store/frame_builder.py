@@ -18,6 +18,7 @@ class FrameBuilder:
         version: That of the last record, or the version before the frame while it has none.
         results: One for each write, logged or not.
         records: One for each write that is to be logged.
+        row_count: How many rows they store.
         requests: Those of them that have an id, by its hash.
     """
 
@@ -25,6 +26,7 @@ class FrameBuilder:
         self.version = version
         self.results: list[WriteResult] = []
         self.records: list[bytes] = []
+        self.row_count = 0
         self.requests: dict[bytes, AppliedRequest] = {}
         self._router = Router(view)
         self._earlier_requests = earlier_requests
@@ -59,6 +61,7 @@ class FrameBuilder:
 
         keys, rows = self._router.route(write)
         self.records.append(encode_record(Stamp(version, written_at, id_hash, digest), keys, rows))
+        self.row_count += sum(map(len, keys))
         self.version = version
         if write.id is not None:
             self.requests[id_hash] = AppliedRequest(version, digest)

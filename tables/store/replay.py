@@ -7,13 +7,14 @@ import numpy as np
 
 from tierserve.common.errors import FolderError
 from tierserve.tables.formats import Ints
-from tierserve.tables.kernels.index import empty_like, index_at_start_of, put_all
+from tierserve.tables.kernels.index import empty_like, entries, entry_count, index_at_start_of, put_all
 from tierserve.tables.kernels.locate import row_offsets
 from tierserve.tables.spec import Table
 from tierserve.tables.store.blobs import RESTORE, Blobs
-from tierserve.tables.store.files import open_files
 from tierserve.tables.store.log import LogReader, LogRecord
 from tierserve.tables.store.mapping import Mapping
+from tierserve.tables.store.open_files import open_snapshot
+from tierserve.tables.store.policy import TailSize
 from tierserve.tables.store.state import LATEST, Snapshot, Updates
 from tierserve.tables.store.view import View, view_of
 
@@ -32,20 +33,23 @@ class LogReplay:
     def __init__(self, store: RowStore, snapshot: Snapshot, former: View | None = None) -> None:
         """Open a snapshot. The files that it shares with `former` stay open as they are."""
         self.log = LogReader(store.updates.folder, snapshot.version)
-        self.requests = 0  # read since the snapshot
+        self._requests = 0  # read since the snapshot
 
         compacted = store.updates.blobs
-        rewritten = {number: (compacted, blob) for number, blob in snapshot.rewritten.items()}
         former_files = former.files if former else None
-        view = view_of(store.tables, open_files(store.tables, store.exported, rewritten, former_files))
+        files = open_snapshot(store.tables, store.exported, compacted, snapshot, former_files)
+        view = view_of(store.tables, files)
 
         layout = view.layout
         if former:
             layout = layout._replace(tail=empty_like(former.layout.tail))
         delta = None
         if snapshot.delta:
+            # Format 1's updated rows start the tail off, so the next compaction moves them into runs.
+            compacted.verify(snapshot.delta)
             delta = Mapping(compacted.path(snapshot.delta), snapshot.delta.size)
-            layout = layout._replace(delta=index_at_start_of(delta.bytes()))
+            keys, offsets = entries(index_at_start_of(delta.bytes()))
+            layout = layout._replace(tail=put_all(layout.tail, keys, delta.address + offsets))
         self.view = view._replace(
             layout=layout,
             snapshot=snapshot,
@@ -53,6 +57,10 @@ class LogReplay:
             time=snapshot.time,
             mapped=(delta, self.log),
         )
+
+    @property
+    def tail_size(self) -> TailSize:
+        return TailSize(self.log.bytes_read, entry_count(self.view.layout.tail), self._requests)
 
     def follow(self, limit: int) -> Iterator[LogRecord]:
         """Apply the frames that end at or before the version `limit`, and yield each of their records."""
@@ -75,15 +83,18 @@ class LogReplay:
         self.view = self.view._replace(
             layout=layout._replace(tail=tail), log_version=record.stamp.version, time=record.stamp.time
         )
-        self.requests += 1
+        self._requests += 1
 
     def compile_kernels(self) -> None:
         """Spare the first write the wait for the compiler."""
         _with_rows(self.view, np.zeros(0, np.int64), rows_address=0, rows_bytes=0)
 
 
-def past_view(store: RowStore, snapshots: list[Snapshot], version: int) -> View:
-    """The view of a version between the first of these snapshots and the log's end."""
+def past_view(store: RowStore, snapshots: list[Snapshot], version: int, former: View | None = None) -> View:
+    """The view of a version between the first of these snapshots and the log's end.
+
+    It uses those files of `former` that it shares, and doesn't open them again.
+    """
     earlier = [snapshot for snapshot in snapshots if snapshot.version <= version]
     # A version may be another export's. Then the rows are as this export's log left them before it.
     last = version
@@ -91,7 +102,7 @@ def past_view(store: RowStore, snapshots: list[Snapshot], version: int) -> View:
         if snapshot.version > version and snapshot.undoes is not None:
             last = min(last, snapshot.undoes)
 
-    replay = LogReplay(store, earlier[-1])
+    replay = LogReplay(store, earlier[-1], former)
     for record in replay.log.read(LATEST):
         if record.stamp.version > last:  # it may lie in the middle of a frame
             return replay.view
@@ -99,6 +110,35 @@ def past_view(store: RowStore, snapshots: list[Snapshot], version: int) -> View:
     if replay.log.version < last:
         raise replay.log.damage()
     return replay.view
+
+
+def keys_written_between(
+    updates: Updates, snapshots: list[Snapshot], version: int, log_version: int
+) -> list[Ints] | None:
+    """The keys of all rows that may differ between a version and a later one. None if the log can't tell."""
+    # A rollback changes the rows that were written after the version which it restores.
+    for snapshot in reversed(snapshots):
+        if snapshot.undoes is not None and snapshot.version > version:
+            if snapshot.restores is None:
+                return None
+            version = min(version, snapshot.restores)
+    if version < snapshots[0].version:
+        return None
+
+    # Each rollback ends one stretch of the log, and starts the next.
+    starts = [max(snapshot.version for snapshot in snapshots if snapshot.version <= version)]
+    ends = []
+    for snapshot in snapshots:
+        if snapshot.undoes is not None and snapshot.version > version:
+            ends.append(snapshot.undoes)
+            starts.append(snapshot.version)
+    keys = []
+    for start, end in zip(starts, [*ends, log_version], strict=True):
+        log = LogReader(updates.folder, start)
+        keys += [record.keys.copy() for record in log.read(end) if record.stamp.version > version]
+        if log.version < end:
+            return None
+    return keys
 
 
 def _with_rows(view: View, keys: Ints, rows_address: int, rows_bytes: int) -> Ints:

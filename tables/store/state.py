@@ -4,6 +4,8 @@ docs/formats.md lists the files.
 """
 
 import contextlib
+import math
+from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -18,25 +20,52 @@ from tierserve.tables.store.sealed import FORMAT, decode_sealed, encode_sealed
 LATEST = 2**63  # as a limit on versions, it is above them all
 
 
+class Pack(msgspec.Struct, frozen=True):
+    """A file of runs, and which of them a snapshot uses."""
+
+    blob: Blob
+    index_start: int  # the runs' rows end here
+    index_checksum: int  # of all the rest
+    files: tuple[int, ...]  # the numbers of the files whose runs are in use
+
+
 class Snapshot(msgspec.Struct, frozen=True):
     """The files that hold one export's updated rows at one version. Later writes are in the log."""
 
     version: int = 0
     time: float = 0.0  # when that version was written
-    rewritten: dict[int, Blob] = {}  # files that replace exported ones, by the file's number
-    delta: Blob | None = None  # the updated rows that are in no rewritten file, with their index
+    rewritten: dict[int, Blob] = {}  # files that replace exported ones or follow them, by the file's number
+    packs: tuple[Pack, ...] = ()  # the updated rows that are in no rewritten file, the oldest first
+    delta: Blob | None = None  # what format 1 has in place of packs: one file, with a hash index
     requests: Blob | None = None  # the latest request ids
     undoes: int | None = None  # if it is a rollback: the version at which the log before it ends
+    restores: int | None = None  # and the version whose rows it has
+    # These two go by the part's number.
+    debt_bytes: dict[int, int] = {}  # what compaction has to copy for work that is due, but was put off
+    written_bytes: dict[int, int] = {}  # of rows, by all compactions up to this one
 
     @property
     def blobs(self) -> list[Blob]:
         """Every file that the snapshot names."""
         blobs = list(self.rewritten.values())
+        blobs += [pack.blob for pack in self.packs]
         if self.delta is not None:
             blobs.append(self.delta)
         if self.requests is not None:
             blobs.append(self.requests)
         return blobs
+
+
+def with_fewer_runs(packs: tuple[Pack, ...], kept_runs: dict[int, int]) -> tuple[Pack, ...]:
+    """The packs once some files, given by their numbers, keep only so many of their oldest runs."""
+    seen: Counter[int] = Counter()
+    remaining = []
+    for pack in packs:
+        seen.update(pack.files)
+        files = tuple(number for number in pack.files if seen[number] <= kept_runs.get(number, math.inf))
+        if files:
+            remaining.append(msgspec.structs.replace(pack, files=files))
+    return tuple(remaining)
 
 
 class Catalog(msgspec.Struct, frozen=True):

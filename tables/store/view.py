@@ -1,16 +1,19 @@
 """A view: where every row of an export is, at one version. Lookups, reads and compaction all take one."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from tierserve.common.errors import FolderError
 from tierserve.tables.fallback import HASHZCH, MCH
+from tierserve.tables.formats import Bytes
 from tierserve.tables.kernels import records
 from tierserve.tables.kernels.index import new_index
 from tierserve.tables.kernels.records import Layout, Records
-from tierserve.tables.spec import Table, parts_of
-from tierserve.tables.store.files import RowFiles
+from tierserve.tables.spec import Table
+from tierserve.tables.store.open_files import RowFiles
+from tierserve.tables.store.places import FilePlaces
 from tierserve.tables.store.state import Snapshot
 
 _RULES = {"exact": 0, "mch": MCH, "hashzch": HASHZCH}
@@ -30,45 +33,50 @@ class View(NamedTuple):
     snapshot: Snapshot
     log_version: int  # of the latest write in these rows
     time: float  # of that write
-    mapped: tuple[object, ...]  # keeps alive the delta and the log that the layout points into
+    mapped: tuple[object, ...]  # keeps alive what the tail points into
 
     def table(self, name: str) -> Table:
         return self.tables[self.numbers[name]]
 
     def id_map_damage(self) -> FolderError:
         """The error for an id map that a kernel found damaged, though it was whole when it was opened."""
-        for file in self.files.open.values():
-            if file.is_id_map:
-                try:
-                    file.blobs.verify(file.blob)
-                except FolderError as error:
-                    return error
+        try:
+            self.files.verify_hidden_parts()
+        except FolderError as error:
+            return error
         return FolderError("An id map is damaged. Run `tierserve doctor` on the model folder.")
 
 
 def view_of(tables: tuple[Table, ...], files: RowFiles) -> View:
-    """The rows as they lie in these files, with no live update."""
+    """The rows as they lie in these files and runs, with nothing from the log."""
     numbers = {table.name: number for number, table in enumerate(tables)}
     table_records, params = _table_records(tables)
     layout = Layout(
-        parts=_part_records(tables),
+        parts=_part_records(files.places),
         tables=table_records,
         files=files.records,
+        runs=files.run_records,
         params=np.array(params, np.int64),
         tail=new_index(0),
-        delta=new_index(0),
+        zeros=_row_of_zeros(max(part.row_bytes for part in files.places.parts)).ctypes.data,
     )
     return View(tables, numbers, files, layout, Snapshot(), log_version=0, time=0.0, mapped=())
 
 
-def _part_records(tables: tuple[Table, ...]) -> Records:
+@functools.cache  # which also keeps it alive
+def _row_of_zeros(row_bytes: int) -> Bytes:
+    return np.zeros(row_bytes, np.uint8)
+
+
+def _part_records(places: FilePlaces) -> Records:
     parts = []
     first_key = 0
-    first_file = 0
-    for part in parts_of(tables):
-        parts.append((first_key, part.rows, part.row_bytes, first_file, len(part.files)))
-        first_key += part.rows
-        first_file += len(part.files)
+    for part, first_file in zip(places.parts, places.first_files, strict=True):
+        rows = part.addressable_rows
+        parts.append(
+            (first_key, rows, part.rows, part.row_bytes, first_file, len(part.files), part.grown_file_rows)
+        )
+        first_key += rows
     return np.array(parts, records.PART)
 
 

@@ -17,13 +17,15 @@ import msgspec
 from tierserve.common.errors import RequestError, TierserveError, UnavailableError
 from tierserve.tables.store.catalog_writer import CatalogWriter
 from tierserve.tables.store.changes import Router, Write
-from tierserve.tables.store.compaction import Policy, snapshots_to_keep, write_rows
 from tierserve.tables.store.follower import LogFollower
 from tierserve.tables.store.frame_builder import FrameBuilder, WriteResult
 from tierserve.tables.store.head import Head, HeadWriter
 from tierserve.tables.store.log_writer import LogWriter
+from tierserve.tables.store.pacing import Pacer
+from tierserve.tables.store.policy import Policy, TailSize
 from tierserve.tables.store.replay import RowStore, past_view
 from tierserve.tables.store.request_ids import recall_requests
+from tierserve.tables.store.snapshot_writer import write_snapshot
 from tierserve.tables.store.state import Snapshot
 from tierserve.tables.store.trash import Trash
 from tierserve.tables.store.view import View
@@ -51,6 +53,8 @@ class Writer:
         self._trash = Trash(self._disk)
         self._compactor: threading.Thread | None = None
         self._compaction_error: Exception | None = None
+        self._pacer: Pacer | None = None  # that of the latest compaction
+        self._since_compaction = TailSize()  # what has been written since that began
         self._interrupted = False  # true during a change, and so after one that an exception broke off
         self.follower = LogFollower(store)
         self._open_files()
@@ -89,6 +93,9 @@ class Writer:
                 raise self._log.write_error(error) from None
         version_before = self._log.version
         self._log.append(frame.records, frame.version)  # It returns once the frame is durable.
+        size, rows, requests = self._since_compaction
+        size += sum(map(len, frame.records))
+        self._since_compaction = TailSize(size, rows + frame.row_count, requests + len(frame.records))
         for id_hash, request in frame.requests.items():
             self._requests.add(id_hash, request)
         self._requests.forget_oldest()
@@ -129,9 +136,10 @@ class Writer:
         with self._change(_rollback_in_doubt):
             self._snapshots_reaching(to)
             version = self._head.version + 1
-            snapshot = Snapshot(version, time.time(), undoes=self._log.version)
+            snapshot = Snapshot(version, time.time(), undoes=self._log.version, restores=to)
+            policy = self._policy._replace(step_ratio=0)  # The caller waits, so merging is put off.
             try:
-                self._store_snapshot(snapshot, rows_of=to, packed_requests=self._requests.pack())
+                self._store_snapshot(snapshot, self.view, self._requests.pack(), policy, Pacer())
             except OSError as error:
                 if not self._catalog.is_current():
                     raise
@@ -150,16 +158,17 @@ class Writer:
             self._start_compaction()
 
     def _start_compaction(self) -> None:
-        is_running = self._compactor is not None and self._compactor.is_alive()
-        if is_running or self._log.version == self._catalog.snapshots[-1].version:
+        if self._is_compacting() or self._log.version == self._catalog.snapshots[-1].version:
             return
         self._log.check()
         self._log.start_segment(self._log.version)
-        # The thread gets both as they are at this version, since writes go on while it runs.
+        # The thread gets these as they are at this version, since writes go on while it runs.
         snapshot = Snapshot(self._log.version, self.view.time)
-        packed_requests = self._requests.pack()
+        self._pacer = Pacer()
+        self._since_compaction = TailSize()
+        arguments = (snapshot, self.view, self._requests.pack(), self._pacer)
         self._compactor = threading.Thread(
-            target=self._run_compaction, args=(snapshot, packed_requests), name="tierserve-compact"
+            target=self._run_compaction, args=arguments, name="tierserve-compact"
         )
         self._compactor.start()
 
@@ -246,55 +255,74 @@ class Writer:
         self._head = HeadWriter(self._updates.state, head, self._disk)
         self._head.publish()
 
+    def _is_compacting(self) -> bool:
+        return self._compactor is not None and self._compactor.is_alive()
+
     def _join_compactor(self) -> None:
-        if self._compactor is not None and self._compactor.is_alive():
+        if self._compactor is not None and self._is_compacting():
             self._compactor.join()
 
+    def _pressure(self) -> float:
+        pressure = self._policy.pressure(self.follower.tail_size)
+        if self.view.snapshot.delta is not None:  # A state of format 1 is migrated by its next compaction.
+            return max(1, pressure)
+        return pressure
+
     def _make_room(self) -> None:
-        """Starts a compaction if one is due, and holds up the write if the tail has grown far too long."""
-        if self._policy.pressure(self.follower) >= _MAX_PRESSURE:
+        """Starts a compaction if one is due, and slows the write if it would get too far ahead of that."""
+        if self._pacer is not None and self._is_compacting():
+            self._pacer.pause(self._policy.pressure(self._since_compaction))
+        if self._pressure() >= _MAX_PRESSURE:
             self.wait()
         if self.view.snapshot.version < self._catalog.snapshots[-1].version:
             return  # The follower is still loading the latest snapshot, so the tail is shorter than it shows.
         due_at_pressure = 1
         if self._compaction_error is not None:  # Trying again at every write would only fail again.
             due_at_pressure = _MAX_PRESSURE
-        if self._policy.pressure(self.follower) >= due_at_pressure:
+        if self._pressure() >= due_at_pressure:
             self._start_compaction()
-        if self._policy.pressure(self.follower) >= _MAX_PRESSURE:
+        if self._pressure() >= _MAX_PRESSURE:
             self.wait()
             if self._compaction_error is not None:
                 raise UnavailableError(
                     f"Writes are refused, since the log can't be compacted: {self._compaction_error}"
                 )
 
-    def _run_compaction(self, snapshot: Snapshot, packed_requests: bytes) -> None:
+    def _run_compaction(self, snapshot: Snapshot, former: View, packed_requests: bytes, pacer: Pacer) -> None:
         with contextlib.suppress(OSError):
             os.nice(10)  # On Linux this lowers only this thread, so predictions get the cores first.
         try:
-            self._store_snapshot(snapshot, rows_of=snapshot.version, packed_requests=packed_requests)
+            self._store_snapshot(snapshot, former, packed_requests, self._policy, pacer)
             self._head.publish(snapshot=snapshot.version)
             self._compaction_error = None
         except Exception as error:  # Whatever it is, writes must hear of it if the log outgrows its limit.
             self._compaction_error = error
             logger.warning("Compaction failed, and will be tried again: %s", error)
+        pacer.finish()
         self._remove_unneeded_files()
 
-    def _store_snapshot(self, snapshot: Snapshot, rows_of: int, packed_requests: bytes) -> None:
+    def _store_snapshot(
+        self, snapshot: Snapshot, former: View, packed_requests: bytes, policy: Policy, pacer: Pacer
+    ) -> None:
         """Writes a snapshot's files, and adds it to the catalog.
 
         Args:
             snapshot: The new snapshot, without its files.
-            rows_of: The version whose rows it holds: its own, or an earlier one for a rollback.
+            former: A view whose open files can be used again.
             packed_requests: The request ids that it remembers.
+            policy: It says how much to merge.
+            pacer: It is told of the progress.
         """
-        past = past_view(self.follower.store, self._catalog.snapshots, min(rows_of, self._log.version))
-        rewritten, delta = write_rows(past, self._updates.blobs, self._policy)
-        requests = None
+        store = self.follower.store
+        earlier = self._catalog.snapshots
+        version = snapshot.version
+        if snapshot.restores is not None:
+            version = min(snapshot.restores, self._log.version)
+        view = past_view(store, earlier, version, former)
         if packed_requests:
             requests = self._updates.blobs.put([packed_requests], "ids")
-        snapshot = msgspec.structs.replace(snapshot, rewritten=rewritten, delta=delta, requests=requests)
-        snapshots = snapshots_to_keep([*self._catalog.snapshots, snapshot], self._updates, self._policy)
+            snapshot = msgspec.structs.replace(snapshot, requests=requests)
+        snapshots = write_snapshot(store, view, snapshot, earlier, policy, pacer)
         try:
             self._catalog.publish_snapshots(snapshots)
         except OSError as error:

@@ -19,8 +19,8 @@ from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.http.keys import AccessKeys
 from tierserve.serving.settings import Settings
-from tierserve.tables.store.compaction import Policy
 from tierserve.tables.store.follower import LogFollower
+from tierserve.tables.store.policy import Policy
 
 IDS = 500
 

@@ -11,8 +11,12 @@ from tests.support.manifests import manifest_fields, write_manifest
 from tests.support.tables import Store, rows
 from tierserve.common.errors import FolderError, TierserveError
 from tierserve.serving import Predictor
+from tierserve.serving.folder.generations import read_manifest
+from tierserve.serving.folder.row_store import row_store
+from tierserve.serving.settings import Settings
 from tierserve.tables.kernels.idmap import FREED, OWNERS, UNUSED
 from tierserve.tables.store.changes import Write
+from tierserve.tables.store.follower import LogFollower
 
 RELEASED = Path(__file__).parents[1] / "released"
 IDS = {"users": list(range(1000)), "films": [0, 3, *range(5, 333), 2**63 + 5], "genres": list(range(20))}
@@ -33,6 +37,16 @@ def with_flipped_bit(data, bit):
     return damaged
 
 
+def end_of_rows(path):
+    """A pack starts with table rows, and then has the id maps' cells and the indexes."""
+    if path.suffix != ".runs":
+        return 0
+    folder = path.parents[4]
+    view = LogFollower(row_store(read_manifest(folder), Settings(str(folder)))).view
+    runs = [run for runs in view.files.runs.values() for run in runs if run.pack.path == path]
+    return max(run.header.offset + run.size for run in runs if run.place.table)
+
+
 def files_that_decide_rows(folder):
     return [path for path in sorted(folder.rglob("*")) if path.is_file() and path.suffix != ".rows"]
 
@@ -43,7 +57,8 @@ def test_a_flipped_bit_gives_the_right_rows_or_names_its_file(tmp_path, flips):
     right, rng, refused = served(folder), np.random.default_rng(0), set()
     for path in files_that_decide_rows(folder):
         whole = path.read_bytes()
-        for bit in rng.permutation(8 * len(whole))[:flips].tolist():
+        bits = np.arange(8 * end_of_rows(path), 8 * len(whole))
+        for bit in rng.permutation(bits)[:flips].tolist():
             path.write_bytes(with_flipped_bit(whole, bit))
             try:
                 assert served(folder) == right, f"bit {bit} of {path}"
@@ -51,7 +66,7 @@ def test_a_flipped_bit_gives_the_right_rows_or_names_its_file(tmp_path, flips):
                 assert path.name in str(error), f"bit {bit}"
                 refused.add(path.suffix)
         path.write_bytes(whole)
-    assert refused == {".json", ".keys", ".onnx", ".log", ".delta"}
+    assert refused == {".json", ".keys", ".onnx", ".log", ".runs"}
 
 
 @pytest.mark.parametrize("flips", [150, pytest.param(20_000, marks=pytest.mark.soak)])

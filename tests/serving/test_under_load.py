@@ -41,7 +41,7 @@ def test_a_compaction_fails_no_request(server, client):
         load.go_on()
     load.check_history(client)
     snapshot = updates.snapshots()[-1]
-    assert snapshot.rewritten or snapshot.delta
+    assert snapshot.rewritten or snapshot.packs
 
 
 def test_a_killed_worker_and_writer_fail_no_request(server, client):

@@ -23,7 +23,7 @@ from tierserve.tables.store.state import Updates
 GROUPS, MEMBERS = 128, 512  # a write is 300 KB, so about every 220th starts a compaction
 PLACES = GROUPS * MEMBERS
 DIMS = {"wide": 128, "sparse": 16, "keyed": 16}
-SPREAD = 8  # so few of `sparse`'s rows change that compaction keeps them in its delta, and rewrites `wide`
+SPREAD = 8  # so few of `sparse`'s rows change that compaction keeps them in runs, and rewrites `wide`
 _STAMPS = itertools.count(1)
 
 

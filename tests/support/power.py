@@ -48,6 +48,14 @@ class Folder:
                 (target / name).write_bytes(node.after_cut(rng))
 
 
+class NoSync(Disk):
+    def sync(self, fd):
+        pass
+
+    def sync_folder(self, folder):
+        pass
+
+
 class SimulatedDisk(Disk):
     """Works on real files under `root`, and calls `before_step` before each change or sync."""
 

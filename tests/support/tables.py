@@ -15,8 +15,8 @@ from tierserve.tables.lookup import read
 from tierserve.tables.spec import Table
 from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.changes import Change
-from tierserve.tables.store.compaction import Policy
 from tierserve.tables.store.follower import LogFollower
+from tierserve.tables.store.policy import Policy
 from tierserve.tables.store.replay import RowStore
 from tierserve.tables.store.state import Updates
 from tierserve.tables.store.writer import Writer

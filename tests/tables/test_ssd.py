@@ -69,7 +69,7 @@ def test_a_cached_row_that_is_overwritten_stays_new_through_compaction_and_evict
     writer.compact()
     writer.close()
     assert (worker.get([5]) == 9).all()
-    assert worker.reader.view.snapshot.rewritten and not worker.reader.view.snapshot.delta
+    assert worker.reader.view.snapshot.rewritten and not worker.reader.view.snapshot.packs
     for _ in range(5):
         worker.reads_for(np.arange(100, 600))
     assert (worker.get([5]) == 9).all()

@@ -167,7 +167,7 @@ def _decode_change(encoded: _EncodedChange, table: Table) -> Change:
 def _decode_stored_rows(encoded: _EncodedRows, tables: tuple[Table, ...]) -> StoredRows:
     keys = np.frombuffer(encoded.keys, np.int64)
     parts = parts_of(tables)
-    part_end_keys = np.cumsum([part.rows for part in parts])
+    part_end_keys = np.cumsum([part.addressable_rows for part in parts])
     _check_range(keys, part_end_keys[-1])
     part_row_bytes = np.array([part.row_bytes for part in parts])
     part_of_key = np.searchsorted(part_end_keys, keys, side="right")

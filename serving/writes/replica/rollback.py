@@ -2,15 +2,12 @@
 
 import numpy as np
 
-from tierserve.common.errors import LimitError
+from tierserve.common.errors import LimitError, RequestError
 from tierserve.common.sizes import format_size
 from tierserve.serving.inputs.writes import MAX_WRITE_BYTES
-from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.store.changes import StoredRows, Write
-from tierserve.tables.store.log import LogReader
-from tierserve.tables.store.replay import past_view
-from tierserve.tables.store.state import Snapshot
+from tierserve.tables.store.replay import keys_written_between, past_view
 from tierserve.tables.store.writer import Writer
 
 
@@ -26,7 +23,10 @@ def rollback_write(writer: Writer, to: int) -> Write:
     snapshots = writer.snapshots_reaching(to)
     present = writer.view
     past = past_view(writer.follower.store, snapshots, min(to, present.log_version))
-    written_keys = _keys_written_since(writer, snapshots, to)
+    key_lists = keys_written_between(writer.follower.store.updates, snapshots, to, present.log_version)
+    if key_lists is None:
+        raise RequestError(f"Can't roll back to version {to}: the log no longer tells what changed since.")
+    written_keys = np.unique(np.concatenate([np.zeros(0, np.int64), *key_lists]))
 
     keys = []
     rows = []
@@ -49,17 +49,3 @@ def rollback_write(writer: Writer, to: int) -> Write:
             f"of {format_size(MAX_WRITE_BYTES)}. Go back in several steps."
         )
     return Write([], stored=StoredRows(np.concatenate(keys), np.concatenate(rows)))
-
-
-def _keys_written_since(writer: Writer, snapshots: list[Snapshot], version: int) -> Ints:
-    """Returns the keys in the log after this version, each once and in rising order."""
-    start = max(snapshot.version for snapshot in snapshots if snapshot.version <= version)
-    end = writer.follower.log.version
-    log = LogReader(writer.follower.store.updates.folder, start)
-    keys = [np.zeros(0, np.int64)]  # There may be no such record, and NumPy can't concatenate nothing.
-    for record in log.read(end):
-        if record.stamp.version > version:
-            keys.append(record.keys)
-    if log.version < end:
-        raise log.damage()
-    return np.unique(np.concatenate(keys))

@@ -154,7 +154,7 @@ def test_compaction_hands_over_its_buckets(cluster, tmp_path):
         writer.wait()
         reader.refresh()
         view = reader.view
-        assert sorted(view.snapshot.rewritten) == [1, 3] and view.snapshot.delta
+        assert sorted(view.snapshot.rewritten) == [1, 3] and view.snapshot.packs
         np.testing.assert_array_equal(remote.run(view, lookups, everything)[0][100:], expected[100:])
         until(lambda: all(link.held.holding.key == link.wanted.key for link in remote.links))
         assert view.snapshot.rewritten[3].name in names(cluster.folder("b"))

@@ -13,26 +13,17 @@ import threading
 import numpy as np
 import pytest
 
-from tests.support.power import SimulatedDisk
+from tests.support.power import NoSync, SimulatedDisk
 from tests.support.tables import EXPORT, Store, delete, rows
 from tierserve.common.errors import FolderError, TierserveError
 from tierserve.tables.store.changes import Write
-from tierserve.tables.store.disk import Disk
 
 IDS = {"plain": list(range(24)), "keyed": [0, 1, 2, -5, 2**40, 2**62, 77, 78, 79]}
-POLICY = {"rollback_bytes": 1500, "rewrite_share": 0.5}
+POLICY = {"rollback_bytes": 1500, "rewrite_share": 0.7, "free_merge_bytes": 0}
 
 
 class Killed(BaseException):
     """The process dies, and the page cache lives on."""
-
-
-class NoSync(Disk):
-    def sync(self, fd):
-        pass
-
-    def sync_folder(self, folder):
-        pass
 
 
 class Simulation:

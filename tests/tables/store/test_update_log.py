@@ -179,7 +179,7 @@ def test_a_request_id_is_applied_once_across_compaction_and_restart(store):
 
 
 def test_endless_writes_leave_disk_and_index_bounded_and_the_window_whole(store):
-    policy = {"tail_bytes": 8000, "delta_bytes": 10_000, "rollback_bytes": 20_000}
+    policy = {"tail_bytes": 8000, "rollback_bytes": 20_000}
     writer, reader, sleeper = store.writer(FaultyDisk(), **policy), store.reader(), store.reader()
     rng, history, sizes = np.random.default_rng(0), [np.zeros(1000)], []
     for version in range(1, 601):  # 30 times the table
@@ -286,13 +286,13 @@ def test_a_snapshot_that_cant_be_loaded_in_the_background_is_reported(store):
     put(store, writer, [1], 1)
     writer.compact()
     writer.wait()
-    delta = writer.follower.store.updates.blobs.path(writer.view.snapshot.delta)
-    delta.rename(aside := store.state / "aside")
-    with pytest.raises(FolderError, match=delta.name):
+    pack = writer.follower.store.updates.blobs.path(writer.view.snapshot.packs[0].blob)
+    pack.rename(aside := store.state / "aside")
+    with pytest.raises(FolderError, match=pack.name):
         until(lambda: reader.refresh(wait=False) is None, 10)
-    with pytest.raises(FolderError, match=delta.name):
+    with pytest.raises(FolderError, match=pack.name):
         reader.refresh(wait=False)
-    aside.rename(delta)
+    aside.rename(pack)
     assert (without_waiting(reader, [1]), reader.view.snapshot.version) == ([1], 1)
 
 
@@ -330,7 +330,7 @@ def test_only_much_changed_buckets_are_rewritten_and_damage_is_not_copied(store,
     writer.compact()
     writer.wait()
     assert list(writer.view.snapshot.rewritten) == [2]
-    assert writer.view.layout.delta[0] == 1
+    assert [pack.files for pack in writer.view.snapshot.packs] == [(5,)]
 
     path = writer.follower.store.updates.blobs.path(writer.view.snapshot.rewritten[2])
     path.write_bytes(path.read_bytes()[:-1] + b"\x01")
@@ -342,7 +342,7 @@ def test_only_much_changed_buckets_are_rewritten_and_damage_is_not_copied(store,
 
 
 def test_buckets_that_fill_up_together_are_rewritten_in_turns_the_most_changed_first(store):
-    writer = store.writer(rewrite_bytes=1)
+    writer = store.writer(step_bytes=1, step_ratio=0, free_merge_bytes=0)
     ids = [*range(130), *range(200, 260)]
     put(store, writer, ids, 1)
     for rewritten in ([0], [0, 2], [0, 1, 2]):

@@ -22,7 +22,7 @@ from tierserve.serving.inputs.writes import parse_write
 from tierserve.serving.settings import Settings
 from tierserve.serving.writes.replica.encoding import encode
 from tierserve.serving.writes.replica.rollback import rollback_write
-from tierserve.tables.store.compaction import Policy
+from tierserve.tables.store.policy import Policy
 
 pytestmark = pytest.mark.cluster
 

@@ -1,0 +1,45 @@
+"""The settings of compaction."""
+
+from typing import NamedTuple
+
+
+class TailSize(NamedTuple):
+    """How long a piece of the log is."""
+
+    bytes: int = 0
+    rows: int = 0
+    requests: int = 0
+
+
+class Policy(NamedTuple):
+    """When to compact, how much to do in one step, and what to keep.
+
+    The tail is the part of the log after the latest snapshot. Every worker indexes it as it starts, so the
+    three limits on the tail bound a worker's memory and start-up time. Any one of them starts a compaction.
+
+    Attributes:
+        rollback_bytes: At least this much of the latest log can be rolled back.
+        tail_bytes: The limit on the tail's size.
+        tail_rows: The limit on the number of different rows in the tail.
+        tail_requests: The limit on the number of requests in the tail.
+        rewrite_share: A file is rewritten once its runs have this share of its size.
+        step_ratio: A step copies older rows of about this many times the size of its new ones.
+        step_bytes: It may copy this much in any case.
+        free_merge_bytes: A step merges this much of small runs early, which keeps them few.
+    """
+
+    rollback_bytes: int = 256 << 20
+    tail_bytes: int = 64 << 20
+    tail_rows: int = 500_000
+    tail_requests: int = 10_000
+    rewrite_share: float = 0.25
+    step_ratio: float = 5
+    step_bytes: int = 64 << 20
+    free_merge_bytes: int = 8 << 20
+
+    def pressure(self, tail: TailSize) -> float:
+        """Returns the length of a tail as a multiple of its limit. From 1 on, a compaction is due."""
+        by_size = tail.bytes / self.tail_bytes
+        by_rows = tail.rows / self.tail_rows
+        by_requests = tail.requests / self.tail_requests
+        return max(by_size, by_rows, by_requests)
