@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 MAX_OUTPUT_BYTES = 2 << 30  # of one step's lookups
 _FLOAT_BYTES = 4
+_READ_PIECE_FLOATS = 1 << 20  # dequantizing takes several times the size of its result
 
 Pooled = TypeVar("Pooled", Floats, "torch.Tensor")
 
@@ -144,6 +145,11 @@ def rows_of(view: View, table: Table, ids: Ints) -> Ints:
 def read(view: View, table: Table, ids: Ints) -> Floats:
     """The rows that a lookup of these ids gives, from any tier."""
     rows = rows_of(view, table, ids)
-    stored = read_rows(view.layout, view.numbers[table.name], np.maximum(rows, 0))
-    stored[rows < 0] = 0
-    return table.format.dequantize(stored, table.dim)
+    values = np.empty((len(rows), table.dim), np.float32)
+    piece_rows = max(1, _READ_PIECE_FLOATS // table.dim)
+    for start in range(0, max(len(rows), 1), piece_rows):  # at least once, which compiles the kernel
+        piece = rows[start : start + piece_rows]
+        stored = read_rows(view.layout, view.numbers[table.name], np.maximum(piece, 0))
+        stored[piece < 0] = 0
+        values[start : start + piece_rows] = table.format.dequantize(stored, table.dim)
+    return values

@@ -20,13 +20,14 @@ from tierserve.cli.arguments.target import (
 )
 from tierserve.cli.files.records import with_place
 from tierserve.cli.output.progress import progress_bar
-from tierserve.common.errors import RequestError, TierserveError, shown
+from tierserve.common.errors import LimitError, RequestError, TierserveError, shown
 
 if TYPE_CHECKING:
     from tierserve.cli.description import EntryDescription, ModelDescription
     from tierserve.cli.files.examples import FileExample, FileRequest
     from tierserve.cli.files.scores import ScoreRow
     from tierserve.serving import Client, Predictor
+    from tierserve.serving.inputs.values import Array
 
 logger = logging.getLogger(__name__)
 
@@ -109,12 +110,7 @@ def _score(
     left_out: set[str] = set()
     with progress_bar(hidden=hide_progress) as progress:
         task = progress.add_task("Scoring", total=None)
-        for request in requests:
-            try:
-                arrays = model.predict(*request.query).outputs
-            except RequestError as error:
-                raise _locate_failure(model, file, request, error) from None
-
+        for request, arrays in _answers(model, description, file, requests):
             outputs = per_example_outputs(description.entry(request.query.entry).outputs)
             if not outputs:
                 raise RequestError(
@@ -126,6 +122,29 @@ def _score(
             progress.advance(task, len(rows))
     if left_out:
         logger.warning("Left out, having no row for each example: %s.", ", ".join(sorted(left_out)))
+
+
+def _answers(
+    model: "Client | Predictor",
+    description: "ModelDescription",
+    file: Path,
+    requests: "Iterable[FileRequest]",
+) -> "Iterator[tuple[FileRequest, dict[str, Array]]]":
+    """Yield each request with its outputs. One over a limit goes in halves, if that changes no score."""
+    from tierserve.cli.files.examples import halves
+
+    for request in requests:
+        try:
+            arrays = model.predict(*request.query).outputs
+        except RequestError as error:
+            can_be_halved = (
+                len(request.examples) > 1 and description.entry(request.query.entry).merges_requests
+            )
+            if not (isinstance(error, LimitError) and can_be_halved):
+                raise _locate_failure(model, file, request, error) from None
+            yield from _answers(model, description, file, halves(request))
+        else:
+            yield request, arrays
 
 
 def _with_kept_columns(rows: "list[ScoreRow]", examples: "Sequence[FileExample]") -> "Iterator[ScoreRow]":

@@ -64,6 +64,14 @@ def read_requests(
             yield _request_from_examples(group, entry)
 
 
+def halves(request: FileRequest) -> list[FileRequest]:
+    """Return two requests that hold this one's examples, in order."""
+    examples = list(request.examples)
+    half = len(examples) // 2
+    entry = request.query.entry
+    return [_request_from_examples(examples[:half], entry), _request_from_examples(examples[half:], entry)]
+
+
 def _is_rest_body(example: FileExample, inputs: Sequence[InputDescription]) -> bool:
     """A field named "inputs" marks a REST body, unless the model has a parameter of that name."""
     for model_input in inputs:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.graph import ModelGraph
+from tierserve.export.passes.memory import size_of
 from tierserve.serving.folder.manifest import (
     REQUEST,
     RESPONSE,
@@ -61,7 +62,10 @@ def _boundary(model: ModelGraph, submodules: Sequence[Submodule]) -> tuple[Cross
     nodes = {model.name_of(node): node for node in model.graph.nodes}
     crossings = []
     for name, target in dict.fromkeys(uses):
-        crossings.append(Crossing(model.tensor(nodes[name]), made_by.get(name, REQUEST), target))
+        node = nodes[name]
+        crossings.append(
+            Crossing(model.tensor(node), made_by.get(name, REQUEST), target, size_of(model, node))
+        )
     return tuple(crossings)
 
 

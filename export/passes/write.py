@@ -15,11 +15,12 @@ from torch.fx import Node
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.graph import ModelGraph, lookups_of
-from tierserve.export.engines.choice import AUTO, TORCH, EngineChoice, engine_to_write
+from tierserve.export.engines.choice import AUTO, ONNX, TORCH, EngineChoice, engine_to_write
 from tierserve.export.engines.converters import save_for_engine
 from tierserve.export.notes import Note, NoteKind
 from tierserve.export.passes.declare import declare_entry
 from tierserve.export.passes.extract import extract
+from tierserve.export.passes.memory import peak_of
 from tierserve.export.passes.nodes import sources_of
 from tierserve.export.passes.split import Piece
 from tierserve.serving.folder.manifest import Engine, Entry, GraphStep, Group, LookupStep, Source, Submodule
@@ -138,7 +139,8 @@ def _graph_step(
 
     inputs = tuple(map(model.name_of, extracted.inputs))
     outputs = tuple(map(model.name_of, extracted.outputs))
-    return GraphStep(inputs, outputs, engine, saved, piece.once), notes
+    memory = peak_of(model, piece.nodes, on_onnx=engine == ONNX)
+    return GraphStep(inputs, outputs, engine, saved, piece.once, memory), notes
 
 
 def _root_cause(error: BaseException) -> str:

@@ -31,6 +31,13 @@ class Tensor(Struct, frozen=True):
     finite: bool = True  # an input may hold NaN or infinity only if the example did
 
 
+class Term(Struct, frozen=True, array_like=True):
+    """So many bytes, times the size of each of these axes. An amount of memory is a sum of terms."""
+
+    bytes: int
+    axes: tuple[str, ...]
+
+
 class FeaturePart(StrEnum):
     """One of the three tensors that a sparse input consists of."""
 
@@ -100,6 +107,7 @@ class GraphStep(Struct, frozen=True, tag="graph"):
     engine: Engine
     files: dict[Engine, Blob]  # always 'torch', the engine's own, and for 'onnx-int8' also 'onnx'
     once: bool = False  # if all its inputs are shared, one example's worth is computed for all
+    memory: tuple[Term, ...] = ()  # the most that its results hold at once, its outputs included
 
 
 class Submodule(Struct, frozen=True):
@@ -121,6 +129,7 @@ class Crossing(Struct, frozen=True):
     tensor: Tensor
     source: str  # a submodule's name, or REQUEST
     target: str  # a submodule's name, or RESPONSE
+    size: tuple[Term, ...] = ()  # the tensor's bytes
 
 
 class Entry(Struct, frozen=True):

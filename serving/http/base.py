@@ -3,12 +3,11 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from tierserve.common.errors import (
     AuthError,
-    LimitError,
     RequestError,
     TierserveError,
     UnavailableError,
@@ -16,12 +15,14 @@ from tierserve.common.errors import (
     shown,
 )
 from tierserve.serving.http.keys import AccessKeys, matches
+from tierserve.serving.runtime.answer_room import AnswerRoom
 from tierserve.serving.wire.calls import Call, HttpRequest, HttpResponse, json_response
 
 logger = logging.getLogger(__name__)
 
 _MAX_MESSAGE_BYTES = 2000
 _SPARE_BYTES = 8 * _MAX_MESSAGE_BYTES  # kept for each response: its headers, or a refusal in its place
+_PORTION_BYTES = 8 << 20  # of bodies that are decoded at one time, since they may grow thirtyfold
 
 Result = TypeVar("Result")
 
@@ -32,6 +33,7 @@ class BaseEndpoint(ABC, Generic[Result]):
     def __init__(self, name: str, max_response_bytes: int) -> None:
         self._name = name
         self._max_response_bytes = max_response_bytes
+        self._max_answer_bytes = max_response_bytes - _SPARE_BYTES
         self._refusals: Counter[int] = Counter()
 
     def handle(self, requests: list[HttpRequest]) -> list[HttpResponse]:
@@ -43,6 +45,13 @@ class BaseEndpoint(ABC, Generic[Result]):
         Returns:
             One response for each request, in order, and together within `max_response_bytes`.
         """
+        room = AnswerRoom(self._max_answer_bytes, self._max_response_bytes - _SPARE_BYTES * len(requests))
+        responses = []
+        for portion in _portions(requests):
+            responses += self._handle_portion(portion, room)
+        return responses
+
+    def _handle_portion(self, requests: list[HttpRequest], room: AnswerRoom) -> list[HttpResponse]:
         responses: dict[int, HttpResponse] = {}
         calls: dict[int, Call] = {}
         for number, request in enumerate(requests):
@@ -53,15 +62,16 @@ class BaseEndpoint(ABC, Generic[Result]):
 
         results = self._run_together(calls)
 
-        room_bytes = self._max_response_bytes - _SPARE_BYTES * len(requests)
         for number, call in calls.items():
+            result = results.pop(number, None)
+            if isinstance(result, Exception):
+                responses[number] = self._refusal(result)
+                continue
             try:
-                response = self._answer(call, results.get(number))
-                self._check_size(response, room_bytes)
+                response = self._answer(call, result)
+                room.take(len(response.body))
             except Exception as error:
                 response = self._refusal(error)
-            else:
-                room_bytes -= max(len(response.body) - _MAX_MESSAGE_BYTES, 0)
             responses[number] = response
         return [responses[number] for number in range(len(requests))]
 
@@ -75,22 +85,10 @@ class BaseEndpoint(ABC, Generic[Result]):
             return dict.fromkeys(main_calls, error)
         return dict(zip(main_calls, results, strict=True))
 
-    def _answer(self, call: Call, result: Result | Exception | None) -> HttpResponse:
-        if isinstance(result, Exception):
-            raise result
+    def _answer(self, call: Call, result: Result | None) -> HttpResponse:
         if result is None:
             return self._run_op(call)
         return self._encode(call, result)
-
-    def _check_size(self, response: HttpResponse, room_bytes: int) -> None:
-        size = len(response.body)
-        limit = self._max_response_bytes - _SPARE_BYTES
-        if size > limit:
-            raise LimitError(
-                f"The answer has {size:,} bytes; the limit is {limit:,}. Ask for less at a time."
-            )
-        if size > max(room_bytes, _MAX_MESSAGE_BYTES):
-            raise UnavailableError("The answer is too large to go with those batched beside it. Try again.")
 
     def _refusal(self, error: Exception) -> HttpResponse:
         if isinstance(error, MemoryError):
@@ -100,6 +98,8 @@ class BaseEndpoint(ABC, Generic[Result]):
             kind = type(error).__name__
             error = TierserveError(f"An internal error ({kind}). The server's log has the details.")
         self._refusals[error.status] += 1
+        # Its frames hold the request, in a cycle that the collector would find late.
+        error.__traceback__ = None
         # The message may quote the caller's text, which can be long, or hold what UTF-8 can't.
         message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES]
         return json_response({"error": message.decode(errors="ignore")}, error.status)
@@ -119,6 +119,20 @@ class BaseEndpoint(ABC, Generic[Result]):
     @abstractmethod
     def _run_op(self, call: Call) -> HttpResponse:
         """Answer a call that has an "op"."""
+
+
+def _portions(requests: list[HttpRequest]) -> Iterator[list[HttpRequest]]:
+    """Yields the requests in order, a few megabytes at a time. Nearly every batch is one portion."""
+    portion: list[HttpRequest] = []
+    size = 0
+    for request in requests:
+        size += len(request.body)
+        if portion and size > _PORTION_BYTES:
+            yield portion
+            portion = []
+            size = len(request.body)
+        portion.append(request)
+    yield portion
 
 
 def admit(request: HttpRequest, headers: Sequence[str], accepted: Sequence[AccessKeys]) -> None:

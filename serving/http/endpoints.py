@@ -9,6 +9,7 @@ from tierserve.serving.http.base import BaseEndpoint, admit, check_fields, op_of
 from tierserve.serving.http.keys import AccessKeys
 from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import MAX_BODY_BYTES, Prediction, Query
+from tierserve.serving.runtime.answer_room import AnswerRoom
 from tierserve.serving.runtime.runner import Runner
 from tierserve.serving.settings import Settings
 from tierserve.serving.wire import calls
@@ -59,7 +60,14 @@ class PredictEndpoint(BaseEndpoint[Prediction]):
         return call
 
     def _run(self, batch: list[Call]) -> Sequence[Prediction | Exception]:
-        return self._runner.predict_many([Query(**call.fields) for call in batch])
+        queries = []
+        named = {}
+        for number, call in enumerate(batch):
+            queries.append(Query(**call.fields))
+            if call.infer and call.infer.outputs:
+                named[number] = frozenset(output.name for output in call.infer.outputs)
+        room = AnswerRoom(self._max_answer_bytes, self._max_answer_bytes)
+        return self._runner.predict_many(queries, room, named)
 
     def _encode(self, call: Call, result: Prediction) -> HttpResponse:
         if call.infer:
@@ -135,7 +143,7 @@ class WriteEndpoint(BaseEndpoint[int]):
         fields = call.fields
         if op == "read":
             check_fields(call, required=("op", "table", "ids"))
-            rows, version = self._write_service.read(fields["table"], fields["ids"])
+            rows, version = self._write_service.read(fields["table"], fields["ids"], self._max_answer_bytes)
             return self._response(call, version, {"values": rows})
         if op == "rollback":
             check_fields(call, required=("op", "to"), optional=("export",))

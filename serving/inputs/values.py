@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 import numpy as np
 import numpy.typing as npt
 
-from tierserve.common.errors import RequestError, shown
+from tierserve.common.errors import LimitError, RequestError, shown
 from tierserve.serving.inputs.strings import PackedStrings
 from tierserve.serving.messages import MAX_NESTING
 from tierserve.tables.formats import Ints
@@ -17,6 +17,10 @@ from tierserve.tables.formats import Ints
 Array = npt.NDArray[Any]
 
 TEXT_ID_ADVICE = "It is text: to use text ids, export the table with a vocabulary."
+
+# An array in a request may be far larger than its bytes: it may be broadcast, narrow, or one row many times.
+MAX_INTEGERS = 1 << 25
+MAX_NUMBERS = 1 << 28
 
 _INTEGER_TEXT = re.compile(r"\s*(?P<digits>[+-]?[0-9]{1,30})(?:\.0*)?\s*")
 _DECIMAL_TEXT = re.compile(r"\s*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?\s*")
@@ -83,11 +87,13 @@ def to_ids(value: object, name: str) -> Ints:
     """
     value = to_numpy(value)
     if isinstance(value, np.ndarray):
+        if value.size > MAX_INTEGERS:
+            raise _too_many(name, value.size, MAX_INTEGERS)
         if value.dtype.kind in "iu":
             return for_kernel(value.astype(_INT64, copy=False))
         if value.dtype.kind == "f":
             return _ids_from_floats(value, name)
-    items, shape = items_and_shape(value, name)
+    items, shape = items_and_shape(value, name, MAX_INTEGERS)
     if set(map(type, items)) <= {int}:
         try:
             return np.array(items, np.int64).reshape(shape)
@@ -153,6 +159,8 @@ def to_floats(value: object, name: str, dtype: str = "float32", finite: bool = T
     array: Array = to_numpy(value)
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "iufb":
         array = _floats_from_lists(array, name, dtype, finite)
+    if array.size > MAX_NUMBERS:
+        raise _too_many(name, array.size, MAX_NUMBERS)
     if array.dtype != _FLOAT_DTYPES[dtype]:
         with np.errstate(over="ignore"):
             array = array.astype(dtype)
@@ -194,7 +202,7 @@ def _check_finite(array: Array, name: str, dtype: str) -> None:
     raise RequestError(f"'{name}'{place} is NaN, infinite or too large for {dtype}. Send finite numbers.")
 
 
-def items_and_shape(value: object, name: str) -> tuple[list[Any], list[int]]:
+def items_and_shape(value: object, name: str, limit: int = MAX_NUMBERS) -> tuple[list[Any], list[int]]:
     """Returns the innermost items of nested lists, and their shape. The lists must be regular."""
     items: list[Any] = [value]
     shape: list[int] = []
@@ -205,6 +213,9 @@ def items_and_shape(value: object, name: str) -> tuple[list[Any], list[int]]:
 
     while items and (is_sequence(items[0]) or isinstance(items[0], range)):
         rows = items
+        count = len(rows) * len(rows[0])
+        if count > limit:
+            raise _too_many(name, count, limit)
         if set(map(type, rows)) != {list}:
             rows = [_as_list(row, name) for row in rows]
         lengths = set(map(len, rows))
@@ -223,6 +234,10 @@ def _as_list(row: object, name: str) -> list[object]:
     if not isinstance(row, list):
         raise irregular_array(name)
     return row
+
+
+def _too_many(name: str, count: int, limit: int) -> LimitError:
+    return LimitError(f"'{name}' holds {count:,} values, over the limit of {limit:,}. Send fewer at a time.")
 
 
 def irregular_array(name: str) -> RequestError:

@@ -23,6 +23,21 @@ _FLOAT_BYTES = 4
 _LOGGED_BYTES_PER_ID = 48  # Besides its row, an id may change some cells of its table's id map.
 
 
+class _WriteSize:
+    """What a write will take in the log. Each change is added before its rows are converted or copied."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def add(self, id_count: int, row_bytes: int) -> None:
+        self._bytes += id_count * (_LOGGED_BYTES_PER_ID + row_bytes)
+        if self._bytes > MAX_WRITE_BYTES:
+            raise LimitError(
+                f"This write takes {format_size(self._bytes)} or more, over the limit of "
+                f"{format_size(MAX_WRITE_BYTES)}. Send it in parts."
+            )
+
+
 def parse_write(manifest: Manifest, request: object) -> Write:
     """Returns the changes that a write request asks for: its deletes, and then its upserts.
 
@@ -38,25 +53,21 @@ def parse_write(manifest: Manifest, request: object) -> Write:
     fields = validated(request, WriteFields, "A write")
     check_export(manifest, fields.export)
 
+    size = _WriteSize()
     changes = []
     for number, delete in enumerate(_as_list(fields.delete)):
-        changes.append(_parse_delete(manifest, delete, f"delete[{number}]"))
+        changes.append(_parse_delete(manifest, delete, f"delete[{number}]", size))
     for number, upsert in enumerate(_as_list(fields.upsert)):
-        changes.append(_parse_upsert(manifest, upsert, f"upsert[{number}]"))
+        changes.append(_parse_upsert(manifest, upsert, f"upsert[{number}]", size))
     if not changes:
         raise RequestError("This write has nothing in 'upsert' or 'delete'.")
 
-    write = Write(changes, fields.id)
-    size = logged_bytes(write)
-    if size > MAX_WRITE_BYTES:
-        raise LimitError(
-            f"This write takes {format_size(size)}, over the limit of {format_size(MAX_WRITE_BYTES)}. "
-            "Send it in parts."
-        )
-    return write
+    return Write(changes, fields.id)
 
 
-def parse_read(manifest: Manifest, name: object, ids: object) -> tuple[Table, Ints]:
+def parse_read(
+    manifest: Manifest, name: object, ids: object, max_bytes: int = MAX_READ_BYTES
+) -> tuple[Table, Ints]:
     """Returns the table and the ids that a read asks for. `name` is a table's or a feature's.
 
     Raises:
@@ -66,9 +77,10 @@ def parse_read(manifest: Manifest, name: object, ids: object) -> tuple[Table, In
     fields = validated({"table": name, "ids": ids}, SelectionFields, "A read")
     table = _find_table(manifest, fields.table)
     checked_ids = _id_list(fields.ids, "ids")
-    if len(checked_ids) * table.dim * _FLOAT_BYTES > MAX_READ_BYTES:
+    if len(checked_ids) * table.dim * _FLOAT_BYTES > max_bytes:
         raise LimitError(
-            f"{len(checked_ids):,} rows are over the limit of {format_size(MAX_READ_BYTES)} a read."
+            f"{len(checked_ids):,} rows are over the limit of {format_size(max_bytes)} a read. "
+            f"Read at most {max_bytes // (table.dim * _FLOAT_BYTES):,} at a time."
         )
     return table, checked_ids
 
@@ -109,7 +121,7 @@ def _as_list(changes: Changes) -> list[object]:
     return changes
 
 
-def _parse_delete(manifest: Manifest, delete: object, place: str) -> Change:
+def _parse_delete(manifest: Manifest, delete: object, place: str, size: _WriteSize) -> Change:
     """`place` is where the change stands in its request, such as 'delete[0]'."""
     fields = validated(delete, SelectionFields, f"'{place}'")
     table = _writable_table(manifest, fields.table)
@@ -118,14 +130,17 @@ def _parse_delete(manifest: Manifest, delete: object, place: str) -> Change:
             f"Table '{table.name}' has a row for every id in its range, so none can be deleted. "
             "Write zeros instead, or export it as key-value."
         )
-    return Change(table.name, _id_list(fields.ids, f"{place}.ids"), rows=None)
+    ids = _id_list(fields.ids, f"{place}.ids")
+    size.add(len(ids), row_bytes=0)
+    return Change(table.name, ids, rows=None)
 
 
-def _parse_upsert(manifest: Manifest, upsert: object, place: str) -> Change:
+def _parse_upsert(manifest: Manifest, upsert: object, place: str, size: _WriteSize) -> Change:
     """`place` is where the change stands in its request, such as 'upsert[0]'."""
     fields = validated(upsert, UpsertFields, f"'{place}'")
     table = _writable_table(manifest, fields.table)
     ids = _id_list(fields.ids, f"{place}.ids")
+    size.add(len(ids), table.data.row_bytes)
     slots = None
     if fields.slots is not None:
         slots = _slot_list(table, fields.slots, len(ids), place)
@@ -202,7 +217,10 @@ def _slot_list(table: Table, value: object, id_count: int, place: str) -> Ints:
 
 
 def _float_rows(table: Table, values: object, id_count: int, place: str) -> Floats:
-    rows = to_floats(values, f"{place} of table {table.name}: values")
+    rows: Floats = to_numpy(values)
+    is_oversized = isinstance(rows, np.ndarray) and rows.size > id_count * table.dim
+    if not is_oversized:  # It is refused below, and its floats may be many times its bytes.
+        rows = to_floats(rows, f"{place} of table {table.name}: values")
     # A flat list has one reading if there is at most one row, or if each row is one number.
     may_be_flat = id_count <= 1 or table.dim == 1
     if may_be_flat and rows.shape == (id_count * table.dim,):

@@ -1,25 +1,41 @@
 """One generation, loaded. It scores many requests together, and is where a failing one is isolated."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+import traceback
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tierserve.common.errors import RequestError, ShardError, UnknownIdError, choices, shown
+from tierserve.common.errors import (
+    LimitError,
+    RequestError,
+    ShardError,
+    UnavailableError,
+    UnknownIdError,
+    choices,
+    shown,
+)
 from tierserve.serving.folder.manifest import MAIN, Manifest
 from tierserve.serving.inputs.batch import Batch
 from tierserve.serving.messages import Prediction, Query
+from tierserve.serving.runtime.answer_room import AnswerRoom
+from tierserve.serving.runtime.budget import MAX_MERGED_BYTES, SMALL_BYTES, Need
 from tierserve.serving.runtime.freshness import check_min_version
+from tierserve.serving.runtime.merging import Outputs
 from tierserve.serving.runtime.program import Program
 from tierserve.serving.runtime.tiers import Tiers
 
 Result = Prediction | Exception  # a TierserveError, unless the request has met a bug
+NamedOutputs = Mapping[int, frozenset[str]]  # by a query's place among the queries
+NONE_NAMED: NamedOutputs = {}
 
 
 class _Checked(NamedTuple):
     number: int  # its place among the queries
     program: Program
     batch: Batch
+    need: Need
+    outputs: frozenset[str] | None  # those to answer with, if not all
 
 
 @dataclass(slots=True)
@@ -28,6 +44,12 @@ class _MergeGroup:
 
     requests: list[_Checked] = field(default_factory=list)
     examples: int = 0
+    work_bytes: int = 0
+
+    def has_room_for(self, request: _Checked) -> bool:
+        if self.examples + request.batch.size > request.program.max_merged:
+            return False
+        return self.work_bytes + request.need.work_bytes <= MAX_MERGED_BYTES
 
 
 class Model:
@@ -47,45 +69,72 @@ class Model:
     def version(self) -> int:
         return self.tiers.follower.version
 
-    def predict_many(self, queries: Sequence[Query]) -> list[Result]:
-        """Score the queries at one version. Whatever goes wrong with one of them, it fails alone."""
+    def predict_many(
+        self, queries: Sequence[Query], room: AnswerRoom | None = None, named: NamedOutputs = NONE_NAMED
+    ) -> list[Result]:
+        """Score the queries at one version. Whatever goes wrong with one of them, it fails alone.
+
+        Args:
+            queries: The queries.
+            room: If given, a query is refused if its outputs don't fit there.
+            named: For the queries that want only some outputs, the names of those.
+        """
         results: dict[int, Result] = {}
         requests = []
         for number, query in enumerate(queries):
             try:
-                if query.min_version is not None:
-                    check_min_version(query.min_version, self.version)
-                program = self._program(query.entry)
-                requests.append(_Checked(number, program, program.parse(query)))
+                requests.append(self._check(number, query, room, named.get(number)))
             except Exception as error:
+                _clear_frames(error)
                 results[number] = error
         for group in _merge_groups(requests):
-            self._run(group, results)
+            self._run(group, results, room)
         return [results[number] for number in range(len(queries))]
 
-    def _run(self, requests: list[_Checked], results: dict[int, Result]) -> None:
+    def _check(
+        self, number: int, query: Query, room: AnswerRoom | None, outputs: frozenset[str] | None
+    ) -> _Checked:
+        """Raise unless the query is sound, and what it will need is within the limits."""
+        if query.min_version is not None:
+            check_min_version(query.min_version, self.version)
+        program = self._program(query.entry)
+        batch = program.parse(query)
+        if outputs and not outputs <= {output.name for output in program.entry.outputs}:
+            outputs = None  # the caller is told of its wrong name along with the right ones
+        need = program.budget.need(batch, outputs)
+        program.budget.check(need)
+        if room:
+            room.take(need.answer_bytes)
+        return _Checked(number, program, batch, need, outputs)
+
+    def _run(self, requests: list[_Checked], results: dict[int, Result], room: AnswerRoom | None) -> None:
         """Run these requests as one batch. If that fails, halve it until the request at fault is alone."""
         first = requests[0]
         try:
             outputs = first.program.run_merged([request.batch for request in requests])
         except Exception as error:
+            _clear_frames(error)
             if len(requests) == 1:
                 results[first.number] = error
             else:
                 half = len(requests) // 2
-                self._run(requests[:half], results)
-                self._run(requests[half:], results)
+                self._run(requests[:half], results, room)
+                self._run(requests[half:], results, room)
             return
         self.batches += 1
         version = self.version
         for request, own in zip(requests, outputs, strict=True):
             self.examples += request.batch.size
-            results[request.number] = Prediction(own, version, self.manifest.export)
+            try:
+                results[request.number] = Prediction(_kept(request, own, room), version, self.manifest.export)
+            except (LimitError, UnavailableError) as error:
+                results[request.number] = error.with_traceback(None)
 
     def try_example(self) -> None:
         """Run every entry. This raises if predictions don't work, and compiles what they need."""
         for program in self.programs.values():
             batch = program.parse(Query(program.entry.example))
+            program.budget.allow(batch)
             # Other requests work even if the example's ids were deleted, or their host is down.
             with contextlib.suppress(UnknownIdError, ShardError):
                 program.run(batch)
@@ -100,8 +149,27 @@ class Model:
         return self.programs[entry]
 
 
+def _clear_frames(error: BaseException) -> None:
+    """An error is kept until its batch is answered, and its frames hold all that its request allocated."""
+    traceback.clear_frames(error.__traceback__)
+    if error.__cause__ is not None:  # Its context may be the caller's own error, which is left alone.
+        _clear_frames(error.__cause__)
+
+
+def _kept(request: _Checked, outputs: Outputs, room: AnswerRoom | None) -> Outputs:
+    """The outputs that stay in memory until the request is answered."""
+    if request.outputs:
+        outputs = {name: array for name, array in outputs.items() if name in request.outputs}
+    if room:  # only now are the sizes known that depend on values
+        room.give_back(request.need.answer_bytes)
+        room.take(sum([array.nbytes for array in outputs.values()]))
+    if request.need.work_bytes > SMALL_BYTES:  # an output may be a view that holds on to far more
+        return {name: array.copy() for name, array in outputs.items()}
+    return outputs
+
+
 def _merge_groups(requests: list[_Checked]) -> list[list[_Checked]]:
-    """Group the requests that can run as one batch: of one entry and one shape, and not too many."""
+    """Group the requests that can run as one batch: of one entry and one shape, and within its limits."""
     if len(requests) == 1:
         return [requests]
     groups = []
@@ -113,9 +181,10 @@ def _merge_groups(requests: list[_Checked]) -> list[list[_Checked]]:
             groups.append([request])
             continue
         group = filling.get((program, key))
-        if group is None or group.examples + request.batch.size > program.max_merged:
+        if group is None or not group.has_room_for(request):
             group = filling[program, key] = _MergeGroup()
             groups.append(group.requests)
         group.requests.append(request)
         group.examples += request.batch.size
+        group.work_bytes += request.need.work_bytes
     return groups

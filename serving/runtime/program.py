@@ -9,6 +9,7 @@ from tierserve.serving.folder.manifest import BATCH, RESPONSE, Entry, GraphStep,
 from tierserve.serving.inputs.batch import Batch, Parser
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.boundary import Boundary, check_shards
+from tierserve.serving.runtime.budget import Budget
 from tierserve.serving.runtime.merging import Outputs, cut_batch, join_outputs, merge_batches, part_outputs
 from tierserve.serving.runtime.steps import Graph, TableBatch
 from tierserve.serving.runtime.tiers import Tiers
@@ -27,6 +28,9 @@ class Program:
         self._parser = Parser(entry)
         self._parts = FeatureParts(entry)
         self._seconds = seconds
+        gpus = [device for device, real in tiers.torch_devices.items() if real.type != "cpu"]
+        on_gpu = {submodule.name for submodule in entry.submodules if submodule.location in gpus}
+        self.budget = Budget(entry, tiers.view.tables, on_gpu)
 
         boundary = Boundary(entry)
         self._results = boundary.arrivals(entry.results, RESPONSE)

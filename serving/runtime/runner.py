@@ -17,7 +17,8 @@ from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.inputs.writes import parse_read
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime import freshness
-from tierserve.serving.runtime.model import Model, Result
+from tierserve.serving.runtime.answer_room import AnswerRoom
+from tierserve.serving.runtime.model import NONE_NAMED, Model, NamedOutputs, Result
 from tierserve.serving.runtime.tiers import Tiers, find_gpus, warn_of_no_cluster
 from tierserve.serving.settings import Settings
 from tierserve.tables.formats import Floats
@@ -47,13 +48,15 @@ class Runner:
         weakref.finalize(self, self._watcher.stop)
         self._watcher.start()
 
-    def predict_many(self, queries: Sequence[Query]) -> list[Result]:
+    def predict_many(
+        self, queries: Sequence[Query], room: AnswerRoom | None = None, named: NamedOutputs = NONE_NAMED
+    ) -> list[Result]:
         """Each query's prediction or its error, all at one version. Raises only if none can be scored."""
         wanted_version = freshness.newest_version_asked(queries)
         if wanted_version:
             self._wait_for(wanted_version)
         with self._latest_model() as model:
-            return model.predict_many(queries)
+            return model.predict_many(queries, room, named)
 
     def check(self) -> None:
         """Raise unless predictions work, and no background thread has stopped."""

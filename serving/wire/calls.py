@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from tierserve.common.errors import LimitError, RequestError, choices, shown
+from tierserve.common.errors import RequestError, choices, shown
 from tierserve.serving.inputs.values import Array
-from tierserve.serving.messages import MAX_BODY_BYTES
-from tierserve.serving.wire import frames, text
+from tierserve.serving.wire import array_text, frames, text
 from tierserve.serving.wire.frames import InferRequest, InferResponse
 from tierserve.serving.wire.infer_fields import Fields, as_fields, predict_fields, write_fields
 
@@ -83,7 +82,7 @@ def json_response(fields: Mapping[str, object], status: int = 200) -> HttpRespon
     Raises:
         LimitError: An array is too large to send.
     """
-    return HttpResponse(status, _ENCODER.encode(fields), {"Content-Type": JSON})
+    return HttpResponse(status, array_text.encode(fields), {"Content-Type": JSON})
 
 
 def infer_response(
@@ -106,7 +105,6 @@ def infer_response(
     binary_parts = []
     for name, as_binary in _requested_outputs(infer, outputs).items():
         array = outputs[name]
-        _check_answer_size(array)
         if as_binary:
             tensor, data = frames.binary_tensor(name, array)
             tensors.append(tensor)
@@ -201,17 +199,3 @@ def _requested_outputs(infer: InferRequest, outputs: Collection[str]) -> dict[st
         else:
             requested[output.name] = parameters.binary_data
     return requested
-
-
-def _check_answer_size(array: Array) -> None:
-    """Refuses an array before it is copied, or grows eightfold as Python objects."""
-    if array.nbytes > MAX_BODY_BYTES:
-        raise LimitError(f"The answer is over the limit of {MAX_BODY_BYTES:,} bytes. Ask for less at a time.")
-
-
-def _array_to_json(array: Array) -> object:
-    _check_answer_size(array)
-    return array.tolist()
-
-
-_ENCODER = msgspec.json.Encoder(enc_hook=_array_to_json)

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Sequence
 from itertools import chain
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
-import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
 from tierserve.common.errors import LimitError, RequestError, choices, shown
 from tierserve.serving.inputs.strings import PackedStrings
 from tierserve.serving.inputs.values import Array
-from tierserve.serving.messages import MAX_BODY_BYTES, MAX_STRINGS
-from tierserve.serving.wire import text
+from tierserve.serving.messages import MAX_BODY_BYTES, MAX_IDS, MAX_STRINGS
+from tierserve.serving.wire import array_text, text
 from tierserve.tables.name_list import NameList
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
@@ -111,12 +110,13 @@ def binary_tensor(name: str, array: Array) -> tuple[WireTensor, Array]:
 def json_tensor(name: str, array: Array) -> WireTensor:
     """Returns the header's entry for an array that is sent within the header."""
     datatype = "BYTES" if array.dtype.kind == "U" else DATATYPES[array.dtype]
-    return WireTensor(name, datatype, array.shape, data=array.ravel().tolist())
+    data = cast(list[Any], array.ravel())  # `join` writes it as a list
+    return WireTensor(name, datatype, array.shape, data=data)
 
 
 def join(header: InferRequest | InferResponse, parts: Sequence[Array | bytes]) -> tuple[bytes, int]:
     """Returns a message's body, and the length of its header. Spaces pad the header to align the tensors."""
-    head = msgspec.json.encode(header)
+    head = array_text.encode(header)
     head += b" " * (-len(head) % _ALIGNMENT_BYTES)
     buffers: list[Any] = [head]
     for part in parts:
@@ -156,6 +156,10 @@ def check_tensors(tensors: list[WireTensor], binary_bytes: int) -> None:
     strings = sum(_extent(tensor) for tensor in tensors if tensor.datatype == "BYTES")
     if strings > MAX_STRINGS:
         raise LimitError(f"The limit is {MAX_STRINGS:,} strings a request. Send fewer at a time.")
+
+    # An empty tensor takes no bytes to send, though each of its rows may become a bag.
+    if sum(_extent(tensor) for tensor in tensors if 0 in tensor.shape) > MAX_IDS:
+        raise LimitError(f"The tensors that hold nothing are over the limit of {MAX_IDS:,} rows. Send fewer.")
 
     bytes_used = 0
     for tensor in tensors:

@@ -85,11 +85,11 @@ class CurrentWriter:
             table, no_ids = parse_read(manifest, manifest.tables[0].name, [])
             read(writer.view, table, no_ids)
 
-    def read(self, table_name: object, ids: object) -> tuple[Floats, int]:
+    def read(self, table_name: object, ids: object, max_bytes: int) -> tuple[Floats, int]:
         """Returns the rows of these ids, and the version that they are from."""
         with self.lock:
             manifest, writer = self.get()
-            table, checked_ids = parse_read(manifest, table_name, ids)
+            table, checked_ids = parse_read(manifest, table_name, ids, max_bytes)
             return read(writer.view, table, checked_ids), writer.follower.version
 
     def describe(self) -> dict[str, object]:

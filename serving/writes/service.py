@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tierserve.common.errors import RequestError, TierserveError, UnavailableError
 from tierserve.serving.folder.manifest import Manifest
-from tierserve.serving.inputs.writes import check_export, parse_rollback, parse_write
+from tierserve.serving.inputs.writes import MAX_READ_BYTES, check_export, parse_rollback, parse_write
 from tierserve.serving.settings import Settings
 from tierserve.serving.writes.current import CurrentWriter
 from tierserve.serving.writes.frames import PendingWrite, commit_frame, cut_into_frames
@@ -100,9 +100,9 @@ class WriteService:
             check_export(manifest, export)
             return writer.rollback(version)
 
-    def read(self, table: object, ids: object) -> tuple[Floats, int]:
+    def read(self, table: object, ids: object, max_bytes: int = MAX_READ_BYTES) -> tuple[Floats, int]:
         """Returns the rows of these ids, and the version that they are from."""
-        return self._current.read(table, ids)
+        return self._current.read(table, ids, max_bytes)
 
     def describe(self) -> dict[str, object]:
         """Returns the model's description, with the latest version."""

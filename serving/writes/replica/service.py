@@ -5,7 +5,7 @@ from concurrent.futures import wait
 
 from tierserve.common.errors import LimitError, RequestError, TierserveError, UnavailableError
 from tierserve.common.sizes import format_size
-from tierserve.serving.inputs.writes import check_export, parse_rollback, parse_write
+from tierserve.serving.inputs.writes import MAX_READ_BYTES, check_export, parse_rollback, parse_write
 from tierserve.serving.settings import Settings
 from tierserve.serving.writes.current import CurrentWriter
 from tierserve.serving.writes.replica.encoding import HEADER_BYTES, SEQUENCE_BYTES, Envelope, encode
@@ -109,9 +109,9 @@ class ReplicaWriteService:
             raise result
         return result
 
-    def read(self, table: object, ids: object) -> tuple[Floats, int]:
+    def read(self, table: object, ids: object, max_bytes: int = MAX_READ_BYTES) -> tuple[Floats, int]:
         """Returns this replica's rows of these ids, and the version that they are from."""
-        return self._current.read(table, ids)
+        return self._current.read(table, ids, max_bytes)
 
     def describe(self) -> dict[str, object]:
         """Returns the model's description, with the latest version that this replica has applied."""
