@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
-from tierserve.common.errors import ExportError, choices, shown
+from tierserve.common.durations import parse_duration
+from tierserve.common.errors import ExportError, RequestError, choices, shown
 from tierserve.export.capture.table_source import TableSource
 from tierserve.export.engines.choice import ENGINE_CHOICES, ONNX_ENGINES, EngineChoice
 from tierserve.serving.folder.manifest import MAIN
@@ -25,6 +26,7 @@ _DTYPE_ALIASES = {
     "quint2x4": "int2",
 }
 _MIN_SPARE_ROWS = 1024
+MAX_GROWN_ROWS = 1 << 31
 
 
 class Recipe(NamedTuple):
@@ -107,6 +109,8 @@ class Storage(NamedTuple):
     key_value: bool
     missing: Missing
     read_only: str | None  # why it refuses writes, if it does
+    max_rows: int | None = None  # if it grows
+    expire_s: float | None = None
 
 
 def checked_storage(
@@ -115,6 +119,7 @@ def checked_storage(
     key_value: object,
     missing: object,
     read_only: str | Sequence[str] | None,
+    expire: object = None,
 ) -> dict[str, Storage]:
     """Return how each table is to be stored, by the options of `export()` that have these names.
 
@@ -125,12 +130,17 @@ def checked_storage(
         read_only = [read_only]
     dtypes = by_table("dtype", dtype, sources, "int8")
     capacities = by_table("key_value", key_value, sources)
+    periods = by_table("expire", expire, sources)
     policies = by_table("missing", missing, sources)
     is_read_only = by_table("read_only", dict.fromkeys(read_only or (), True), sources, False)
 
     storage = {}
     for name, source in sources.items():
-        storage[name] = _storage(source, dtypes[name], capacities[name], policies[name], is_read_only[name])
+        capacity = capacities[name]
+        if capacity is None and periods[name] is not None:
+            capacity = True  # only a key-value table has ids to delete
+        lasting = _storage(source, dtypes[name], capacity, policies[name], is_read_only[name])
+        storage[name] = lasting._replace(expire_s=_checked_expiry(name, lasting, periods[name]))
     return storage
 
 
@@ -138,6 +148,8 @@ def _storage(
     source: TableSource, dtype: object, capacity: object, missing: object, read_only: bool
 ) -> Storage:
     row_format = _checked_format(source, dtype)
+    if capacity is False:
+        capacity = None
     rows = _checked_rows(source, capacity)
     if source.used_as_matrix:
         # Its lookups must agree with the matrix, which the dense part holds as it was trained.
@@ -149,13 +161,31 @@ def _storage(
             read_only="its weight is also used as a matrix, so it stays in the dense part",
         )
     key_value = capacity is not None or source.id_map is not None
+    max_rows = None
+    if capacity is True:
+        max_rows = max(MAX_GROWN_ROWS, 2 * rows)
     return Storage(
         format=source.quantized or row_format,
         rows=rows,
         key_value=key_value,
         missing=_checked_missing(source, missing, key_value),
         read_only="it was exported so" if read_only else None,
+        max_rows=max_rows,
     )
+
+
+def _checked_expiry(name: str, storage: Storage, period: object) -> float | None:
+    if period is None:
+        return None
+    remedy = "Name only the other tables in `expire`."
+    if storage.read_only:
+        raise ExportError(f"expire: table '{name}' is read-only: {storage.read_only}. {remedy}")
+    if not storage.key_value:
+        raise ExportError(f"expire: table '{name}' is not key-value, so it has no ids to delete. {remedy}")
+    try:
+        return parse_duration(period)
+    except RequestError as error:
+        raise ExportError(f"expire: for table '{name}', {error}") from None
 
 
 def _checked_format(source: TableSource, dtype: object) -> RowFormat:
@@ -169,6 +199,8 @@ def _checked_format(source: TableSource, dtype: object) -> RowFormat:
 
 
 def _checked_rows(source: TableSource, capacity: object) -> int:
+    if capacity is True:
+        return source.rows
     if capacity is None:
         if source.id_map is None:
             return source.rows
@@ -177,7 +209,7 @@ def _checked_rows(source: TableSource, capacity: object) -> int:
     if type(capacity) is not int or capacity < source.rows:
         raise ExportError(
             f"key_value: table '{source.name}' has {source.rows:,} trained rows, so its capacity must be "
-            f"a whole number, at least that; not {shown(capacity)}."
+            f"a whole number, at least that, or True to let it grow; not {shown(capacity)}."
         )
     return capacity
 

@@ -6,6 +6,7 @@ together in `build_entry`, because a reshard runs them too, and a failed verific
 
 import logging
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,7 +77,8 @@ def export(
     workers: int | None = None,
     sample: Any = None,
     plan: str | os.PathLike[str] | None = None,
-    key_value: PerTable[int] | None = None,
+    key_value: PerTable[int | bool] | None = None,
+    expire: PerTable[str] | None = None,
     missing: PerTable[str] | None = None,
     read_only: str | Sequence[str] = (),
     labelled: Iterable[tuple[Any, Any]] | None = None,
@@ -114,8 +116,10 @@ def export(
         sample: Typical requests, as `predict` takes them. They show the planner which rows are busy, and
             the busiest SSD rows warm each cache.
         plan: The path of a plan file to follow.
-        key_value: Per table, a capacity. The table then takes any 64-bit ids, up to that many, trained rows
-            included.
+        key_value: Per table, True or a capacity. The table then takes any 64-bit ids: it grows as they
+            arrive, or it has room for that many, trained rows included.
+        expire: Per table, how long an id lasts after its row was last written, such as "30d", in s, m, h or
+            d. Trained rows count from the export. It implies `key_value=True`, unless that gives a capacity.
         missing: Per table, what an id without a row gives: "error", "zeros", "modulo" (not for key-value
             tables), or by default "trained", which is what the table did in training.
         read_only: Globs of the tables that refuse writes.
@@ -159,7 +163,7 @@ def export(
             manifest = keep_tables(_served_generation(draft), used_sources, captured.keys(), recipe.engine)
             final_plan = _kept_plan(manifest)
         else:
-            storage = checked_storage(sources, dtype, key_value, missing, read_only)
+            storage = checked_storage(sources, dtype, key_value, missing, read_only, expire)
             blanks = []
             for name, source in sources.items():
                 if name in usage:
@@ -192,6 +196,8 @@ def export(
         # Publish: only here does what the folder serves change.
         if draft.current and not dense_only:
             notes.append(_new_export_note(draft.current))
+        if not dense_only:
+            manifest = _expiring_from_now(manifest)
         manifest = replace(manifest, entries=built_entries, notes=tuple(note.text for note in notes))
         manifest = draft.publish(manifest, torchserve_files(draft.folder))
 
@@ -294,6 +300,16 @@ def _new_manifest(tables: tuple[Table, ...], recipe: Recipe) -> Manifest:
         tables=tables,
         entries={},
     )
+
+
+def _expiring_from_now(manifest: Manifest) -> Manifest:
+    """Have the trained rows count as written now, however long the export took."""
+    tables = []
+    for table in manifest.tables:
+        if table.expiry:
+            table = replace(table, expiry=replace(table.expiry, exported_at=time.time()))
+        tables.append(table)
+    return replace(manifest, tables=tuple(tables))
 
 
 def _onnx_differs_note(title: str, difference: str) -> Note:

@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 from tierserve.common.errors import FolderError, RequestError, UnavailableError
 from tierserve.serving.folder import replica_status
 from tierserve.serving.folder.checksums import check_folder
+from tierserve.serving.folder.expiry_holds import holds_path
 from tierserve.serving.folder.generations import CURRENT, PREVIOUS, files_of, kept_manifests, read_manifest
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.folder.row_store import row_store
@@ -116,7 +117,9 @@ def _back_up(source: Settings, target: Settings) -> Backup:
         _copy_blobs(opened.blobs, files_of(target.folder_path), disk)
         disk.make_folder(target.state_path)
         for export, updates in opened.updates.items():
-            _copy_updates(updates, Updates(target.state_path, export), disk)
+            copy = Updates(target.state_path, export)
+            _copy_updates(updates, copy, disk)
+            _copy_private_file(holds_path(Updates(source.state_path, export)), holds_path(copy))
     for name in _SMALL_STATE_FILES:
         _copy_private_file(source.state_path / name, target.state_path / name)
 

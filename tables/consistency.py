@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from tierserve.tables.devices import DeviceKind
 from tierserve.tables.fallback import params_fit
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.kernels.idmap import CELL_BYTES, cell_count
@@ -22,7 +23,9 @@ def table_fault(table: Table) -> str | None:
         return "has files of other sizes than its rows need"
     if not _shards_cover(table):
         return "has shards that don't cover each row once"
-    return _id_map_fault(table)
+    if table.grows and table.shards[-1].device_type is DeviceKind.CUDA:
+        return "grows on a GPU"
+    return _id_map_fault(table) or _expiry_fault(table)
 
 
 def _id_map_fault(table: Table) -> str | None:
@@ -32,12 +35,29 @@ def _id_map_fault(table: Table) -> str | None:
         return "has no rule for unseen ids"
     if keys is None:
         return None
-    cells = keys.cells
-    if cells.rows != cell_count(table.data.rows) or cells.row_bytes != CELL_BYTES or not _files_fit(cells):
+    if keys.cells.rows != cell_count(table.data.rows) or not _has_cells(
+        keys.cells, cell_count(table.capacity)
+    ):
         return "has an id map of another size than its rows need"
+    if keys.count and not _has_cells(keys.count, 1):
+        return "has a count of ids that is not one cell"
     if has_rule and not params_fit(keys.params, table.data.rows):
         return "has a rule for unseen ids that leads outside its rows"
     return None
+
+
+def _expiry_fault(table: Table) -> str | None:
+    if table.expiry is None:
+        return None
+    if table.keys is None or table.keys.count is None or not table.expiry.after_s > 0:
+        return "has an expiry without ids to delete, or without a period"
+    if not _has_cells(table.expiry.times, table.capacity):
+        return "has other times of writing than its rows need"
+    return None
+
+
+def _has_cells(part: Part, count: int) -> bool:
+    return part.addressable_rows == count and part.row_bytes == CELL_BYTES and _files_fit(part)
 
 
 def _files_fit(part: Part) -> bool:

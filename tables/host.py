@@ -53,7 +53,7 @@ class HostShards:
         """Read these rows into the SSD cache. They don't count among its hits and reads."""
         if not self.ssd:
             return
-        hot_rows = hot_rows[(hot_rows >= 0) & (hot_rows < table.data.rows)]
+        hot_rows = hot_rows[(hot_rows >= 0) & (hot_rows < table.capacity)]
         shards = ShardMap(view.tables, [(table.name, table.shards)]).records
         job = np.zeros(1, JOB)
         job["table"] = view.numbers[table.name]

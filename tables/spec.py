@@ -97,6 +97,15 @@ class Keys(Struct, frozen=True):
     rule: Literal["exact", "mch", "hashzch"]  # how training treated an id that it hadn't seen
     params: tuple[int, ...]  # of that rule
     cells: Part
+    count: Part | None = None  # one cell, with the number of ids. Format 1 has none.
+
+
+class Expiry(Struct, frozen=True):
+    """When a key-value table's ids are deleted."""
+
+    after_s: float  # since an id's row was last written
+    exported_at: float  # the Unix time at which the trained rows count as written
+    times: Part  # a cell for each slot: the Unix time of its last write in ms, or 0 if it has had none
 
 
 class Table(Struct, frozen=True):
@@ -112,6 +121,7 @@ class Table(Struct, frozen=True):
     missing: Missing = "error"  # what an id without a row gives
     read_only: str | None = None  # why it refuses writes, if it does
     hot_rows: Blob | None = None  # int64 rows that warm the SSD cache
+    expiry: Expiry | None = None
 
     @property
     def format(self) -> RowFormat:
@@ -120,6 +130,28 @@ class Table(Struct, frozen=True):
     @property
     def buckets(self) -> int:
         return sum(shard.buckets for shard in self.shards)
+
+    @property
+    def grows(self) -> bool:
+        """Whether it takes more rows than it was exported with. They belong to its last shard."""
+        return self.data.max_rows is not None
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that it can hold."""
+        return self.data.addressable_rows
+
+    @property
+    def hidden_parts(self) -> dict[str, Part]:
+        """What it stores besides its rows, in the log's order. Each key is a field of the kernels' TABLE."""
+        parts = {}
+        if self.keys:
+            parts["cells"] = self.keys.cells
+        if self.keys and self.keys.count:
+            parts["count"] = self.keys.count
+        if self.expiry:
+            parts["times"] = self.expiry.times
+        return parts
 
     @property
     def reserved_rows(self) -> int:
@@ -146,10 +178,11 @@ class Lookup(Struct, frozen=True):
 
 
 def parts_of(tables: tuple[Table, ...]) -> list[Part]:
-    """Every table's rows, then every id map. The update log numbers rows in this order."""
-    rows = [table.data for table in tables]
-    id_maps = [table.keys.cells for table in tables if table.keys]
-    return rows + id_maps
+    """Every table's rows, then each table's hidden parts. The update log numbers rows in this order."""
+    parts = [table.data for table in tables]
+    for table in tables:
+        parts += table.hidden_parts.values()
+    return parts
 
 
 def blobs_of(tables: tuple[Table, ...]) -> list[Blob]:

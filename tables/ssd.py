@@ -109,9 +109,14 @@ def probe(folder: Path | str) -> str | None:
 
 def new_cache(tables: tuple[Table, ...], cache_bytes: int) -> RowCache:
     """An empty cache. Each size of row gets a region, in proportion to the bytes that it has on SSD."""
+    # How large a table will grow is unknown, so it counts as the largest, and as one that can fill the cache.
+    grown_bytes = max(cache_bytes, *(table.bytes_on(DeviceKind.SSD) for table in tables))
     ssd_bytes_by_row_size: Counter[int] = Counter()
     for table in tables:
-        ssd_bytes_by_row_size[table.data.row_bytes] += table.bytes_on(DeviceKind.SSD)
+        ssd_bytes = table.bytes_on(DeviceKind.SSD)
+        if ssd_bytes and table.grows and table.shards[-1].device_type is DeviceKind.SSD:
+            ssd_bytes = grown_bytes
+        ssd_bytes_by_row_size[table.data.row_bytes] += ssd_bytes
     row_sizes = list(ssd_bytes_by_row_size)
 
     regions = np.zeros(len(row_sizes), REGION)

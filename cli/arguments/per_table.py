@@ -10,6 +10,8 @@ from tierserve.common.errors import RequestError, shown
 
 _GLOB_AND_VALUE = re.compile(r"(?P<key>.*)=(?P<value>.*)")
 _THOUSANDS_COMMA = re.compile(r",(?=\d{3}\b)")
+_STARTS_AS_NUMBER = re.compile(r"\s*[-+]?\d")
+_BOOLEANS = {"true": True, "false": False}
 
 
 class _FlagItem(NamedTuple):
@@ -48,15 +50,37 @@ def parse_counts_per_table(flag: str, texts: list[str] | None) -> dict[str, int]
     """Do as `parse_per_table` does, for whole numbers such as 1000 or 1,000."""
     if not texts:
         return None
-    counts = {}
-    for item in _items(flag, texts, _GLOB_AND_VALUE, bare_key="*"):
-        try:
-            counts[item.key] = int(_THOUSANDS_COMMA.sub("", item.value))
-        except ValueError:
-            raise RequestError(
-                f"{flag} {shown(item.text)}: {shown(item.value)} is not a whole number."
-            ) from None
-    return counts
+    return {item.key: _count(flag, item) for item in _items(flag, texts, _GLOB_AND_VALUE, bare_key="*")}
+
+
+def parse_capacities(flag: str, texts: list[str] | None) -> dict[str, int | bool] | None:
+    """Do as `parse_counts_per_table` does, and take 'true' and 'false' too. A glob alone means 'true'."""
+    if not texts:
+        return None
+    spelled_out = []
+    for text in texts:
+        is_value = text.strip().lower() in _BOOLEANS or _STARTS_AS_NUMBER.match(text)
+        if "=" not in text and not is_value:
+            text += "=true"
+        spelled_out.append(text)
+
+    capacities: dict[str, int | bool] = {}
+    for item in _items(flag, spelled_out, _GLOB_AND_VALUE, bare_key="*"):
+        word = item.value.strip().lower()
+        if word in _BOOLEANS:
+            capacities[item.key] = _BOOLEANS[word]
+        else:
+            capacities[item.key] = _count(flag, item, remedy=" Give one, or 'true' to let the table grow.")
+    return capacities
+
+
+def _count(flag: str, item: _FlagItem, remedy: str = "") -> int:
+    try:
+        return int(_THOUSANDS_COMMA.sub("", item.value))
+    except ValueError:
+        raise RequestError(
+            f"{flag} {shown(item.text)}: {shown(item.value)} is not a whole number.{remedy}"
+        ) from None
 
 
 def _items(flag: str, texts: list[str], pattern: re.Pattern[str], bare_key: str) -> list[_FlagItem]:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tierserve.cli.arguments.encoding import SampleEncodingOption
-from tierserve.cli.arguments.per_table import parse_counts_per_table, parse_per_table, per_table_option
+from tierserve.cli.arguments.per_table import parse_capacities, parse_per_table, per_table_option
 from tierserve.cli.arguments.placement import (
     BucketsOption,
     CacheOption,
@@ -42,7 +42,12 @@ def export(
         bool, Option("--allow-pickle", help="Fully unpickle the checkpoint, which can run its code.")
     ] = False,
     dtype: Annotated[list[str] | None, per_table_option("TYPE", "fp32, fp16, int8, int4 or int2.")] = None,
-    key_value: Annotated[list[str] | None, per_table_option("ROWS", "Take any ids, up to this many.")] = None,
+    key_value: Annotated[
+        list[str] | None, per_table_option("ROWS", "Take any ids: up to this many, or with 'true' grow.")
+    ] = None,
+    expire: Annotated[
+        list[str] | None, per_table_option("TIME", "Delete an id that isn't written for this long, as 30d.")
+    ] = None,
     missing: Annotated[
         list[str] | None,
         per_table_option("RULE", "For an id without a row: trained, error, zeros or modulo."),
@@ -76,7 +81,8 @@ def export(
         "prefix": prefix,
         "allow_pickle": allow_pickle or None,
         "dtype": parse_per_table("--dtype", dtype),
-        "key_value": parse_counts_per_table("--key-value", key_value),
+        "key_value": parse_capacities("--key-value", key_value),
+        "expire": parse_per_table("--expire", expire),
         "missing": parse_per_table("--missing", missing),
         "read_only": read_only,
         "device": device,

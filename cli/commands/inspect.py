@@ -1,5 +1,6 @@
 """tierserve inspect: show what a model folder holds."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,9 +8,12 @@ from typer import Argument, Option
 
 from tierserve.cli.arguments.placement import SavePlanOption
 from tierserve.cli.arguments.target import StateOption, folder_settings
+from tierserve.common.errors import FolderError
 
 if TYPE_CHECKING:
+    from tierserve.serving.folder.describe import Description
     from tierserve.serving.folder.manifest import Manifest
+    from tierserve.serving.settings import Settings
 
 
 def inspect(
@@ -31,18 +35,34 @@ def inspect(
         from tierserve.export.placement.plan_file import Plan
 
         Plan.of(manifest).save(save_plan)
+    live = _live_tables(manifest, settings)
     if json:
-        print(_to_json(manifest, version))
+        print(_to_json(manifest, version, live))
     else:
-        print_manifest(manifest, version)
+        print_manifest(manifest, version, live)
 
 
-def _to_json(manifest: "Manifest", version: int) -> str:
-    """Return the stored manifest, with the live version and each shard's kind of device added."""
+def _live_tables(manifest: "Manifest", settings: "Settings") -> dict[str, "Description"]:
+    """Return each table's live fields, or none if the rows can't be opened: the manifest is still of use."""
+    from tierserve.serving.folder.live_tables import LiveTables
+    from tierserve.serving.folder.row_store import row_store
+    from tierserve.tables.store.follower import LogFollower
+
+    try:
+        store = row_store(manifest, settings)
+        return LiveTables(store.updates).fields(LogFollower(store).view)
+    except FolderError as error:
+        logging.getLogger("tierserve").warning("The stored ids can't be counted: %s", error)
+        return {}
+
+
+def _to_json(manifest: "Manifest", version: int, live: dict[str, "Description"]) -> str:
+    """Return the stored manifest, with the live version and fields, and each shard's kind of device."""
     import msgspec
 
     document = {"version": version, **msgspec.to_builtins(manifest)}
     for table, table_fields in zip(manifest.tables, document["tables"], strict=True):
+        table_fields.update(live.get(table.name, {}))
         for shard, shard_fields in zip(table.shards, table_fields["shards"], strict=True):
             shard_fields["device_type"] = shard.location.kind.value
     return msgspec.json.format(msgspec.json.encode(document)).decode()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tierserve.cli.output.page import Page
-from tierserve.cli.output.tables import print_tables
+from tierserve.cli.output.tables import LiveFields, print_tables
 from tierserve.common.sizes import format_size
 from tierserve.serving.folder.manifest import (
     MAIN,
@@ -18,8 +18,8 @@ from tierserve.serving.folder.manifest import (
 _BATCH_INFO = {"example": "a row per example", "request": "once per request", "constant": "constant"}
 
 
-def print_manifest(manifest: Manifest, version: int | None = None) -> None:
-    """Print all that a manifest says. `version` is the live version, if it is known."""
+def print_manifest(manifest: Manifest, version: int | None = None, live: LiveFields | None = None) -> None:
+    """Print all that a manifest says, with the live version and the tables' live fields if they are known."""
     page = Page()
     title = f"Export {manifest.export}, generation {manifest.generation}"
     if version is not None:
@@ -32,7 +32,7 @@ def print_manifest(manifest: Manifest, version: int | None = None) -> None:
         _print_submodules(page, entry)
         page.heading(f"Boundary{of_entry}")
         _print_boundary(page, entry)
-    print_tables(page, manifest)
+    print_tables(page, manifest, live)
     page.section("Notes", manifest.notes)
 
 

@@ -1,12 +1,14 @@
 """Draws where each table's shards lie, in 80 columns. Colour adds nothing that the characters don't say."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from rich.text import Text
 
 from tierserve.cli.output.page import Page
 from tierserve.cli.output.text import one_line
+from tierserve.common.durations import format_duration
 from tierserve.common.sizes import format_size
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.tables.devices import DeviceKind
@@ -18,6 +20,8 @@ _TITLE_INDENT = 2
 _SHARD_INDENT = 4
 _SHARD_ROW = "{:<12} {:>14} {:>14} {:>14} {:>7} {:>8}"
 _HOT_ROW_BYTES = 8  # A hot row is stored as its number, an int64.
+
+LiveFields = Mapping[str, Mapping[str, Any]]  # by table, as `describe` has them
 
 
 class _TierStyle(NamedTuple):
@@ -35,7 +39,7 @@ _TIER_STYLES = {
 }
 
 
-def print_tables(page: Page, manifest: Manifest) -> None:
+def print_tables(page: Page, manifest: Manifest, live: LiveFields | None = None) -> None:
     """Print each table with a bar of its tiers and a row for each shard, and then each tier's total."""
     page.heading("Tables")
     header = _SHARD_ROW.format("device", "row offset", "rows", "bucket offset", "buckets", "size")
@@ -47,6 +51,9 @@ def print_tables(page: Page, manifest: Manifest) -> None:
         remarks = _remarks(table)
         if remarks:
             page.line("; ".join(remarks), indent=_SHARD_INDENT, style="dim")
+        if live:
+            for remark in _live_remarks(live[table.name]):
+                page.line(remark, indent=_SHARD_INDENT, style="dim")
 
     page.line()
     page.line(_legend(page, manifest.tables), indent=_TITLE_INDENT)
@@ -83,6 +90,10 @@ def _remarks(table: Table) -> list[str]:
     if table.keys:
         id_map_size = format_size(table.keys.cells.size)
         remarks.append(f"key-value ({table.keys.rule}), with an id map of {id_map_size}")
+    if table.grows:
+        remarks.append("its last shard grows")
+    if table.expiry:
+        remarks.append(f"ids expire {format_duration(table.expiry.after_s)} after their last write")
     if table.missing != "error":
         remarks.append(f"ids without a row: {table.missing}")
     if table.read_only:
@@ -91,6 +102,21 @@ def _remarks(table: Table) -> list[str]:
         count = table.hot_rows.size // _HOT_ROW_BYTES
         noun = "row" if count == 1 else "rows"
         remarks.append(f"the cache starts warm, with {count:,} {noun}")
+    return remarks
+
+
+def _live_remarks(fields: Mapping[str, Any]) -> list[str]:
+    stored = "not counted"
+    if fields["stored"] is not None:
+        stored = f"{fields['stored']:,}"
+    remarks = [f"stored ids: {stored}; updated rows: {fields['updated_rows']:,}"]
+    debt = fields["compaction_debt_bytes"]
+    written = fields["compaction_written_bytes"]
+    if debt or written:
+        remarks.append(f"compaction has written {format_size(written)}, and its debt is {format_size(debt)}")
+    if hold := fields["expiry_hold"]:
+        until = datetime.fromtimestamp(hold["until"]).astimezone()
+        remarks.append(f"expiry is on hold until {until:%Y-%m-%d %H:%M:%S %Z} ({hold['cause']})")
     return remarks
 
 

@@ -9,6 +9,7 @@ Memory holds one chunk of rows at a time, whatever the table's size.
 
 import math
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -22,7 +23,7 @@ from tierserve.export.capture.usage import Usage
 from tierserve.export.options import Storage
 from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat, UnfitRowError
 from tierserve.tables.kernels import idmap
-from tierserve.tables.spec import Keys, Part, Table, bucket_start
+from tierserve.tables.spec import Expiry, Keys, Part, Table, bucket_start
 from tierserve.tables.store.blobs import Blobs
 
 FILE_BYTES = 64 << 20
@@ -49,6 +50,9 @@ def blank_table(source: TableSource, storage: Storage, usage: Usage) -> Table:
     keys = None
     if storage.key_value:
         keys = Keys("exact", (), Part(idmap.cell_count(storage.rows), idmap.CELL_BYTES, ()))
+    expiry = None
+    if storage.expire_s is not None:
+        expiry = Expiry(storage.expire_s, exported_at=0.0, times=Part(1, idmap.CELL_BYTES, ()))
     return Table(
         name=source.name,
         weight=source.weight,
@@ -56,10 +60,11 @@ def blank_table(source: TableSource, storage: Storage, usage: Usage) -> Table:
         dim=source.dim,
         dtype=storage.format.name,
         trained_rows=source.rows,
-        data=Part(storage.rows, storage.format.row_bytes(source.dim), ()),
+        data=Part(storage.rows, storage.format.row_bytes(source.dim), (), max_rows=storage.max_rows),
         keys=keys,
         missing=storage.missing,
         read_only=storage.read_only,
+        expiry=expiry,
     )
 
 
@@ -88,10 +93,12 @@ def quantize(
             source = sources[table.name]
             rows = table.data.rows
             data, loss = write_rows(source, table.format, rows, buckets[table.name], files, advance)
-            keys = None
+            table = replace(table, data=replace(data, max_rows=table.data.max_rows))
             if table.keys:
-                keys = write_keys(source, rows, files)
-            tables.append(replace(table, data=data, keys=keys))
+                table = replace(table, keys=write_keys(source, table.data, files))
+            if table.expiry:
+                table = replace(table, expiry=write_expiry(table.expiry.after_s, table.capacity, files))
+            tables.append(table)
             losses[table.name] = loss
     return tuple(tables), losses
 
@@ -172,20 +179,35 @@ class _LossMeter:
         return QuantizationLoss(self._largest_error, math.sqrt(self._squared_errors / self._squared_values))
 
 
-def write_keys(source: TableSource, rows: int, files: Blobs) -> Keys:
-    """Write the id map of a key-value table that has room for `rows` rows."""
-    cell_count = idmap.cell_count(rows)
+def write_keys(source: TableSource, data: Part, files: Blobs) -> Keys:
+    """Write the id map of a key-value table, with a slot for each row of `data`."""
+    cell_count = idmap.cell_count(data.rows)
+    id_count = 0
     # The cells are mapped from a file, since they may not fit in memory.
     with tempfile.TemporaryFile(dir=files.folder) as scratch:
         cells = np.asarray(np.memmap(scratch, np.int64, "w+", shape=cell_count))
         cells[idmap.UNUSED] = source.rows
         for ids, slots in _trained_ids(source):
             idmap.fill(cells, np.ascontiguousarray(ids), np.ascontiguousarray(slots))
-        cell_bytes = cells.view(np.uint8).reshape(cell_count, idmap.CELL_BYTES)
-        part = _write_part([cell_bytes], cell_count, idmap.CELL_BYTES, 1, files, "keys")
+            id_count += len(ids)
+        part = _write_cells(cells, files)
+    if data.max_rows is not None:
+        part = replace(part, max_rows=idmap.cell_count(data.max_rows))
+    count = _write_cells(np.array([id_count]), files)
     if source.id_map:
-        return Keys(source.id_map.rule, tuple(source.id_map.params), part)
-    return Keys("exact", (), part)
+        return Keys(source.id_map.rule, tuple(source.id_map.params), part, count)
+    return Keys("exact", (), part, count)
+
+
+def write_expiry(after_s: float, capacity: int, files: Blobs) -> Expiry:
+    """Write a table's times of last writes. They start as zeros, so all but one are left for it to grow."""
+    times = _write_cells(np.zeros(1, np.int64), files)
+    return Expiry(after_s, exported_at=time.time(), times=replace(times, max_rows=capacity))
+
+
+def _write_cells(cells: Ints, files: Blobs) -> Part:
+    cell_bytes = cells.view(np.uint8).reshape(len(cells), idmap.CELL_BYTES)
+    return _write_part([cell_bytes], len(cells), idmap.CELL_BYTES, 1, files, "keys")
 
 
 def _trained_ids(source: TableSource) -> Iterator[tuple[Ints, Ints]]:

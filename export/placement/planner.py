@@ -106,7 +106,7 @@ class Planner:
                 device_of_bucket[table.name][first : first + count] = [device] * count
                 room[device] -= self._cost(table, first, count, device)
                 first += count
-                if first < run.end_bucket:
+                if first < self._end_allowed(table, run.end_bucket, device):
                     exhausted.add(device)
 
         placed = []
@@ -118,8 +118,15 @@ class Planner:
 
     def _buckets_that_fit(self, table: Table, first: int, end: int, device: Device, room: float) -> int:
         """Return how many of the buckets from `first` up to `end` fit in `room` bytes of the device."""
+        end = self._end_allowed(table, end, device)
         counts = range(1, end - first + 1)
         return bisect_right(counts, room, key=lambda count: self._cost(table, first, count, device))
+
+    def _end_allowed(self, table: Table, end: int, device: Device) -> int:
+        """Return how far towards the bucket `end` the device may go. A GPU's shard can't grow."""
+        if table.grows and device.kind is DeviceKind.CUDA:
+            return min(end, self._buckets[table.name] - 1)
+        return end
 
     def _cost(self, table: Table, first: int, count: int, device: Device) -> int:
         """Return the bytes that `count` buckets, from `first` on, would take of the device."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from tierserve.export.placement.syntax import display_name
 from tierserve.export.placement.traffic import Traffic
-from tierserve.tables.devices import Device
+from tierserve.tables.devices import Device, DeviceKind
 from tierserve.tables.spec import Table
 
 
@@ -35,13 +35,20 @@ def _explain_devices(table: Table, fastest_first: list[Device]) -> str:
     faster_devices = fastest_first[: fastest_first.index(slowest)]
     faster = " and ".join(map(display_name, faster_devices))
 
+    shares = [f"{_percent(rows_on[device] / table.data.rows)} {display_name(device)}" for device in used]
+    if _only_growth_is_off_gpu(table) and fastest_first[0].kind is DeviceKind.CUDA:
+        return f"{', '.join(shares)}. Its last bucket is on the host, since it grows and a GPU shard can't."
     if len(used) > 1:
-        shares = [f"{_percent(rows_on[device] / table.data.rows)} {display_name(device)}" for device in used]
         return f"{', '.join(shares)}. It is cut, since {faster} can't hold it all beside busier rows."
     home = display_name(slowest)
     if faster_devices:
         return f"whole in {home}, since what busier rows leave of {faster} is too small for it."
     return f"whole in {home}, the fastest memory on offer, where it fits."
+
+
+def _only_growth_is_off_gpu(table: Table) -> bool:
+    host_buckets = sum(shard.buckets for shard in table.shards if shard.device_type is not DeviceKind.CUDA)
+    return table.grows and host_buckets == 1
 
 
 def _explain_traffic(table: Table, fastest_first: list[Device], traffic: Traffic) -> str:

@@ -135,6 +135,7 @@ class PlacementResolver:
                 shards = _in_other_buckets(table, table.shards, buckets[name])
             else:
                 shards = _cut_table(table, ALL_IN_RAM, buckets[name])
+            _check_room_to_grow(table, shards)
             pinned.append(replace(table, shards=shards))
 
         workers = self._worker_count(pinned)
@@ -231,6 +232,15 @@ def _parse_size(option: str, size: Size) -> int:
         return parse_size(size)
     except RequestError as error:
         raise ExportError(f"{option}: {error}") from None
+
+
+def _check_room_to_grow(table: Table, shards: tuple[Shard, ...]) -> None:
+    if table.grows and shards and shards[-1].device_type is DeviceKind.CUDA:
+        raise ExportError(
+            f"Table '{table.name}' grows at its end, which its placement puts on {shards[-1].device}, and a "
+            "GPU shard can't grow. End the placement with cpu or ssd, as in 'cuda=99%,cpu', or export the "
+            "table with a number for `key_value`."
+        )
 
 
 def _cut_table(table: Table, tiers: Sequence[Tier], asked_buckets: int | None) -> tuple[Shard, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tierserve.common.durations import format_duration
 from tierserve.serving.folder.manifest import MAIN, Manifest, Tensor
 from tierserve.tables.spec import Table
 
@@ -27,11 +28,11 @@ def breaking_changes(before: Manifest, after: Manifest) -> Iterator[str]:
         if title not in old and not item.is_table:  # no caller has to know of a new table
             yield f"The {title} is new."
 
-    former_rows = {table.name: table.data.rows for table in before.tables}
+    former_rows = {table.name: table.capacity for table in before.tables}
     for table in after.tables:
         had = former_rows.get(table.name, 0)
-        if table.data.rows < had:
-            yield f"The table '{table.name}' had room for {had:,} ids, and now has {table.data.rows:,}."
+        if table.capacity < had:
+            yield f"The table '{table.name}' had room for {had:,} ids, and now has {table.capacity:,}."
 
 
 def _interface(manifest: Manifest) -> dict[str, _Item]:
@@ -61,5 +62,7 @@ def _table_form(table: Table) -> str:
     traits = ["read-only" if table.read_only else "writable"]
     if table.keys:
         traits.append("key-value")
+    if table.expiry:
+        traits.append(f"with ids that expire after {format_duration(table.expiry.after_s)}")
     traits.append(f"of dim {table.dim}")
     return ", ".join(traits)

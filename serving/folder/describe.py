@@ -9,7 +9,11 @@ from tierserve.tables.spec import Table
 Description = dict[str, Any]  # as JSON has it; docs/serving.md lists the fields
 
 
-def describe(manifest: Manifest, version: int) -> Description:
+def describe(manifest: Manifest, version: int, live: dict[str, Description] | None = None) -> Description:
+    """`live` is what `LiveTables.fields` gives, if the model is being served."""
+    tables = {table.name: _table(table) for table in manifest.tables}
+    for name, fields in (live or {}).items():
+        tables[name] |= fields
     entries = {name: _entry(entry) for name, entry in manifest.entries.items()}
     main_entry = entries.pop(MAIN)
     return {
@@ -18,7 +22,7 @@ def describe(manifest: Manifest, version: int) -> Description:
         "version": version,
         **main_entry,
         "entries": entries,
-        "tables": {table.name: _table(table) for table in manifest.tables},
+        "tables": tables,
     }
 
 
@@ -49,7 +53,11 @@ def _feature(feature: Feature) -> Description:
 def _table(table: Table) -> Description:
     keys = None
     if table.keys:
-        keys = {"rule": table.keys.rule, "capacity": table.data.rows, "missing": table.missing}
+        keys = {"rule": table.keys.rule, "capacity": table.capacity, "missing": table.missing}
+        keys["grows"] = table.grows
+    expire_s = None
+    if table.expiry:
+        expire_s = table.expiry.after_s
     return {
         "rows": table.trained_rows,
         "dim": table.dim,
@@ -58,4 +66,5 @@ def _table(table: Table) -> Description:
         "weight": table.weight,
         "writable": table.read_only is None,
         "keys": keys,
+        "expire_s": expire_s,
     }

@@ -79,12 +79,11 @@ class PredictEndpoint(BaseEndpoint[Prediction]):
     def _run_op(self, call: Call) -> HttpResponse:
         op = op_of(call, ("describe", "ready"))
         check_fields(call, required=("op",))
-        description = self._runner.describe()
         if op == "describe":
-            return calls.json_response(description)
+            return calls.json_response(self._runner.describe())
+        export, version = self._runner.export_and_version()
         self._check_ready()
-        ready = {"ready": True, "export": description["export"], "version": description["version"]}
-        return calls.json_response(ready)
+        return calls.json_response({"ready": True, "export": export, "version": version})
 
     def _check_ready(self) -> None:
         if self._settings.updates:

@@ -10,10 +10,10 @@ from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.settings import Settings
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels.idmap import OWNERS, cell_count
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.spec import Table
 from tierserve.tables.store.follower import LogFollower
+from tierserve.tables.store.ids import owners, slot_chunks, used_slots
 from tierserve.tables.store.replay import past_view
 from tierserve.tables.store.view import View
 
@@ -62,15 +62,14 @@ def _content(view: View, table: Table) -> Iterator[Bytes]:
 
 
 def _sorted_ids_and_slots(view: View, table: Table) -> tuple[Ints, Ints]:
-    id_map = int(view.layout.tables[view.numbers[table.name]]["cells"])
-    slot_count = table.data.rows
-    # The id map ends in its hash table, whose cells hold slot + 1, or 0 where they are empty.
-    used_slots = []
-    for chunk in _rows_between(view, id_map, OWNERS + slot_count, cell_count(slot_count)):
-        cells = chunk.view(np.int64)
-        used_slots.append(cells[cells != 0] - 1)
-    slots = np.concatenate(used_slots)
-    ids = read_rows(view.layout, id_map, OWNERS + slots).view(np.int64).reshape(-1)
+    id_chunks = [np.zeros(0, np.int64)]
+    owned_chunks = [np.zeros(0, np.int64)]
+    for chunk in slot_chunks(0, used_slots(view, table)):
+        chunk_ids, owned = owners(view, table, chunk)
+        id_chunks.append(chunk_ids)
+        owned_chunks.append(owned)
+    ids = np.concatenate(id_chunks)
+    slots = np.concatenate(owned_chunks)
     order = np.argsort(ids)
     return ids[order], slots[order]
 

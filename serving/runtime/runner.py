@@ -71,7 +71,12 @@ class Runner:
 
     def describe(self) -> Description:
         with self._latest_model() as model:
-            return describe(model.manifest, model.version)
+            return describe(model.manifest, model.version, model.tiers.live_tables.fields(model.tiers.view))
+
+    def export_and_version(self) -> tuple[str, int]:
+        """What is served now. Unlike `describe`, this counts no ids."""
+        with self._latest_model() as model:
+            return model.manifest.export, model.version
 
     def counters(self) -> dict[str, Any]:
         model = self._open_model()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tierserve.common.errors import UnavailableError
+from tierserve.serving.folder.live_tables import LiveTables
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.settings import Settings
@@ -33,6 +34,7 @@ class Tiers:
         """Without `preload`, RAM shards are read from their files only as their rows are used."""
         self.torch_devices = torch_devices
         self.follower = LogFollower(row_store(manifest, settings), preload)
+        self.live_tables = LiveTables(self.follower.store.updates)
         self._manifest = manifest
         self._gpus_are_stale = False
 

@@ -1,16 +1,20 @@
 """The writer of whichever export is current, and the locks that make it the only one."""
 
+import contextlib
 import logging
 import threading
+import time
 
-from tierserve.common.errors import DiskFullError, UnavailableError, disk_failure
+from tierserve.common.errors import DiskFullError, TierserveError, UnavailableError, disk_failure
 from tierserve.serving.folder.describe import describe
 from tierserve.serving.folder.generations import manifest_stamp, read_manifest
+from tierserve.serving.folder.live_tables import LiveTables, TableFigures
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.folder.replica_status import check_not_replica
 from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.inputs.writes import parse_read
 from tierserve.serving.settings import Settings
+from tierserve.serving.writes.expiry import ExportSweep
 from tierserve.tables.formats import Floats
 from tierserve.tables.lookup import read
 from tierserve.tables.store.disk import Disk
@@ -19,6 +23,9 @@ from tierserve.tables.store.policy import Policy
 from tierserve.tables.store.writer import Writer
 
 logger = logging.getLogger("tierserve")
+_METRICS_WAIT_S = 0.1  # for the lock; then the metrics repeat the tables' former figures
+_RECOUNT_RATIO = 100  # Writes wait while rows are counted, so the metrics spend 1% of the time on that.
+_MAX_RECOUNT_PAUSE_S = 10
 
 
 class CurrentWriter:
@@ -29,7 +36,11 @@ class CurrentWriter:
     Attributes:
         lock: Guards the writer against this process's other threads. Hold it while calling `get` and using
             the writer. The other methods don't need it held.
+        sweep: The expiry of the export that `get` last returned.
     """
+
+    sweep: ExportSweep
+    _live_tables: LiveTables
 
     def __init__(self, settings: Settings) -> None:
         self.lock = threading.Lock()
@@ -40,6 +51,8 @@ class CurrentWriter:
         self._manifest: Manifest | None = None
         self._manifest_stamp: object = None
         self._closed = False
+        self._figures: dict[str, TableFigures] = {}
+        self._recount_at = 0.0
 
     def get(self) -> tuple[Manifest, Writer]:
         """Returns the folder's current manifest and its export's writer. The caller holds `lock`.
@@ -66,7 +79,10 @@ class CurrentWriter:
         if self._manifest is not None and self._manifest.export != manifest.export:
             self._close_writer()
         if self._writer is None:
-            self._writer = self._open_writer(manifest, self._state_lock.disk)
+            writer = self._open_writer(manifest, self._state_lock.disk)
+            self.sweep = ExportSweep(manifest.tables, writer.follower.store.updates)
+            self._live_tables = LiveTables(writer.follower.store.updates)
+            self._writer = writer
         self._manifest = manifest
         self._manifest_stamp = stamp
         return manifest, self._writer
@@ -84,6 +100,7 @@ class CurrentWriter:
                 return
             table, no_ids = parse_read(manifest, manifest.tables[0].name, [])
             read(writer.view, table, no_ids)
+            self._figures = self._live_tables.figures(writer.view)
 
     def read(self, table_name: object, ids: object, max_bytes: int) -> tuple[Floats, int]:
         """Returns the rows of these ids, and the version that they are from."""
@@ -96,15 +113,41 @@ class CurrentWriter:
         """Returns the model's description, with the latest version."""
         with self.lock:
             manifest, writer = self.get()
-            return describe(manifest, writer.follower.version)
+            return describe(manifest, writer.follower.version, self._live_tables.fields(writer.view))
 
-    def counters(self) -> dict[str, int]:
-        """Returns the log's size and version. It takes no lock, so that metrics never wait for a write."""
+    def counters(self) -> dict[str, object]:
+        """Returns the figures of the log and the tables. Metrics never wait long for a write."""
         writer = self._writer
         if writer is None:
             return {"log_bytes": 0, "version": 0}
+        self._recount()
         follower = writer.follower
-        return {"log_bytes": follower.store.updates.log_bytes(), "version": follower.version}
+        counters: dict[str, object] = {
+            "log_bytes": follower.store.updates.log_bytes(),
+            "version": follower.version,
+            "expired_ids": dict(writer.expired_ids),
+            "expiry_held": self.sweep.held(),
+        }
+        for field in TableFigures._fields:
+            by_table = {name: getattr(figures, field) for name, figures in self._figures.items()}
+            counters[field] = {name: value for name, value in by_table.items() if value is not None}
+        return counters
+
+    def _recount(self) -> None:
+        if time.monotonic() < self._recount_at or not self.lock.acquire(timeout=_METRICS_WAIT_S):
+            return
+        started = time.thread_time()
+        try:
+            with contextlib.suppress(TierserveError, OSError):  # Writes and predictions report these.
+                if self._writer is not None:
+                    self._writer.follower.refresh(
+                        wait=False
+                    )  # A compaction may have ended since the last write.
+                    self._figures = self._live_tables.figures(self._writer.view)
+        finally:
+            self.lock.release()
+        pause_s = min(_RECOUNT_RATIO * (time.thread_time() - started), _MAX_RECOUNT_PAUSE_S)
+        self._recount_at = time.monotonic() + pause_s
 
     def close(self) -> None:
         """Closes the writer and frees the state folder for another."""

@@ -9,6 +9,7 @@ from tierserve.serving.inputs.writes import MAX_READ_BYTES, check_export, parse_
 from tierserve.serving.settings import Settings
 from tierserve.serving.writes.current import CurrentWriter
 from tierserve.serving.writes.frames import PendingWrite, commit_frame, cut_into_frames
+from tierserve.serving.writes.sweeper import Sweeper
 from tierserve.tables.formats import Floats
 from tierserve.tables.store.frame_builder import WriteResult
 
@@ -26,17 +27,21 @@ class _QueuedRequest(PendingWrite):
 class WriteService:
     """Applies writes and rollbacks to a model folder's state. It is thread-safe.
 
-    It becomes the state's one writer at its first use, and stays so until it is closed.
+    It becomes the state's one writer at its first use, and stays so until it is closed. For that long it
+    also deletes the ids that expire.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._current = CurrentWriter(settings)
         self._queue: list[_QueuedRequest] = []  # It holds at most one call's requests for each thread.
         self._rows_written = 0
+        self._sweeper = Sweeper(settings.folder_path, self._expire_some)
 
     def open(self) -> None:
         """Becomes the writer at once, so that the first request neither waits for that nor fails at it."""
         self._current.warm_up()
+        with self._current.lock:
+            self._sweeper.start()
 
     def apply_many(self, requests: Sequence[object]) -> list[WriteResult]:
         """Applies write requests in order, each whole or not at all.
@@ -76,6 +81,7 @@ class WriteService:
             return
         try:
             manifest, writer = self._current.get()
+            self._sweeper.start()
             for frame in cut_into_frames(_parse_each(manifest, taken)):
                 self._rows_written += commit_frame(writer, frame)
         except TierserveError as error:
@@ -97,8 +103,22 @@ class WriteService:
         version = parse_rollback(to)
         with self._current.lock:
             manifest, writer = self._current.get()
+            self._sweeper.start()
             check_export(manifest, export)
-            return writer.rollback(version)
+            new_version = writer.rollback(version)
+            self._current.sweep.note_rollback()
+            return new_version
+
+    def _expire_some(self) -> float:
+        """Does one step of expiry. Returns how long the next can wait."""
+        with self._current.lock:
+            _, writer = self._current.get()
+            sweep = self._current.sweep
+            with sweep.watching():
+                write = sweep.step(writer.view)
+                if write is not None:
+                    writer.commit([write])
+            return sweep.idle_s()
 
     def read(self, table: object, ids: object, max_bytes: int = MAX_READ_BYTES) -> tuple[Floats, int]:
         """Returns the rows of these ids, and the version that they are from."""
@@ -108,12 +128,13 @@ class WriteService:
         """Returns the model's description, with the latest version."""
         return self._current.describe()
 
-    def counters(self) -> dict[str, int]:
+    def counters(self) -> dict[str, object]:
         """Returns the totals and gauges for the metrics."""
         return {"rows_written": self._rows_written, **self._current.counters()}
 
     def close(self) -> None:
         """Waits for any compaction to end, and frees the state folder for another writer."""
+        self._sweeper.close()
         self._current.close()
 
 

@@ -1,20 +1,27 @@
 """A key-value table's exact map from 64-bit ids to slots, which are its rows' numbers.
 
 The map is stored as a part of its own whose rows are 8-byte cells, so the log, compaction and rollback carry
-it with no code of their own. For a table of n slots:
+it with no code of their own:
 
     cell 0          the first freed slot + 1, or 0
     cell 1          the first slot never used
-    next n cells    each slot's id; in a freed slot, the next freed slot + 1
-    last 2n cells   a linear-probing hash table of slot + 1, with 0 for empty
+    then a chain of segments. One for n slots has:
+    n cells         each slot's id; in a freed slot, the next freed slot + 1
+    2n cells        a linear-probing hash table of slot + 1, with 0 for empty
+
+The first segment has the exported slots, and is the only one of a table with a capacity. A table that grows
+goes on into segments whose cells are zeros until they are written. So no id is ever moved to a larger hash
+table, and no write waits for that. `idmap_edits` changes a map.
 """
 
 from typing import NamedTuple
 
+import numpy as np
+
 from tierserve.tables.formats import Ints
-from tierserve.tables.kernels.index import NOT_FOUND, find, put
 from tierserve.tables.kernels.locate import address_of_row, file_of
 from tierserve.tables.kernels.native import (
+    inlined_kernel,
     kernel,
     load_int64,
     mix,
@@ -27,16 +34,16 @@ from tierserve.tables.kernels.records import Layout, Record
 # The cells at the start of a map.
 FREED = 0
 UNUSED = 1
-OWNERS = 2  # the cell with slot 0's id
-
-# What `edit` can do to an id.
-DELETE = 0
-FIND_OR_ADD = 1
-ASSIGN = 2
+_FIRST_SEGMENT = 2
 
 CELL_BYTES = 8
 NO_SLOT = -1  # what an empty cell gives, since cells hold slot + 1
-_EMPTY = 0
+EMPTY = 0
+
+# A further segment has this many times the slots before it, and at least this share of the most slots that
+# the table can have. So a search tries few segments: at most 7.
+_GROWTH = 4
+_SMALLEST_SHARE = 2048
 _PREFETCH_AHEAD = 8
 
 
@@ -44,209 +51,172 @@ class DamagedMapError(Exception):
     """A cell holds a number that no id map can. Kernels raise this, rather than follow it out of bounds."""
 
 
+class Segment(NamedTuple):
+    """A range of slots, with a hash table of their own. The one after the last is empty."""
+
+    start: int
+    end: int
+
+
 def cell_count(slots: int) -> int:
     """The size of the map of a table with this many slots."""
-    return OWNERS + 3 * slots
+    return _FIRST_SEGMENT + 3 * slots
 
 
 @non_allocating_kernel
-def _slot_count(cells: int) -> int:
-    return (cells - OWNERS) // 3
+def slot_count(cells: int) -> int:
+    return (cells - _FIRST_SEGMENT) // 3
 
 
 @non_allocating_kernel
-def _home_cell(slots: int, key: int) -> int:
-    """The cell of the hash table at which the search for an id starts."""
-    return OWNERS + slots + scale_hash(mix(key), 2 * slots)
+def first_segment(part: Record) -> Segment:
+    return Segment(0, slot_count(part["exported_rows"]))
 
 
 @non_allocating_kernel
-def _next_cell(slots: int, cell: int) -> int:
-    """The next cell of the hash table, wrapping around."""
-    if cell + 1 < OWNERS + 3 * slots:
-        return cell + 1
-    return OWNERS + slots
+def next_segment(part: Record, segment: Segment) -> Segment:
+    most_slots = slot_count(part["rows"])
+    slots = max(_GROWTH * segment.end, most_slots // _SMALLEST_SHARE)
+    return Segment(segment.end, min(segment.end + slots, most_slots))
 
 
 @non_allocating_kernel
-def _checked_slot(slots: int, slot: int) -> int:
-    """A slot that a cell gave, or NO_SLOT."""
-    if not NO_SLOT <= slot < slots:
+def segment_of(part: Record, slot: int) -> Segment:
+    """The segment of a slot that a cell gave."""
+    if not 0 <= slot < slot_count(part["rows"]):
         raise DamagedMapError
-    return slot
+    segment = first_segment(part)
+    while slot >= segment.end:
+        segment = next_segment(part, segment)
+    return segment
 
 
 @non_allocating_kernel
-def _next_probe(slots: int, cell: int, first_cell: int) -> int:
+def owner_cell(segment: Segment, slot: int) -> int:
+    """The cell with a slot's id."""
+    return _FIRST_SEGMENT + 3 * segment.start + (slot - segment.start)
+
+
+@non_allocating_kernel
+def hash_cell_count(segment: Segment) -> int:
+    return 2 * (segment.end - segment.start)
+
+
+@non_allocating_kernel
+def _first_hash_cell(segment: Segment) -> int:
+    return owner_cell(segment, segment.end)
+
+
+@non_allocating_kernel
+def home_cell(segment: Segment, key: int) -> int:
+    """The cell of the hash table at which the search for an id starts."""
+    return _first_hash_cell(segment) + scale_hash(mix(key), hash_cell_count(segment))
+
+
+@non_allocating_kernel
+def next_probe(segment: Segment, cell: int, first_cell: int) -> int:
     """The next cell of a walk. Half the cells are empty, so a walk that comes round would never end."""
-    cell = _next_cell(slots, cell)
+    cell += 1
+    if cell == _FIRST_SEGMENT + 3 * segment.end:
+        cell = _first_hash_cell(segment)
     if cell == first_cell:
         raise DamagedMapError
     return cell
 
 
+@non_allocating_kernel
+def slot_in(segment: Segment, entry: int) -> int:
+    """The slot that an entry of a hash table names, or NO_SLOT."""
+    if entry != EMPTY and not segment.start < entry <= segment.end:
+        raise DamagedMapError
+    return entry - 1
+
+
+@non_allocating_kernel
+def checked_unused(part: Record, unused: int) -> int:
+    """The first slot never used, as its cell gave it."""
+    if not 0 <= unused <= slot_count(part["rows"]):
+        raise DamagedMapError
+    return unused
+
+
+@inlined_kernel
+def stored_cell(layout: Layout, part: Record, cell: int) -> int:
+    return load_int64(address_of_row(layout, part, cell))
+
+
 @kernel
 def fill(cells: Ints, keys: Ints, owned: Ints) -> None:
     """Add ids to a map that is being exported. `owned` has the slot of each."""
-    slots = _slot_count(len(cells))
+    segment = Segment(0, slot_count(len(cells)))
     for i in range(len(keys)):
-        cell = _home_cell(slots, keys[i])
-        while cells[cell] != _EMPTY:
-            cell = _next_cell(slots, cell)
+        home = home_cell(segment, keys[i])
+        cell = home
+        while cells[cell] != EMPTY:
+            cell = next_probe(segment, cell, home)
         cells[cell] = owned[i] + 1
-        cells[OWNERS + owned[i]] = keys[i]
+        cells[owner_cell(segment, owned[i])] = keys[i]
 
 
 @non_allocating_kernel
 def find_slots(layout: Layout, part: Record, keys: Ints, found: Ints) -> None:
     """Fill `found` with each id's slot, or NO_SLOT. `part` is the map's."""
-    files = layout.files
-    slots = _slot_count(part["rows"])
+    segment = first_segment(part)
     for i in range(len(keys)):
         if i + _PREFETCH_AHEAD < len(keys):
-            coming = _home_cell(slots, keys[i + _PREFETCH_AHEAD])
-            prefetch(files[file_of(part, coming)]["origin"] + coming * CELL_BYTES)
-        home = _home_cell(slots, keys[i])
-        cell = home
-        while True:
-            slot = _checked_slot(slots, load_int64(address_of_row(layout, part, cell)) - 1)
-            if slot < 0:
-                break
-            owner = load_int64(address_of_row(layout, part, OWNERS + slot))
-            if owner == keys[i]:
-                break
-            cell = _next_probe(slots, cell, home)
-        found[i] = slot
+            coming = home_cell(segment, keys[i + _PREFETCH_AHEAD])
+            prefetch(layout.files[file_of(part, coming)]["origin"] + coming * CELL_BYTES)
+        found[i] = _find_slot(layout, part, segment, keys[i])
+
+    unused = checked_unused(part, stored_cell(layout, part, UNUSED))
+    while segment.end < unused:
+        segment = next_segment(part, segment)
+        for i in range(len(keys)):
+            if found[i] == NO_SLOT:
+                found[i] = _find_slot(layout, part, segment, keys[i])
 
 
-class _BaseMap(NamedTuple):
-    """A map as a write request finds it. The request's own changes lie over this, in the index `edits`."""
-
-    layout: Layout  # where the stored cells are. The writer never touches them.
-    part: Record
-    slots: int
-    earlier: Ints  # an index of the cells that earlier requests of this sync changed
-
-
-@kernel
-def edit(
-    layout: Layout, table: int, earlier: Ints, edits: Ints, op: int, keys: Ints, slots: Ints, reserved: int
-) -> Ints:
-    """Work out which cells of a table's map change when `op` is applied to each id in turn.
-
-    Args:
-        layout: Where the stored cells are. They are only read.
-        table: The table's number.
-        earlier: An index of the cells that earlier requests of this sync changed.
-        edits: An index of the cells that this request has changed so far.
-        op: DELETE, FIND_OR_ADD or ASSIGN.
-        keys: The ids.
-        slots: ASSIGN reads each id's slot here. FIND_OR_ADD writes it, or NO_SLOT if the table is full.
-        reserved: How many of the first slots only the trainer assigns. They are never freed for other ids.
-
-    Returns:
-        `edits` with the changed cells added. It is a new array if it had to grow.
-    """
-    part = layout.parts[layout.tables[table]["cells"]]
-    base = _BaseMap(layout, part, _slot_count(part["rows"]), earlier)
-    for i in range(len(keys)):
-        if op == DELETE:
-            edits = _remove(base, edits, keys[i], reserved)
-        elif op == FIND_OR_ADD:
-            edits, slots[i] = _find_or_add(base, edits, keys[i])
-        else:
-            edits = _assign(base, edits, keys[i], slots[i], reserved)
-    return edits
-
-
-# Each kernel below that changes a cell returns `edits`, since the index is a new array if it had to grow.
-
-
-@kernel
-def _remove(base: _BaseMap, edits: Ints, key: int, reserved: int) -> Ints:
-    hole, slot = _search(base, edits, key)
-    if slot < 0:
-        return edits
-    # Later entries move back into the hole. Unlike tombstones, that keeps probes short under endless deletes.
-    hash_cells = 2 * base.slots
-    first_hole = hole
-    cell = _next_cell(base.slots, hole)
-    entry = _get(base, edits, cell)
-    while entry != _EMPTY:
-        owner = _get(base, edits, OWNERS + _checked_slot(base.slots, entry - 1))
-        steps_from_home = (cell - _home_cell(base.slots, owner)) % hash_cells
-        steps_from_hole = (cell - hole) % hash_cells
-        if steps_from_home >= steps_from_hole:  # a search for its id passes the hole
-            edits = _set(base, edits, hole, entry)
-            hole = cell
-        cell = _next_probe(base.slots, cell, first_hole)
-        entry = _get(base, edits, cell)
-    edits = _set(base, edits, hole, _EMPTY)
-    if slot >= reserved:  # put the slot first on the list of freed ones
-        edits = _set(base, edits, OWNERS + slot, _get(base, edits, FREED))
-        edits = _set(base, edits, FREED, slot + 1)
-    return edits
-
-
-@kernel
-def _find_or_add(base: _BaseMap, edits: Ints, key: int) -> tuple[Ints, int]:
-    """Find the id's slot. A new id takes a freed slot, or else an unused one, or else gets NO_SLOT."""
-    cell, slot = _search(base, edits, key)
-    if slot >= 0:
-        return edits, slot
-    slot = _checked_slot(base.slots, _get(base, edits, FREED) - 1)
-    if slot >= 0:
-        next_freed = _get(base, edits, OWNERS + slot)
-        edits = _set(base, edits, FREED, next_freed)
-    else:
-        slot = _get(base, edits, UNUSED)
-        if slot == base.slots:
-            return edits, NO_SLOT
-        if not 0 <= slot < base.slots:
-            raise DamagedMapError
-        edits = _set(base, edits, UNUSED, slot + 1)
-    edits = _set(base, edits, cell, slot + 1)
-    edits = _set(base, edits, OWNERS + slot, key)
-    return edits, slot
-
-
-@kernel
-def _assign(base: _BaseMap, edits: Ints, key: int, slot: int, reserved: int) -> Ints:
-    """Give an id the slot that the trainer chose, and evict that slot's former owner."""
-    _, present_slot = _search(base, edits, key)
-    if present_slot == slot:
-        return edits
-    edits = _remove(base, edits, key, reserved)
-    former_owner = _get(base, edits, OWNERS + slot)
-    _, former_owners_slot = _search(base, edits, former_owner)
-    if former_owners_slot == slot:  # else it has left already, and only its id is still in the cell
-        edits = _remove(base, edits, former_owner, reserved)
-    cell, _ = _search(base, edits, key)
-    edits = _set(base, edits, cell, slot + 1)
-    return _set(base, edits, OWNERS + slot, key)
-
-
-@non_allocating_kernel
-def _search(base: _BaseMap, edits: Ints, key: int) -> tuple[int, int]:
-    """The id's cell in the hash table, and its slot; or the empty cell where it belongs, and NO_SLOT."""
-    home = _home_cell(base.slots, key)
+@inlined_kernel
+def _find_slot(layout: Layout, part: Record, segment: Segment, key: int) -> int:
+    home = home_cell(segment, key)
     cell = home
     while True:
-        slot = _checked_slot(base.slots, _get(base, edits, cell) - 1)
-        if slot < 0 or _get(base, edits, OWNERS + slot) == key:
-            return cell, slot
-        cell = _next_probe(base.slots, cell, home)
-
-
-@non_allocating_kernel
-def _get(base: _BaseMap, edits: Ints, cell: int) -> int:
-    for changed in (edits, base.earlier):
-        position = find(changed, base.part["first_key"] + cell)
-        if position != NOT_FOUND:
-            return int(changed[position])
-    return load_int64(address_of_row(base.layout, base.part, cell))
+        slot = slot_in(segment, stored_cell(layout, part, cell))
+        if slot == NO_SLOT or stored_cell(layout, part, owner_cell(segment, slot)) == key:
+            return slot
+        cell = next_probe(segment, cell, home)
 
 
 @kernel
-def _set(base: _BaseMap, edits: Ints, cell: int, value: int) -> Ints:
-    return put(edits, base.part["first_key"] + cell, value)
+def owners(layout: Layout, part_number: int, slots: Ints) -> tuple[Ints, Ints]:
+    """The ids that have these slots, and the slots that they have. A slot that no id has is left out."""
+    part = layout.parts[part_number]
+    ids = np.empty(len(slots), np.int64)
+    for i in range(len(slots)):
+        ids[i] = stored_cell(layout, part, owner_cell(segment_of(part, slots[i]), slots[i]))
+    # The cell of a slot without an id holds some number too, but the search for it doesn't lead back there.
+    found = np.empty(len(slots), np.int64)
+    find_slots(layout, part, ids, found)
+    count = 0
+    for i in range(len(slots)):
+        if found[i] == slots[i]:
+            ids[count] = ids[i]
+            found[count] = slots[i]
+            count += 1
+    return ids[:count], found[:count]
+
+
+@non_allocating_kernel
+def freed_count(layout: Layout, part_number: int, most: int) -> int:
+    """The length of the list of freed slots. It stops counting at `most` + 1."""
+    part = layout.parts[part_number]
+    unused = stored_cell(layout, part, UNUSED)
+    count = 0
+    entry = stored_cell(layout, part, FREED)
+    while entry != EMPTY and count <= most:
+        count += 1
+        if count > unused:  # the list leads in a circle
+            raise DamagedMapError
+        slot = entry - 1
+        entry = stored_cell(layout, part, owner_cell(segment_of(part, slot), slot))
+    return count

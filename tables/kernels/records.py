@@ -44,7 +44,7 @@ MEAN = 1
 SEQUENCE = 2
 POOLING = {"sum": SUM, "mean": MEAN, "none": SEQUENCE}
 
-# A table's rows, or an id map's cells.
+# A table's rows, or the cells of one of its hidden parts, such as an id map.
 PART = int64_record(
     "first_key",  # a row's key, in the update log and its indexes, is this plus the row's number
     "rows",  # that can be addressed. Those after the exported ones are zeros until they are written.
@@ -57,12 +57,16 @@ PART = int64_record(
 
 # How a table turns ids into rows. Its rows are the part that has the same number.
 TABLE = int64_record(
-    "cells",  # the number of its id map's part, or -1 if its ids are row numbers
+    "cells",  # the number of its id map's part, or NO_PART if its ids are row numbers
+    "count",  # of the part that has its number of ids, or NO_PART
+    "times",  # of the part that has each slot's time of writing, or NO_PART
     "missing",  # a value of MISSING
     "rule",  # for GIVE_TRAINED: the rule in `fallback`
     "first_param",  # that rule's params start here in `Layout.params`
     "params",  # and there are this many
 )
+HIDDEN_PARTS = ("cells", "count", "times")
+NO_PART = -1
 
 # A range of rows in one lookup's table. It starts where the range before it ends.
 SHARD = int64_record(
@@ -128,7 +132,7 @@ JOB = int64_record(
 class Layout(NamedTuple):
     """Where every row of one version is."""
 
-    parts: Records  # every table's rows, then every id map
+    parts: Records  # every table's rows, then their hidden parts
     tables: Records
     files: Records
     runs: Records

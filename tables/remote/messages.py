@@ -102,4 +102,4 @@ def _as_seen_by(host: str, table: Table) -> Table:
         own_shards.append(replace(shard, device=str(tier)))
     unnamed_files = (_NO_FILE,) * len(table.data.files)
     data = replace(table.data, files=unnamed_files)
-    return replace(table, data=data, shards=tuple(own_shards), keys=None, hot_rows=None)
+    return replace(table, data=data, shards=tuple(own_shards), keys=None, hot_rows=None, expiry=None)

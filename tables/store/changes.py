@@ -1,5 +1,6 @@
 """A checked write request, and its routing: from ids to the stored rows that it replaces."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -7,9 +8,12 @@ import xxhash
 
 from tierserve.common.errors import RequestError
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels import idmap
+from tierserve.tables.kernels import idmap_edits
+from tierserve.tables.kernels.idmap import NO_SLOT
 from tierserve.tables.kernels.index import entries, new_index, put_all
+from tierserve.tables.spec import Table
 from tierserve.tables.store.disk import Buffer
+from tierserve.tables.store.ids import has_expired, naming_damage, time_cell
 from tierserve.tables.store.view import View
 
 
@@ -44,12 +48,15 @@ class Write(NamedTuple):
         id: The caller's name for it. A request with the same id is applied only once.
         stamp: On a replica, its version and time. Otherwise the writer chooses them.
         stored: What a replica's rollback has in place of `changes`. It must be the last write of its frame.
+        is_expiry: Whether its changes are deletes that apply only to the ids that have expired by its own
+            time. So a write that comes between the choice of those ids and their deletion keeps its id.
     """
 
     changes: list[Change]
     id: str | None = None
     stamp: StreamStamp | None = None
     stored: StoredRows | None = None
+    is_expiry: bool = False
 
     @property
     def row_count(self) -> int:
@@ -79,9 +86,13 @@ class Router:
     A key-value table's id map gives each id a slot, and the map's cells are stored as rows too. The view
     has none of the frame yet, so the router keeps the cells that the frame's writes have changed so far:
     each write sees the id maps as those before it left them.
+
+    Attributes:
+        expired_ids: How many ids the frame's writes have expired, by table.
     """
 
     def __init__(self, view: View) -> None:
+        self.expired_ids: Counter[str] = Counter()
         self._view = view
         # These two are indexes from a cell's key to its new content. A refused write's cells are dropped.
         self._frame_cells = new_index(0)
@@ -91,10 +102,12 @@ class Router:
         """Has the kernels compiled before a request waits for them."""
         no_ids = np.zeros(0, np.int64)
         deletes = [Change(table.name, no_ids, None) for table in self._view.tables if table.keys]
-        self.route(Write(deletes))
+        self.route(Write(deletes), written_at=0.0)
+        expiries = [change for change in deletes if self._view.table(change.table).expiry]
+        self.route(Write(expiries, is_expiry=True), written_at=0.0)
 
-    def route(self, write: Write) -> tuple[list[Ints], list[Buffer]]:
-        """Returns the keys and the bytes of every row and id-map cell that a write changes, in order.
+    def route(self, write: Write, written_at: float) -> tuple[list[Ints], list[Buffer]]:
+        """Returns the keys and the bytes of every row and cell that a write changes, in order.
 
         Raises:
             RequestError: A key-value table has no room for a new id.
@@ -105,50 +118,85 @@ class Router:
         keys: list[Ints] = []
         rows: list[Buffer] = []
         for change in write.changes:
-            try:
-                row_numbers = self._row_numbers(change)
-            except idmap.DamagedMapError:
-                raise self._view.id_map_damage() from None
-            if change.rows is not None:
-                first_key = self._view.layout.parts["first_key"][self._view.numbers[change.table]]
-                keys.append(first_key + row_numbers)
+            table = self._view.table(change.table)
+            if write.is_expiry:
+                self._expire(table, change.ids, written_at)
+            elif change.rows is None:
+                self._delete(table, change.ids)
+            else:
+                row_numbers = self._row_numbers(table, change)
+                keys.append(self._first_key(self._view.numbers[table.name]) + row_numbers)
                 rows.append(change.rows)
+                if table.expiry:
+                    self._note_time(table, row_numbers, written_at)
         cell_keys, cells = entries(self._write_cells)
         self._frame_cells = put_all(self._frame_cells, cell_keys, cells)
         keys.append(cell_keys)
         rows.append(cells)
         return keys, rows
 
-    def _row_numbers(self, change: Change) -> Ints:
-        """Returns the rows of a change's ids. For a key-value table, it edits the id map to match."""
-        table = self._view.table(change.table)
+    def _row_numbers(self, table: Table, upsert: Change) -> Ints:
+        """Returns the rows of an upsert's ids. For a key-value table, it edits the id map to match."""
         if not table.keys:
-            return change.ids
-        slots = change.slots
-        if slots is None:
-            slots = np.zeros_like(change.ids)  # The kernel fills them in, with -1 where the table is full.
-        self._write_cells = idmap.edit(
-            self._view.layout,
-            self._view.numbers[table.name],
-            self._frame_cells,
-            self._write_cells,
-            _id_map_operation(change),
-            change.ids,
-            slots,
-            table.reserved_rows,
-        )
-        has_no_slot = slots < 0
+            return upsert.ids
+        if upsert.slots is not None:
+            self._edit(table, idmap_edits.ASSIGN, upsert.ids, upsert.slots)
+            return upsert.slots
+        slots = np.zeros_like(upsert.ids)
+        self._edit(table, idmap_edits.FIND_OR_ADD, upsert.ids, slots)
+        has_no_slot = slots == NO_SLOT
         if has_no_slot.any():
-            raise RequestError(
-                f"Table '{table.name}' is full: its capacity is {table.data.rows:,} rows, and id "
-                f"{change.ids[has_no_slot][0]} is new. Delete some ids, or export it with a larger capacity."
-            )
+            raise _full(table, upsert.ids[has_no_slot][0])
         return slots
 
+    def _delete(self, table: Table, ids: Ints) -> int:
+        """Returns how many of the ids the table had."""
+        if not table.keys:
+            return 0
+        return -self._edit(table, idmap_edits.DELETE, ids, np.zeros_like(ids))
 
-def _id_map_operation(change: Change) -> int:
-    if change.rows is None:
-        return idmap.DELETE
-    if change.slots is None:
-        return idmap.FIND_OR_ADD
-    return idmap.ASSIGN
+    def _expire(self, table: Table, ids: Ints, now: float) -> None:
+        assert table.expiry
+        slots = np.zeros_like(ids)
+        self._edit(table, idmap_edits.FIND, ids, slots)
+        is_present = slots != NO_SLOT
+        ids = ids[is_present]
+        slots = slots[is_present]
+        time_cells = np.zeros_like(slots)
+        times = self._view.hidden_part(table, "times")
+        idmap_edits.read_cells(
+            self._view.layout, times, self._frame_cells, self._write_cells, slots, time_cells
+        )
+        self.expired_ids[table.name] += self._delete(table, ids[has_expired(table.expiry, time_cells, now)])
+
+    def _note_time(self, table: Table, slots: Ints, written_at: float) -> None:
+        cell_keys = self._first_key(self._view.hidden_part(table, "times")) + slots
+        self._write_cells = put_all(self._write_cells, cell_keys, np.full_like(slots, time_cell(written_at)))
+
+    def _edit(self, table: Table, operation: int, ids: Ints, slots: Ints) -> int:
+        """Returns by how much the table's number of ids has risen."""
+        with naming_damage(self._view):
+            self._write_cells, gained = idmap_edits.edit(
+                self._view.layout,
+                self._view.numbers[table.name],
+                self._frame_cells,
+                self._write_cells,
+                operation,
+                ids,
+                slots,
+                table.reserved_rows,
+            )
+        return gained
+
+    def _first_key(self, part_number: int) -> int:
+        return int(self._view.layout.parts["first_key"][part_number])
+
+
+def _full(table: Table, new_id: int) -> RequestError:
+    remedy = "Delete some ids, or export it with a larger capacity, or with key_value=True to let it grow."
+    if table.grows:
+        remedy = "No table grows beyond that. Delete some ids, or export it with `expire`."
+    return RequestError(
+        f"Table '{table.name}' is full: its capacity is {table.capacity:,} rows, and id {new_id} is new. "
+        f"{remedy}"
+    )

@@ -20,6 +20,7 @@ class FrameBuilder:
         records: One for each write that is to be logged.
         row_count: How many rows they store.
         requests: Those of them that have an id, by its hash.
+        expired_ids: How many ids they expire, by table.
     """
 
     def __init__(self, view: View, version: int, earlier_requests: RequestMemory) -> None:
@@ -29,6 +30,7 @@ class FrameBuilder:
         self.row_count = 0
         self.requests: dict[bytes, AppliedRequest] = {}
         self._router = Router(view)
+        self.expired_ids = self._router.expired_ids
         self._earlier_requests = earlier_requests
 
     def add(self, write: Write) -> None:
@@ -59,7 +61,7 @@ class FrameBuilder:
                     )
                 return earlier.version
 
-        keys, rows = self._router.route(write)
+        keys, rows = self._router.route(write, written_at)
         self.records.append(encode_record(Stamp(version, written_at, id_hash, digest), keys, rows))
         self.row_count += sum(map(len, keys))
         self.version = version

@@ -38,6 +38,10 @@ class View(NamedTuple):
     def table(self, name: str) -> Table:
         return self.tables[self.numbers[name]]
 
+    def hidden_part(self, table: Table, role: str) -> int:
+        """The number of one of `Table.hidden_parts`."""
+        return int(self.layout.tables[role][self.numbers[table.name]])
+
     def id_map_damage(self) -> FolderError:
         """The error for an id map that a kernel found damaged, though it was whole when it was opened."""
         try:
@@ -84,16 +88,17 @@ def _table_records(tables: tuple[Table, ...]) -> tuple[Records, list[int]]:
     """Each table's record, and the parameters of their rules for unseen ids, end to end."""
     table_records = np.zeros(len(tables), records.TABLE)
     params: list[int] = []
-    next_id_map = len(tables)  # id maps are the parts that follow every table's rows
+    for role in records.HIDDEN_PARTS:
+        table_records[role] = records.NO_PART
+    next_part = len(tables)  # hidden parts follow every table's rows
     for table, record in zip(tables, table_records, strict=True):
         record["missing"] = records.MISSING[table.missing]
-        if table.keys is None:
-            record["cells"] = -1
-            continue
-        record["cells"] = next_id_map
-        record["rule"] = _RULES[table.keys.rule]
-        record["first_param"] = len(params)
-        record["params"] = len(table.keys.params)
-        next_id_map += 1
-        params += table.keys.params
+        for role in table.hidden_parts:
+            record[role] = next_part
+            next_part += 1
+        if table.keys:
+            record["rule"] = _RULES[table.keys.rule]
+            record["first_param"] = len(params)
+            record["params"] = len(table.keys.params)
+            params += table.keys.params
     return table_records, params

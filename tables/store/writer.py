@@ -10,6 +10,7 @@ import logging
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -43,9 +44,11 @@ class Writer:
 
     Attributes:
         follower: It reads the log back as any worker does, and so has the latest version and rows.
+        expired_ids: How many ids its writes have expired, by table.
     """
 
     def __init__(self, store: RowStore, policy: Policy) -> None:
+        self.expired_ids: Counter[str] = Counter()
         self._policy = policy
         self._updates = store.updates
         self._disk = store.updates.disk
@@ -82,6 +85,7 @@ class Writer:
                 frame.add(write)
             if frame.records:
                 self._append(frame)
+            self.expired_ids.update(frame.expired_ids)
         return frame.results
 
     def _append(self, frame: FrameBuilder) -> None:

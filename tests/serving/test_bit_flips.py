@@ -14,7 +14,7 @@ from tierserve.serving import Predictor
 from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.settings import Settings
-from tierserve.tables.kernels.idmap import FREED, OWNERS, UNUSED
+from tierserve.tables.kernels.idmap import FREED, UNUSED
 from tierserve.tables.store.changes import Write
 from tierserve.tables.store.follower import LogFollower
 
@@ -120,12 +120,15 @@ def test_a_table_whose_numbers_contradict_each_other_is_refused(tmp_path, edit):
         Predictor(folder)
 
 
+HASH_TABLE = 2 + 8  # its first cell, in a map of 8 slots
+
+
 @pytest.mark.parametrize(
     ("cells", "value"),
     [
-        (slice(OWNERS + 8, None), 2**40),
-        (slice(OWNERS + 8, None), -7),
-        (slice(OWNERS + 8, None), 1),
+        (slice(HASH_TABLE, None), 2**40),
+        (slice(HASH_TABLE, None), -7),
+        (slice(HASH_TABLE, None), 1),
         (FREED, 99),
         (UNUSED, -3),
     ],

@@ -371,7 +371,8 @@ def test_with_its_state_elsewhere_the_folder_is_never_written_and_doctor_finds_d
         path for path in (tmp_path / "copy").rglob("*") if path.suffix in (".rows", ".keys", ".pt2", ".log")
     ]:
         whole = path.read_bytes()
-        path.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
+        at = max(0, len(whole) - 9)
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         (fault,) = check_folder(settings)
         assert path.name in fault
         path.write_bytes(whole)

@@ -1,12 +1,14 @@
 """Stored tables without a model, for the tests of kernels and of the update log."""
 
+import time
+
 import numpy as np
 import torch
 from msgspec.structs import replace
 
 from tierserve.export.capture.table_source import TableSource
 from tierserve.export.checkpoints import in_memory
-from tierserve.export.passes.quantize import write_keys, write_rows
+from tierserve.export.passes.quantize import write_expiry, write_keys, write_rows
 from tierserve.export.placement.buckets import cut
 from tierserve.export.placement.syntax import parse_placement
 from tierserve.tables.formats import FORMATS
@@ -30,14 +32,28 @@ class Store:
         self.files.folder.mkdir(parents=True)
         self.tables = ()
 
-    def add(self, name, values, dtype="int8", placement="cpu", buckets=1, capacity=None, missing="error"):
+    def add(
+        self,
+        name,
+        values,
+        dtype="int8",
+        placement="cpu",
+        buckets=1,
+        capacity=None,
+        missing="error",
+        grows_to=None,
+        expire_s=None,
+    ):
         source = TableSource(name, name, in_memory(name, torch.from_numpy(values)), values.shape[1])
         rows = capacity or len(values)
         buckets = min(int(buckets), rows)
         data, _ = write_rows(source, FORMATS[dtype], rows, buckets, self.files, lambda done: None)
         shards = cut(parse_placement(name, placement), buckets, rows)
-        keys = write_keys(source, rows, self.files) if capacity else None
+        data = replace(data, max_rows=grows_to)
+        keys = write_keys(source, data, self.files) if capacity or grows_to else None
         table = Table(name, name, (), source.dim, dtype, len(values), data, shards, keys, missing)
+        if expire_s:
+            table = replace(table, expiry=write_expiry(expire_s, table.capacity, self.files))
         self.tables += (table,)
         return table
 
@@ -83,3 +99,23 @@ def as_bags(features, weights=None):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+class Clock:
+    """Stands in for the system's clocks, and moves only when it is told to."""
+
+    def __init__(self, monkeypatch, *modules):
+        self.unix_s = float(int(time.time()))
+        self.monotonic_s = 1000.0
+        for module in ("export.passes.quantize", "tables.store.frame_builder", *modules):
+            monkeypatch.setattr(f"tierserve.{module}.time", self)
+
+    def time(self):
+        return self.unix_s
+
+    def monotonic(self):
+        return self.monotonic_s
+
+    def advance(self, seconds):
+        self.unix_s += seconds
+        self.monotonic_s += seconds

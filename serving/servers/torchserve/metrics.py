@@ -34,6 +34,17 @@ METRICS = {
     "version": MetricSpec("tierserve_version", MetricKind.GAUGE, "count"),
     "version_age_s": MetricSpec("tierserve_version_age_seconds", MetricKind.GAUGE, "seconds"),
     "log_bytes": MetricSpec("tierserve_log_bytes", MetricKind.GAUGE, "bytes"),
+    "stored": MetricSpec("tierserve_stored_ids", MetricKind.GAUGE, "count", label="table"),
+    "updated_rows": MetricSpec("tierserve_updated_rows", MetricKind.GAUGE, "count", label="table"),
+    "compaction_debt_bytes": MetricSpec(
+        "tierserve_compaction_debt_bytes", MetricKind.GAUGE, "bytes", label="table"
+    ),
+    # The state keeps this total over restarts. As a counter, each new writer would add all of it again.
+    "compaction_written_bytes": MetricSpec(
+        "tierserve_compaction_written_bytes", MetricKind.GAUGE, "bytes", label="table"
+    ),
+    "expired_ids": MetricSpec("tierserve_expired_ids_total", MetricKind.COUNTER, "count", label="table"),
+    "expiry_held": MetricSpec("tierserve_expiry_held", MetricKind.GAUGE, "count", label="table"),
     "lag": MetricSpec("tierserve_replica_lag_messages", MetricKind.GAUGE, "count"),
     "following": MetricSpec("tierserve_replica_following", MetricKind.GAUGE, "count"),
 }

@@ -14,7 +14,10 @@ from tierserve.tables.formats import Ints
 from tierserve.tables.spec import Table, parts_of
 from tierserve.tables.store.changes import Change, StoredRows, Write
 
-FORMAT = 1
+FORMAT = 2
+_FIRST_FORMAT = (
+    1  # A message has the oldest format that can say it, so that replicas can be upgraded in turn.
+)
 _MAGIC = b"TSWR"
 _HEADER = struct.Struct("<4sHH16sQ")  # magic, format, kind, ticket, checksum of the whole write
 HEADER_BYTES = _HEADER.size
@@ -35,10 +38,11 @@ class Envelope(NamedTuple):
     ticket: bytes  # random, so that the sender knows its own write when that comes back
     checksum: int  # of the whole write, also in a chunk or a commit
     body: bytes
+    format: int = _FIRST_FORMAT
 
     def pack(self) -> bytes:
         """Returns the message's bytes."""
-        return _HEADER.pack(_MAGIC, FORMAT, self.kind, self.ticket, self.checksum) + self.body
+        return _HEADER.pack(_MAGIC, self.format, self.kind, self.ticket, self.checksum) + self.body
 
     def chunks(self, size_bytes: int) -> list["Envelope"]:
         """Cuts a whole write into chunks whose bodies have at most this size."""
@@ -73,7 +77,7 @@ def unpack(data: bytes) -> Envelope | None:
         raise UnavailableError(
             f"The stream has a message of format {version}; this tierserve reads {FORMAT}. Upgrade it."
         )
-    return Envelope(kind, ticket, checksum, data[HEADER_BYTES:])
+    return Envelope(kind, ticket, checksum, data[HEADER_BYTES:], version)
 
 
 # A body is MessagePack. These are decoded as bytearrays because the kernels are compiled for writable arrays.
@@ -94,6 +98,7 @@ class _EncodedWrite(msgspec.Struct, array_like=True):
     changes: list[_EncodedChange]
     stored: _EncodedRows | None
     only_after: int | None
+    is_expiry: bool = False  # from format 2
 
 
 def encode(write: Write, only_after: int | None = None) -> Envelope:
@@ -106,9 +111,14 @@ def encode(write: Write, only_after: int | None = None) -> Envelope:
     encoded_id = None
     if write.id is not None:
         encoded_id = write.id.encode(errors="surrogatepass")
-    fields = (encoded_id, write.changes, write.stored, only_after)  # in the order of `_EncodedWrite`
+    fields: list[object] = [encoded_id, write.changes, write.stored, only_after]  # as in `_EncodedWrite`
+    format_version = _FIRST_FORMAT
+    if write.is_expiry:  # A replica that reads only format 1 must stop: it would delete with no condition.
+        fields.append(True)
+        format_version = FORMAT
     body = msgspec.msgpack.encode(fields, enc_hook=np.ndarray.tobytes)
-    return Envelope(EnvelopeKind.WHOLE, os.urandom(_TICKET_BYTES), xxhash.xxh3_64_intdigest(body), body)
+    checksum = xxhash.xxh3_64_intdigest(body)
+    return Envelope(EnvelopeKind.WHOLE, os.urandom(_TICKET_BYTES), checksum, body, format_version)
 
 
 def decode(body: bytes, checksum: int, tables: tuple[Table, ...], after: int) -> Write:
@@ -147,7 +157,9 @@ def _decode_write(encoded: _EncodedWrite, tables: tuple[Table, ...]) -> Write:
     stored = None
     if encoded.stored is not None:
         stored = _decode_stored_rows(encoded.stored, tables)
-    return Write(changes, write_id, stored=stored)
+    if encoded.is_expiry and not all(tables_by_name[change.table].expiry for change in changes):
+        raise ValueError("a table has no expiry")
+    return Write(changes, write_id, stored=stored, is_expiry=encoded.is_expiry)
 
 
 def _decode_change(encoded: _EncodedChange, table: Table) -> Change:

@@ -203,6 +203,9 @@ class StreamFollower:
             manifest, writer = self._current.get()
             if manifest.export != export:  # There was a deploy. The next round turns to the new stream.
                 return
+            # A rollback that was overtaken holds expiry too, so that no sweep overtakes the next attempt.
+            if any(entry.is_rollback for entry in frame):
+                self._current.sweep.note_rollback()
             self.rows_written += commit_frame(writer, frame)
             last_stamp = frame[-1].stamp
             if writer.follower.log.version < last_stamp.version:

@@ -42,6 +42,7 @@ class StreamEntry(PendingWrite):
 
     stamp: StreamStamp
     ticket: bytes = b""
+    is_rollback: bool = False  # also if another write overtook it
 
 
 def check_no_local_writes(state: Path, export: str, log_end: LogEnd) -> None:
@@ -168,8 +169,14 @@ class StreamReader:
         try:
             write = decode(body, envelope.checksum, self._tables, after=stamp.version - message_count)
         except RequestError as error:
-            return StreamEntry(stamp=stamp, ticket=envelope.ticket, result=error)
-        return StreamEntry(stamp=stamp, ticket=envelope.ticket, write=write._replace(stamp=stamp))
+            was_overtaken = isinstance(error, ConflictError)
+            return StreamEntry(stamp=stamp, ticket=envelope.ticket, result=error, is_rollback=was_overtaken)
+        return StreamEntry(
+            stamp=stamp,
+            ticket=envelope.ticket,
+            write=write._replace(stamp=stamp),
+            is_rollback=write.stored is not None,
+        )
 
 
 def _new_origin(state_version: int) -> StreamOrigin:

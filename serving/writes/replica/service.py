@@ -8,16 +8,19 @@ from tierserve.common.sizes import format_size
 from tierserve.serving.inputs.writes import MAX_READ_BYTES, check_export, parse_rollback, parse_write
 from tierserve.serving.settings import Settings
 from tierserve.serving.writes.current import CurrentWriter
+from tierserve.serving.writes.expiry import MAX_IDLE_S
 from tierserve.serving.writes.replica.encoding import HEADER_BYTES, SEQUENCE_BYTES, Envelope, encode
 from tierserve.serving.writes.replica.follower import InDoubtError, StreamFollower
 from tierserve.serving.writes.replica.rollback import rollback_write
 from tierserve.serving.writes.replica.stream import BrokerError, Stream, StreamInfo, public_addresses
+from tierserve.serving.writes.sweeper import Sweeper
 from tierserve.tables.formats import Floats
 from tierserve.tables.store.frame_builder import WriteResult
 
 APPLY_S = 30  # How long a write that the broker has stored may take to come back.
 # One write may fill this share of a stream: its first chunks must outlast its commit, among others' messages.
 _MAX_SHARE_OF_STREAM = 0.25
+_MAX_LAG_TO_EXPIRE = 100  # in messages. A replica that is further behind would choose ids by old rows.
 
 
 class ReplicaWriteService:
@@ -39,6 +42,8 @@ class ReplicaWriteService:
         except BaseException:
             self._current.close()
             raise
+        self._sweeper = Sweeper(settings.folder_path, self._expire_some)
+        self._sweeper.start()
 
     def open(self) -> None:
         """Compiles the kernels that a read needs, so that no request waits for them."""
@@ -109,6 +114,27 @@ class ReplicaWriteService:
             raise result
         return result
 
+    def _expire_some(self) -> float:
+        """Does one step of expiry. Returns how long the next can wait.
+
+        Every replica sweeps, so none has to be chosen. Deletes that come second find nothing left to do.
+        """
+        if self._follower.error is not None or self._follower.lag > _MAX_LAG_TO_EXPIRE:
+            return MAX_IDLE_S
+        with self._current.lock:
+            manifest, writer = self._current.get()
+            sweep = self._current.sweep
+            with sweep.watching():
+                write = sweep.step(writer.view)
+        if write is not None:
+            with sweep.watching():
+                stream, info = self._follower.stream_for(manifest.export)
+                message = _fit_into_one_message(stream, info, encode(write))
+                (result,) = self._publish_and_wait(stream, [message])
+                if isinstance(result, TierserveError):
+                    raise result
+        return sweep.idle_s()
+
     def read(self, table: object, ids: object, max_bytes: int = MAX_READ_BYTES) -> tuple[Floats, int]:
         """Returns this replica's rows of these ids, and the version that they are from."""
         return self._current.read(table, ids, max_bytes)
@@ -117,7 +143,7 @@ class ReplicaWriteService:
         """Returns the model's description, with the latest version that this replica has applied."""
         return self._current.describe()
 
-    def counters(self) -> dict[str, int]:
+    def counters(self) -> dict[str, object]:
         """Returns the totals and gauges for the metrics."""
         return {
             "rows_written": self._follower.rows_written,
@@ -128,6 +154,7 @@ class ReplicaWriteService:
 
     def close(self) -> None:
         """Stops following the stream for good, and frees the state folder for another writer."""
+        self._sweeper.close()
         self._follower.close()
         self._current.close()
 

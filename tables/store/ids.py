@@ -1,0 +1,95 @@
+"""Which ids a key-value table has at one version, how many, and which of them have expired."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import numpy.typing as npt
+
+from tierserve.tables.formats import Ints
+from tierserve.tables.kernels import idmap
+from tierserve.tables.kernels.locate import read_rows
+from tierserve.tables.spec import Expiry, Table
+from tierserve.tables.store.view import View
+
+CHUNK_SLOTS = 1 << 16
+MAX_SLOTS_TO_COUNT = 1 << 20  # A worker answers no prediction meanwhile.
+
+
+def used_slots(view: View, table: Table) -> int:
+    """How many slots have ever had an id. They are the first ones."""
+    used = int(_cells(view, view.hidden_part(table, "cells"), np.array([idmap.UNUSED]))[0])
+    if not 0 <= used <= table.capacity:
+        raise view.id_map_damage()
+    return used
+
+
+def slot_chunks(start: int, end: int) -> Iterator[Ints]:
+    for first in range(start, end, CHUNK_SLOTS):
+        yield np.arange(first, min(first + CHUNK_SLOTS, end))
+
+
+def owners(view: View, table: Table, slots: Ints) -> tuple[Ints, Ints]:
+    """The ids that have these slots, and the slots that they have. A slot that no id has is left out."""
+    with naming_damage(view):
+        return idmap.owners(view.layout, view.hidden_part(table, "cells"), slots)
+
+
+def time_cell(unix_s: float) -> int:
+    """A time as a cell holds it, in milliseconds."""
+    return int(unix_s * 1000)
+
+
+def has_expired(expiry: Expiry, time_cells: Ints, now: float) -> npt.NDArray[np.bool_]:
+    """For each of these times of a last write, whether its id has expired at the Unix time `now`."""
+    # A trained row's cell is 0. A write by a clock that was far behind counts from the export too.
+    written_at = np.maximum(time_cells / 1000, expiry.exported_at)
+    is_expired: npt.NDArray[np.bool_] = written_at + expiry.after_s <= now
+    return is_expired
+
+
+def expired_ids(view: View, table: Table, slots: Ints, now: float) -> Ints:
+    """The ids of these slots that have expired at the Unix time `now`."""
+    assert table.expiry
+    time_cells = _cells(view, view.hidden_part(table, "times"), slots)
+    ids, _ = owners(view, table, slots[has_expired(table.expiry, time_cells, now)])
+    return ids
+
+
+def stored_ids(view: View, table: Table) -> int | None:
+    """How many ids have a row. None for an id map of format 1 that would take long to count."""
+    if not table.keys:
+        return table.data.rows
+    if table.keys.count:
+        return kept_count(view, table)
+
+    # Each used slot has an id, unless it is freed or is the trainer's.
+    if table.reserved_rows > MAX_SLOTS_TO_COUNT:
+        return None
+    with naming_damage(view):
+        freed = idmap.freed_count(view.layout, view.hidden_part(table, "cells"), MAX_SLOTS_TO_COUNT)
+    if freed > MAX_SLOTS_TO_COUNT:
+        return None
+    count = used_slots(view, table) - table.reserved_rows - freed
+    for slots in slot_chunks(0, table.reserved_rows):
+        ids, _ = owners(view, table, slots)
+        count += len(ids)
+    return count
+
+
+def kept_count(view: View, table: Table) -> int:
+    """The number of ids that each write keeps up, as it does for every id map from format 2 on."""
+    return int(_cells(view, view.hidden_part(table, "count"), np.array([0]))[0])
+
+
+@contextlib.contextmanager
+def naming_damage(view: View) -> Iterator[None]:
+    """Turns a kernel's finding that an id map is damaged into an error that names the file."""
+    try:
+        yield
+    except idmap.DamagedMapError:
+        raise view.id_map_damage() from None
+
+
+def _cells(view: View, part_number: int, numbers: Ints) -> Ints:
+    return read_rows(view.layout, part_number, numbers).view(np.int64).reshape(-1)

@@ -1,0 +1,60 @@
+"""Growth and expiry on replicas, over a real nats-server."""
+
+import time
+
+import numpy as np
+import pytest
+
+from tests.support.growing import TRAINED, growing_folder, rows_of, stored
+from tests.support.replicas import digest_of, reach
+from tests.support.server import until
+from tests.support.tables import delete
+from tierserve.common.errors import UnavailableError
+from tierserve.serving.folder.generations import read_manifest
+from tierserve.serving.writes.replica import encoding
+from tierserve.tables.store.changes import Write
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return growing_folder(tmp_path)
+
+
+def test_replicas_grow_expire_and_roll_back_alike(replica, folder, monkeypatch):
+    a, b = replica("a"), replica("b")
+    ids = 2**40 + np.arange(100)
+    written = a.apply(
+        [{"table": name, "ids": ids, "values": rows_of(range(100))} for name in ("items", "visits")]
+    )
+    until(lambda: stored(a, "visits") == stored(b, "visits") == 0)
+    emptied = a.describe()["version"]
+    assert stored(b, "items") == TRAINED + 100
+    assert digest_of(folder, "a", emptied) == digest_of(folder, "b", reach(b, emptied) and emptied)
+
+    for model in (a, b):  # so that the hold outlasts the test, however slow the machine is
+        monkeypatch.setattr(model._write_service._current.sweep._sweeps[0], "_hold_s", 600)
+    time.sleep(0.3)  # a second replica's delete of the same ids may still be on its way
+    restored = b.rollback(written)
+    assert reach(a, restored).describe()["tables"]["visits"]["expiry_hold"]["cause"] == "rollback"
+    time.sleep(0.3)
+    assert digest_of(folder, "a")[0] == digest_of(folder, "b")[0] == digest_of(folder, "a", written)[0]
+    reach(b, a.rollback(0))
+    assert stored(a, "items") == stored(b, "items") == TRAINED
+
+
+def test_an_expiry_keeps_its_condition_in_the_stream_and_stops_a_replica_that_would_drop_it(
+    folder, monkeypatch
+):
+    changes = [delete("visits", [1, 2])]
+    expiry, plain = encoding.encode(Write(changes, is_expiry=True)), encoding.encode(Write(changes))
+    tables = read_manifest(folder).tables
+    assert encoding.decode(expiry.body, expiry.checksum, tables, after=0).is_expiry
+    assert not encoding.decode(plain.body, plain.checksum, tables, after=0).is_expiry
+
+    monkeypatch.setattr(encoding, "FORMAT", 1)
+    assert encoding.unpack(plain.pack())
+    for message in (expiry, expiry.commit([1]), *expiry.chunks(10)):
+        with pytest.raises(UnavailableError, match="Upgrade"):
+            encoding.unpack(message.pack())
