@@ -17,6 +17,7 @@ REQUEST_BYTES = MAX_BODY_BYTES // 4
 FIRST_RETRY_S = 0.05
 LONGEST_RETRY_S = 2.0
 CLOSE_WAIT_S = 5.0
+_PASSING_ERRORS = (UnavailableError, MemoryError, OSError)
 
 logger = logging.getLogger("tierserve.streaming")
 
@@ -35,8 +36,8 @@ class OutgoingWrite:
 class Outbox:
     """A bounded queue of writes, and the thread that sends them.
 
-    After any error but an UnavailableError it sends nothing more, and `room_bytes` and `drain` raise that
-    error in the training loop.
+    It tries again after an error that may pass. After any other it sends nothing more, and `room_bytes` and
+    `drain` raise that error in the training loop.
     """
 
     def __init__(self, target: Target, served: TargetDescription, capacity_bytes: int) -> None:
@@ -49,7 +50,7 @@ class Outbox:
         self._queue: deque[OutgoingWrite] = deque()  # The first write stays here until it is acknowledged.
         self._changed = threading.Condition()
         self._closed = threading.Event()
-        self._outage: UnavailableError | None = None  # why the first write is being retried
+        self._outage: str | None = None  # why the first write is being retried
         self._failure: TierserveError | None = None  # why sending has stopped for good
         self._thread = threading.Thread(target=self._run, name="tierserve-streamer", daemon=True)
 
@@ -116,7 +117,7 @@ class Outbox:
                 self._deliver(write)
         except TierserveError as error:
             self._fail(error)
-        except Exception as error:
+        except BaseException as error:  # However the thread ends, the training loop must hear of it.
             failure = TierserveError(f"Sending rows failed: {error!r}")
             failure.__cause__ = error
             self._fail(failure)
@@ -132,24 +133,26 @@ class Outbox:
 
     def _deliver(self, write: OutgoingWrite) -> None:
         """Send one write, again and again until it is acknowledged or the outbox is closed."""
-        upserts = quantized(write.upserts, self._dtypes)
+        upserts = None
         pause_s = FIRST_RETRY_S
         while not self._closed.is_set():
             try:
+                if upserts is None:
+                    upserts = quantized(write.upserts, self._dtypes)
                 # A lost answer looks like a lost request, so a retry keeps its id and is applied only once.
                 version = self._target.apply(upsert=upserts, id=write.id, export=self._export)
-            except UnavailableError as error:
-                self._note_outage(error)
+            except _PASSING_ERRORS as error:
+                self._note_outage(str(error) or repr(error))
                 self._closed.wait(pause_s)
                 pause_s = min(2 * pause_s, LONGEST_RETRY_S)
             else:
                 self._acknowledge(version)
                 return
 
-    def _note_outage(self, error: UnavailableError) -> None:
+    def _note_outage(self, cause: str) -> None:
         if self._outage is None:
-            logger.warning("Rows can't be sent for now; training goes on and they will follow: %s", error)
-        self._outage = error
+            logger.warning("Rows can't be sent for now; training goes on and they will follow: %s", cause)
+        self._outage = cause
 
     def _acknowledge(self, version: int) -> None:
         with self._changed:

@@ -127,7 +127,9 @@ def test_a_busy_table_starves_no_other(model):
         assert mirror.sent("films") == [3]
 
 
-@pytest.mark.parametrize("error", [RequestError("The row is not finite."), KeyError("not finite")])
+@pytest.mark.parametrize(
+    "error", [RequestError("The row is not finite."), KeyError("not finite"), SystemExit("not finite")]
+)
 def test_a_failed_write_is_raised_in_the_training_loop(model, error):
     def refuse(**_):
         raise error
@@ -141,6 +143,23 @@ def test_a_failed_write_is_raised_in_the_training_loop(model, error):
             call()
     assert streamer.rows_pending == 1
     streamer.close()
+
+
+def test_the_sender_outlives_a_lack_of_memory_or_descriptors(model):
+    mirror = Mirror.of(model)
+    apply = mirror.apply
+    errors = [MemoryError(), OSError(24, "Too many open files")]
+
+    def fail_at_first(**write):
+        if errors:
+            raise errors.pop()
+        return apply(**write)
+
+    mirror.apply = fail_at_first
+    with Streamer(model, mirror) as streamer:
+        train(model, streamer, [3], "films")
+        streamer.flush()
+    assert (errors, mirror.sent("films")) == ([], [3])
 
 
 def test_leaving_on_an_exception_waits_for_nothing_and_leaves_no_thread(model):

@@ -21,6 +21,7 @@ from nats.js.api import StorageType, StreamConfig
 from nats.js.errors import APIError, NotFoundError
 
 from tierserve.common.errors import RequestError, UnavailableError
+from tierserve.common.threads import Repeater
 from tierserve.serving.folder.replica_status import StreamOrigin
 
 TIMEOUT_S = 5
@@ -28,6 +29,7 @@ TIMEOUT_S = 5
 MAX_IN_FLIGHT = 32
 MAX_MESSAGE_BYTES = 512 << 10
 RETENTION_S = 7 * 24 * 3600  # How long a stream that we create keeps its messages.
+_RESTART_S = 0.05  # An event loop that has failed is run again, or every call would wait for ever.
 _CONNECTION_CHECK_S = 0.05  # How often a call that is waiting checks that its connection is alive.
 _STREAM_NAME_IN_USE = 10058  # JetStream's error code
 
@@ -124,7 +126,7 @@ class Stream:
         self._loop = asyncio.new_event_loop()
         # nats-py's tasks die noisily when the connection ends, and our calls report that anyway.
         self._loop.set_exception_handler(lambda *_: None)
-        self._thread = threading.Thread(target=self._loop.run_forever, name="tierserve-nats", daemon=True)
+        self._thread = Repeater("tierserve-nats", "talks to the broker", self._loop.run_forever, _RESTART_S)
         self._thread.start()
         try:
             self._call(self._connect, _split_urls(urls))
@@ -159,6 +161,7 @@ class Stream:
         with self._closing_lock:
             self._closing = True
         asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        self._thread.stop()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

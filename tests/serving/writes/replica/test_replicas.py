@@ -1,5 +1,6 @@
 """Replicas in this process, over a real nats-server."""
 
+import asyncio
 import shutil
 import signal
 import sys
@@ -362,3 +363,18 @@ def test_the_follower_outlives_an_error_in_recording_an_error_and_its_end_shows(
 
     follower._round = sys.exit
     until(lambda: "follows the stream has stopped" in readiness()[1].get("error", ""))
+
+
+def test_the_brokers_event_loop_outlives_an_error(replica, monkeypatch):
+    model = replica("a")
+    assert model.write("user", [1], rows(1)) == 1
+    run_once = asyncio.BaseEventLoop._run_once
+    errors = [MemoryError()]
+
+    def fail_once(loop):
+        if errors:
+            raise errors.pop()
+        run_once(loop)
+
+    monkeypatch.setattr(asyncio.BaseEventLoop, "_run_once", fail_once)
+    assert (model.write("user", [1], rows(2)), errors) == (2, [])
