@@ -1,5 +1,6 @@
 """tierserve backup: copy a model folder and its state, also while it is being served."""
 
+import logging
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,8 @@ from typer import Argument
 
 from tierserve.cli.arguments.target import StateOption, check_state_exists, folder_settings
 from tierserve.cli.interrupts import exit_when_interrupted
+
+logger = logging.getLogger(__name__)
 
 
 def backup(
@@ -21,5 +24,10 @@ def backup(
     check_state_exists(state)
     with exit_when_interrupted():
         copy = back_up(folder_settings(folder, state), target.expanduser().absolute())
+    if state is None and copy.version == 0:
+        logger.warning(
+            "%s holds no writes, so the copy has none. If it is served with --state, back up with that too.",
+            folder,
+        )
     print(f"Backed up export {copy.export} at version {copy.version}.")
     print(f"To restore it: tierserve serve {shlex.quote(str(target))}")

@@ -3,15 +3,16 @@
 import itertools
 import shutil
 import stat
+import subprocess
 import threading
 
 import numpy as np
 import pytest
 
 from tests.support.server import export_rows, row_folder, rows_of, scores
-from tests.support.shop import tierserve
+from tests.support.shop import shop_folder, tierserve
 from tests.support.tables import rows
-from tierserve.common.errors import FolderError, RequestError
+from tierserve.common.errors import FolderError, RequestError, UnknownIdError
 from tierserve.serving import Predictor
 from tierserve.serving.backup import backup
 from tierserve.serving.deploy import deploy
@@ -107,6 +108,15 @@ def test_a_folder_that_was_never_written_is_backed_up_and_left_untouched(folder,
         assert restored.write("users", [1], rows_of([-1])) == 1
 
 
+def test_leaving_out_a_state_that_lies_elsewhere_gets_a_warning(folder, tmp_path, capsys, caplog):
+    with Predictor(folder, tmp_path / "elsewhere") as model:
+        model.write("users", [1], rows_of([-1]))
+    _, _, error = tierserve(capsys, "backup", folder, tmp_path / "whole", "--state", tmp_path / "elsewhere")
+    assert "holds no writes" not in error + caplog.text
+    _, _, error = tierserve(capsys, "backup", folder, tmp_path / "bare")
+    assert "holds no writes" in error + caplog.text
+
+
 @pytest.mark.parametrize("pattern", ["files/*.rows", "state/updates/*/*.log"])
 def test_damage_in_the_source_leaves_no_copy(folder, tmp_path, pattern):
     with Predictor(folder) as model:
@@ -131,3 +141,41 @@ def test_nothing_is_overwritten(folder, tmp_path):
         with pytest.raises(RequestError, match=why):
             backup(Settings(str(folder)), tmp_path / target)
     assert (tmp_path / "notes" / "mine.txt").read_text() == "mine"
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_later_writes_change_a_linked_copys_log_and_head_but_nothing_in_a_backup(folder, tmp_path):
+    with Predictor(folder) as model:
+        model.write("users", [1], rows_of([-1]))
+        subprocess.run(["cp", "-al", folder, tmp_path / "linked"], check=True)
+        backup(Settings(str(folder)), tmp_path / "copy")
+        linked, copied = contents(tmp_path / "linked"), contents(tmp_path / "copy")
+        model.write("users", [2], rows_of([-2]))
+    assert contents(tmp_path / "copy") == copied
+    changed = [path for path, data in contents(tmp_path / "linked").items() if data != linked[path]]
+    assert sorted(path.suffix or path.name for path in changed) == [".log", "head"]
+
+
+def test_a_deleted_row_stays_in_the_state_and_its_backups_and_a_new_state_lacks_it(tmp_path):
+    folder = shop_folder(tmp_path)
+    secret = np.random.default_rng(0).random((1, 4), np.float32)
+
+    def holds_secret(folder):
+        return any(secret.tobytes() in data for data in contents(folder).values())
+
+    with Predictor(folder) as model:
+        written = model.write("item", [2**40], secret)
+        model.apply(delete=[{"table": "item", "ids": [2**40]}])
+        backup(Settings(str(folder)), tmp_path / "copy")
+        with pytest.raises(UnknownIdError):
+            model.read("item", [2**40])
+        assert holds_secret(folder / "state") and holds_secret(tmp_path / "copy")
+        model.rollback(written)
+        assert np.array_equal(model.read("item", [2**40]), secret)
+    shutil.rmtree(folder / "state")
+    with Predictor(folder) as model, pytest.raises(UnknownIdError):
+        model.read("item", [2**40])
+    assert not holds_secret(folder)
