@@ -155,7 +155,7 @@ def _check_deterministic(entry_point: EntryPoint, program: ExportedProgram) -> N
 
 def _output_bytes(entry_point: EntryPoint, sample: Sample, seed: int) -> list[bytes]:
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reseed the caller's GPUs too
         outputs = entry_point.run(sample)
     return [output.tobytes() for output in outputs.values()]
 

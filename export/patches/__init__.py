@@ -27,6 +27,10 @@ While torch exports, saves or loads:
 
 - `quiet` silences its loggers, its warnings and stderr, since none of that output is for our users.
 
+For the caller's other threads:
+
+- `one_thread` hides the replaced methods and the silence from them, since they may be training.
+
 `CHECKED_VERSIONS` lists the releases that the patches were checked against. Export doesn't refuse or warn
 on others, since it verifies what it wrote. The tests fail if the project pins a release that is not listed.
 """

@@ -1,10 +1,11 @@
 """Silence torch's logs and warnings, which are about its own workings and not about the user's model."""
 
 import contextlib
-import io
 import logging
-import warnings
 from collections.abc import Iterator
+
+from tierserve.common.thread_warnings import warnings_ignored
+from tierserve.export.patches.one_thread import stderr_muted
 
 _EXPORTER_LOGGERS = (
     "torch.export",
@@ -19,7 +20,7 @@ _EXPORTER_LOGGERS = (
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Drop the exporters' logs, all warnings, and whatever is printed to stderr."""
+    """Drop the exporters' logs, and this thread's warnings and whatever it prints to stderr."""
     former_levels = {}
     for name in list(logging.root.manager.loggerDict):
         if name.startswith(_EXPORTER_LOGGERS):  # a logger below one of them may have a level of its own
@@ -27,7 +28,7 @@ def quiet() -> Iterator[None]:
             former_levels[logger] = logger.level
             logger.setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with warnings_ignored(), stderr_muted():
             yield
     finally:
         for logger, level in former_levels.items():

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partialmethod
 from itertools import accumulate
 from typing import TYPE_CHECKING
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tierserve.export.patches.fbgemm_ops import size_from_data
+from tierserve.export.patches.one_thread import methods_replaced
 
 if TYPE_CHECKING:
     from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -49,13 +49,13 @@ class Concatenations:
 
 @contextlib.contextmanager
 def torchrec_patched(cats: Concatenations) -> Iterator[None]:
-    """Replace the methods. This never imports TorchRec: a model that uses it has loaded it."""
+    """Replace the methods for this thread. It never imports TorchRec: a model that uses it has done so."""
     jagged_tensor = sys.modules.get("torchrec.sparse.jagged_tensor")
     regroup = sys.modules.get("torchrec.modules.regroup")
     patches = []
     if jagged_tensor:
         patches += [
-            mock.patch.multiple(
+            methods_replaced(
                 jagged_tensor.KeyedJaggedTensor,
                 __getitem__=partialmethod(_get_item, cats),
                 from_jt_dict=staticmethod(_from_jt_dict),
@@ -68,11 +68,11 @@ def torchrec_patched(cats: Concatenations) -> Iterator[None]:
                 to=_unchanged,  # the split pass decides what lies on which device
                 to_dict=partialmethod(_to_dict, cats),
             ),
-            mock.patch.multiple(jagged_tensor.JaggedTensor, lengths=_jagged_lengths),
-            mock.patch.multiple(jagged_tensor.KeyedTensor, regroup=staticmethod(_regroup)),
+            methods_replaced(jagged_tensor.JaggedTensor, lengths=_jagged_lengths),
+            methods_replaced(jagged_tensor.KeyedTensor, regroup=staticmethod(_regroup)),
         ]
     if regroup:
-        patches.append(mock.patch.multiple(regroup.KTRegroupAsDict, forward=_regroup_as_dict))
+        patches.append(methods_replaced(regroup.KTRegroupAsDict, forward=_regroup_as_dict))
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)

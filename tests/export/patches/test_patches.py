@@ -5,7 +5,10 @@ import importlib
 import logging
 import pkgutil
 import re
+import sys
 import tomllib
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PosixPath
 
 import pytest
@@ -17,7 +20,7 @@ from torchrec.modules.regroup import KTRegroupAsDict
 from tierserve.export import patches
 from tierserve.export.patches import CHECKED_VERSIONS, LibraryVersions
 from tierserve.export.patches.hidden_slots import SLOT_METHODS
-from tierserve.export.patches.quiet import quiet_device_meshes
+from tierserve.export.patches.quiet import quiet, quiet_device_meshes
 from tierserve.export.patches.symbolic_len import LenCallers
 from tierserve.export.patches.torch_load import safe_globals_replaced, sparse_tensors_unchecked
 from tierserve.export.patches.tracing import Tracing
@@ -119,3 +122,32 @@ def test_len_is_lent_only_to_a_module_that_called_it_on_a_tensor():
         assert "len" in globals()
         assert (len(torch.ones(3, 2)), len("four")) == (3, 4)
     assert "len" not in globals()
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def test_another_thread_keeps_torchrecs_own_methods():
+    features = KeyedJaggedTensor(["a"], torch.arange(3), lengths=torch.tensor([1, 2]))
+    with Tracing({}).active():
+        assert features.to(torch.device("meta")) is features
+        assert on_another_thread(lambda: features.to(torch.device("meta"))).values().is_meta
+        rebuilt = on_another_thread(lambda: KeyedJaggedTensor.from_jt_dict(features.to_dict()))
+    assert rebuilt.values().tolist() == [0, 1, 2]
+
+
+def test_another_thread_is_not_silenced(capsys, recwarn):
+    def speak(word):
+        print(word, file=sys.stderr)
+        warnings.warn(word, stacklevel=1)
+
+    with quiet():
+        speak("exporter")
+        on_another_thread(lambda: speak("trainer"))
+        kept_by_a_handler = sys.stderr
+    speak("after")
+    print("logged", file=kept_by_a_handler)
+    assert capsys.readouterr().err.split() == ["trainer", "after", "logged"]
+    assert [str(warning.message) for warning in recwarn] == ["trainer", "after"]
