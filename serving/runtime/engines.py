@@ -2,13 +2,14 @@
 
 import io
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tierserve.common.thread_warnings import warnings_ignored
 from tierserve.serving.folder.manifest import Engine
 from tierserve.serving.inputs.values import Array
+from tierserve.serving.runtime.torch_settings import full_precision, thread_count
 
 if TYPE_CHECKING:
     import torch
@@ -29,16 +30,15 @@ def load_engine(engine: Engine, saved: bytes, gpu: "torch.device | None", thread
         return _load_onnx(saved, threads)
     import torch
 
-    torch.set_num_threads(threads)
     device = gpu or torch.device("cpu")
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_ignored(), thread_count(threads):
         if engine == "torchscript":
             function = _load_torchscript(saved, device)
         else:
             function = _load_exported_program(saved, device)
 
     def on_tensors(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        with torch.inference_mode():
+        with torch.inference_mode(), thread_count(threads), full_precision(device.type):
             return function(*inputs)
 
     def on_arrays(inputs: Sequence[Array]) -> list[Array]:
