@@ -16,14 +16,19 @@ from tierserve.handlers.reporter import MetricsReporter
 from tierserve.serving.servers.torchserve import events
 from tierserve.serving.servers.torchserve.archive import CONFIG, WRITE_SUFFIX
 from tierserve.serving.servers.torchserve.events import EventKind
-from tierserve.serving.servers.torchserve.patches import take_over_reads
+from tierserve.serving.servers.torchserve.patches import stop_reading, take_over_reads
 from tierserve.serving.settings import Settings
 from tierserve.serving.wire.calls import HttpRequest, HttpResponse
+from tierserve.tables.gpu.process import gpu_has_failed
 
 if TYPE_CHECKING:
     from ts.context import Context
 
 _STATUS_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_GPU_FAILED = (
+    "A worker's GPU has failed, so the worker ends once it has answered. The usual cause is an input that "
+    "takes an index out of range in the model's own code."
+)
 
 
 class Endpoint(Protocol):
@@ -103,6 +108,9 @@ class Handler:
             context.set_response_status(response.status, _STATUS_PHRASES[response.status], index)
             for name, value in response.headers.items():
                 context.set_response_header(index, name, value)
+        if any(response.status != HTTPStatus.OK for response in responses) and gpu_has_failed():
+            events.send(EventKind.WARNING, _GPU_FAILED)
+            stop_reading()
         return [response.body for response in responses]
 
     def close(self) -> None:

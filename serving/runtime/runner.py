@@ -22,6 +22,7 @@ from tierserve.serving.runtime.model import NONE_NAMED, Model, NamedOutputs, Res
 from tierserve.serving.runtime.tiers import Tiers, find_gpus, warn_of_no_cluster
 from tierserve.serving.settings import Settings
 from tierserve.tables.formats import Floats
+from tierserve.tables.gpu.process import release_gpu_memory
 from tierserve.tables.lookup import read
 
 log = logging.getLogger("tierserve")
@@ -42,6 +43,7 @@ class Runner:
         self._stamp = manifest_stamp(settings.folder_path)
         self._retry_at: float | None = None  # set while the folder's current generation fails to load
         self._retry_pause_s = FIRST_RETRY_S
+        self._has_used_gpus = False
         self._model: Model | None = self._load(former=None)
         catch_up = partial(_catch_up, weakref.ref(self))
         self._watcher = Repeater("tierserve-watch", "follows writes and deploys", catch_up, POLL_S)
@@ -100,6 +102,7 @@ class Runner:
         self._watcher.join()
         with self._running:
             self._model = None
+        self._release_gpus()
 
     @contextlib.contextmanager
     def _latest_model(self) -> Iterator[Model]:
@@ -119,6 +122,7 @@ class Runner:
                 acknowledged = follower.head.version
 
         # The latest write went to another export. If the folder has moved on to that one, so must we.
+        del model  # or its GPU memory couldn't be released
         self._follow_folder()
         with self._running:
             model = self._open_model()
@@ -156,20 +160,30 @@ class Runner:
                 self._retry_pause_s = FIRST_RETRY_S
             self._stamp = stamp
             self._retry_at = time.monotonic()  # in case Ctrl-C ends the load
-            try:
-                model = self._load(former=self._model)
-            except Exception as error:  # whatever is wrong with the new generation, the old one works
-                log.warning("A new generation can't be loaded, so the former one is still served: %s", error)
-                self._retry_at = time.monotonic() + self._retry_pause_s
-                self._retry_pause_s = min(2 * self._retry_pause_s, RETRY_S)
-                return
-            with self._running:
-                _carry_counters(self._open_model(), model)
-                self._model = model
-                self._retry_at = None
+            self._try_switch()
+            self._release_gpus()  # of the former generation, or of the one that failed
+
+    def _try_switch(self) -> None:
+        try:
+            model = self._load(former=self._model)
+        except Exception as error:  # whatever is wrong with the new generation, the old one works
+            log.warning("A new generation can't be loaded, so the former one is still served: %s", str(error))
+            self._retry_at = time.monotonic() + self._retry_pause_s
+            self._retry_pause_s = min(2 * self._retry_pause_s, RETRY_S)
+            return
+        with self._running:
+            _carry_counters(self._open_model(), model)
+            self._model = model
+            self._retry_at = None
+
+    def _release_gpus(self) -> None:
+        if self._has_used_gpus:  # otherwise whatever torch has reserved is the caller's own
+            release_gpu_memory()
 
     def _load(self, former: Model | None) -> Model:
         manifest = read_manifest(self._settings.folder_path)
+        if manifest.uses_gpu:
+            self._has_used_gpus = True
         threads = self._settings.thread_count
         if former and former.tiers.suits(manifest):
             model = Model(manifest, former.tiers, threads)

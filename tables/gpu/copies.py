@@ -29,7 +29,8 @@ def device_errors() -> Iterator[None]:
         ) from error
     except torch.AcceleratorError as error:
         raise UnavailableError(
-            f"The GPU has failed, so restart this process. {_first_line(error)}"
+            f"The GPU has failed. A server restarts its worker, so try again. Restart any other "
+            f"process yourself. {_first_line(error)}"
         ) from error
 
 

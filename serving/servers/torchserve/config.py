@@ -16,6 +16,8 @@ from tierserve.serving.servers.torchserve.archive import WRITE_SUFFIX, model_fil
 from tierserve.serving.servers.torchserve.metrics import metrics_yaml
 from tierserve.serving.settings import Settings
 
+_GPUS = "CUDA_VISIBLE_DEVICES"
+
 # By default TorchServe logs every request several times over. We keep only its warnings, the workers' own
 # output (MODEL_LOG), and the line that tells of a worker's end.
 _LOG4J = f"""<Configuration>
@@ -135,8 +137,14 @@ def command(java: str, folder: Path) -> list[str]:
         "-Dlog4j.configurationFile=log4j2.xml",
     ]
     program = ["-cp", str(package / patches.SERVER_JAR), patches.SERVER_MAIN_CLASS]
-    arguments = ["--python", sys.executable, "--ts-config", "config.properties", "--no-config-snapshot"]
+    arguments = ["--python", _worker_program(), "--ts-config", "config.properties", "--no-config-snapshot"]
     return [java, *jvm_options, *program, *arguments]
+
+
+def _worker_program() -> str:
+    if _GPUS in os.environ:
+        return str(Path(__file__).with_name("start_worker.sh"))
+    return sys.executable
 
 
 def environment(config: ServerConfig) -> dict[str, str]:
@@ -148,4 +156,7 @@ def environment(config: ServerConfig) -> dict[str, str]:
             continue
         variables[name] = value
     variables["OMP_NUM_THREADS"] = str(config.settings.threads)
+    if _GPUS in variables:  # The JVM takes only numbers, and fails on a GPU's or a MIG instance's UUID.
+        variables["TIERSERVE_WORKER_GPUS"] = variables.pop(_GPUS)
+        variables["TIERSERVE_WORKER_PYTHON"] = sys.executable
     return variables

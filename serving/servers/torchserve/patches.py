@@ -62,7 +62,7 @@ def take_over_reads() -> None:
 
     otf_message_handler._retrieve_buffer = _read_exactly
     otf_message_handler._retrieve_inference_msg = _read_batch
-    signal.signal(signal.SIGTERM, _stop_reading)
+    signal.signal(signal.SIGTERM, stop_reading)
 
 
 def _reader(connection: socket.socket) -> BufferedReader:
@@ -127,8 +127,8 @@ def _read_field(read: Callable[[int], bytes]) -> bytes | None:
     return read(length)
 
 
-def _stop_reading(*_: object) -> None:
-    """Handles SIGTERM. The batch in hand is still answered, and the read after it ends the worker."""
+def stop_reading(*_: object) -> None:
+    """Ends the worker, as on SIGTERM. The batch in hand is still answered, and the next read is the end."""
     if not _readers:
         sys.exit(0)
     for connection in _readers:

@@ -68,7 +68,7 @@ def test_after_a_stop_what_has_arrived_is_still_read(monkeypatch):
     with jvm, ours:
         jvm.sendall(b"abcdef")
         assert (patches._read_exactly(ours, 2), patches._read_exactly(ours, -1)) == (b"ab", b"")
-        patches._stop_reading()
+        patches.stop_reading()
         assert patches._read_exactly(ours, 4) == b"cdef"
         ours.sendall(b"answer")
         assert jvm.recv(6) == b"answer"
