@@ -20,7 +20,7 @@ _PLACES = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PAT
 class Broker:
     """Its messages hold 4 KB, so that small writes already go in chunks."""
 
-    def __init__(self, folder, max_payload=4096):
+    def __init__(self, folder, max_payload=4096, authorization=f'user: ops, password: "{PASSWORD}"'):
         self._command = shutil.which("nats-server", path=_PLACES) or pytest.skip("run `make nats` first")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -29,7 +29,7 @@ class Broker:
         self._config.write_text(
             f'listen: "127.0.0.1:{self.port}"\nmax_payload: {max_payload}\n'
             f'jetstream {{ store_dir: "{folder}" }}\n'
-            f'authorization {{ user: ops, password: "{PASSWORD}" }}\n'
+            f"authorization {{ {authorization} }}\n"
         )
         self._log = folder / "nats.log"
 

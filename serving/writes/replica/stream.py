@@ -7,11 +7,12 @@ position. A lost connection is never resumed: the broker that comes back may hav
 import asyncio
 import contextlib
 import math
+import random
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import NamedTuple, TypeVar
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
 import nats.errors
@@ -72,7 +73,7 @@ def public_addresses(urls: str) -> str:
         if parts is None:
             raise RequestError(
                 "--updates must be nats://HOST:PORT or tls://HOST:PORT, or several with commas between. "
-                "USER:PASSWORD@ or TOKEN@ may stand before HOST."
+                "USER:PASSWORD@ or TOKEN@ may stand before HOST. Percent-encode any of /?#,@% in them."
             )
         _, _, host_and_port = parts.netloc.rpartition("@")
         addresses.append(f"{parts.scheme}://{host_and_port}")
@@ -97,6 +98,22 @@ def _parse_broker_url(url: str) -> SplitResult | None:
     return parts
 
 
+class _Credentials(NamedTuple):
+    user: str | None = None
+    password: str | None = None
+    token: str | None = None
+
+
+def _credentials(url: str) -> _Credentials:
+    """nats-py would send a URL's credentials still percent-encoded."""
+    parts = urlsplit(url)
+    if parts.username is None:
+        return _Credentials()
+    if parts.password is None:
+        return _Credentials(token=unquote(parts.username))
+    return _Credentials(user=unquote(parts.username), password=unquote(parts.password))
+
+
 class Stream:
     """A connection to the broker, for one export's stream. It is thread-safe.
 
@@ -119,8 +136,7 @@ class Stream:
         self._public_addresses = public_addresses(urls)
         self._wake = wake
         self._last_error = ""
-        self._client = Client()
-        self._jetstream = self._client.jetstream(timeout=TIMEOUT_S)
+        self._client = Client()  # `_connect_to` replaces it.
         self._closing = False
         self._closing_lock = threading.Lock()  # It keeps a call from starting once `close` has.
         self._loop = asyncio.new_event_loop()
@@ -215,6 +231,15 @@ class Stream:
             await asyncio.gather(gathered, *tasks, return_exceptions=True)
 
     async def _connect(self, urls: list[str]) -> None:
+        """Connects to one of the brokers at random. Each has its own credentials, and so its own client."""
+        *first_urls, last_url = random.Random().sample(urls, len(urls))
+        for url in first_urls:
+            with contextlib.suppress(nats.errors.NoServersError):
+                await self._connect_to(url)
+                return
+        await self._connect_to(last_url)
+
+    async def _connect_to(self, url: str) -> None:
         async def on_error(error: Exception) -> None:  # nats-py's default would log a traceback.
             self._last_error = str(error)
 
@@ -224,8 +249,14 @@ class Stream:
         async def on_wake_message(_: Msg) -> None:
             self._wake.set()
 
+        credentials = _credentials(url)
+        self._client = Client()
+        self._jetstream = self._client.jetstream(timeout=TIMEOUT_S)
         await self._client.connect(
-            urls,
+            [url],
+            user=credentials.user,
+            password=credentials.password,
+            token=credentials.token,
             name="tierserve",
             error_cb=on_error,
             closed_cb=on_closed,
