@@ -18,6 +18,12 @@ LibraryModule = Any
 # deferred, since most evaluation passes never need it, and on a GPU it waits for the device.
 DeferredIds = Callable[[], list[tuple[int, Ids]]]
 
+# FBGEMM's fused optimizers that rewrite every row now and then, by the values of its EmbOptimType.
+_WHOLE_TABLE_OPTIMIZERS = {
+    "ema_in_place_row_wise_adagrad": "FBGEMM's EMA Adagrad",
+    "ensemble_row_wise_adagrad": "FBGEMM's ensemble Adagrad",
+}
+
 
 def is_a(module: nn.Module, *class_names: str) -> bool:
     """Like isinstance, but by class name, since TorchRec and FBGEMM may not be installed."""
@@ -33,6 +39,8 @@ class LookupModule(ABC):
 
     fused = False  # whether the backward pass itself updates the rows
     sparse = False  # whether the gradient holds only the rows that were looked up
+    moves_other_rows: str | None = None  # its own optimizer's name, if that moves rows that weren't looked up
+    has_gpu_cache = False  # whether its weights are current only once a cache has been written back
 
     def __init__(self, module: LibraryModule) -> None:
         self.module = module
@@ -78,6 +86,9 @@ class BatchedLookup(LookupModule):
     def __init__(self, module: LibraryModule) -> None:
         super().__init__(module)
         self.fused = hasattr(module, "optimizer") and module.optimizer.value != "none"
+        if self.fused:
+            self.moves_other_rows = _WHOLE_TABLE_OPTIMIZERS.get(module.optimizer.value)
+            self.has_gpu_cache = module.lxu_cache_weights.numel() > 0
         self.weights: list[torch.Tensor] = module.split_embedding_weights()
         self._weight_of_feature = _weight_of_each_feature(module)
 
@@ -106,8 +117,8 @@ class BatchedLookup(LookupModule):
         return lambda: self._split_by_feature(to_ids(ids), feature_bounds.tolist())
 
     def synchronize(self) -> None:
-        if self.fused:
-            self.module.flush()  # Writes back the rows in its GPU cache.
+        if self.has_gpu_cache:
+            self.module.flush()
         super().synchronize()
 
     def _split_by_feature(self, ids: Ids, feature_bounds: list[int]) -> list[tuple[int, Ids]]:

@@ -40,6 +40,10 @@ class Tracker:
         for changes in self.changes:
             for shard in changes.table.shards:
                 by_lookup[shard.lookup][shard.weight_index] = _TrackedShard(shard, changes)
+                if shard.lookup.moves_other_rows:
+                    self._warn_of_other_rows(changes.table, shard.lookup.moves_other_rows)
+            if any(shard.lookup.has_gpu_cache for shard in changes.table.shards):
+                _warn_of_cache(changes.table)
 
         self._unfused: list[_TrackedShard] = []
         self._hook_handles: list[RemovableHandle] = []
@@ -98,8 +102,10 @@ class Tracker:
             return
         cause = _why_other_rows_move(group, tracked.shard.lookup)
         if cause is not None:
-            problem = f"is trained with {cause}, which moves rows that no step looked up"
-            self._warn_once(changes.table, problem)
+            self._warn_of_other_rows(changes.table, cause)
+
+    def _warn_of_other_rows(self, table: TrainerTable, cause: str) -> None:
+        self._warn_once(table, f"is trained with {cause}, which moves rows that no step looked up")
 
     def _warn_once(self, table: TrainerTable, problem: str) -> None:
         if (problem, table) in self._warned:
@@ -107,10 +113,18 @@ class Tracker:
         self._warned.add((problem, table))
         warnings.warn(
             f"Table {table.label!r} {problem}. Such changes reach the server only after "
-            "Streamer.resync(). Plain SGD, Adagrad, SparseAdam and fused optimizers need none, "
+            "Streamer.resync(). Plain SGD, Adagrad, SparseAdam and most fused optimizers need none, "
             "if the Streamer is made before the first forward pass.",
             stacklevel=2,
         )
+
+
+def _warn_of_cache(table: TrainerTable) -> None:
+    warnings.warn(
+        f"Table {table.label!r} has a GPU cache (fused_uvm_caching), and each send writes all of that cache "
+        "back to host memory while training waits. Raise every_steps, or use the fused or fused_uvm kernel.",
+        stacklevel=2,
+    )
 
 
 def _address(tracked: _TrackedShard) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
@@ -243,6 +243,32 @@ def test_warns_once_exactly_when_other_rows_move_and_resync_mends_it(optimizer, 
         assert len(said) == (not mirror.holds("users", model.users.weight))
         streamer.resync()
     assert mirror.holds("users", model.users.weight)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD, EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD]
+)
+def test_warns_of_fused_optimizers_that_move_every_row(optimizer):
+    model, mirror = batched(optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
+    Streamer(model, mirror).close()  # with no warning
+    model.tbe.optimizer = optimizer  # FBGEMM builds these two only on a GPU
+    with pytest.warns(UserWarning, match="FBGEMM's .* moves rows that no step looked up") as said:
+        Streamer(model, mirror).close()
+    assert len(said) == 2  # one for each table
+
+
+def test_a_gpu_cache_is_written_back_before_a_send_and_its_cost_is_warned_of():
+    model, mirror = batched(learning_rate=0.1)
+    no_cache = model.tbe.lxu_cache_weights
+    model.tbe.lxu_cache_weights = torch.zeros(32, 4)  # a real one needs a GPU
+    with pytest.warns(UserWarning, match="writes all of that cache"):
+        streamer = Streamer(model, mirror)
+    model.tbe.lxu_cache_weights = no_cache
+    model.tbe.flush = lambda: model.tbe.split_embedding_weights()[0][5].fill_(7)
+    with streamer:
+        loss(model.tbe(torch.tensor([5, 6, 7]), torch.arange(4))).backward()
+    weight = model.tbe.split_embedding_weights()[0]
+    assert (weight[5] == 7).all() and mirror.holds("tbe.0", weight)
 
 
 def test_warns_of_a_gradient_that_bypasses_the_module():
