@@ -1,5 +1,6 @@
 """The checks that `tierserve doctor` runs. Each fault comes with the command that mends it."""
 
+import os
 import re
 import shlex
 import shutil
@@ -98,9 +99,17 @@ def check_torchrec_import(versions: Versions, cuda_torch: bool) -> Finding:
 
 def check_direct_io(path: Path) -> Finding:
     """Check that the file system at `path` allows the fast reads that SSD tables use."""
+    from tierserve.serving.folder.generations import CURRENT
     from tierserve.tables.ssd import probe
 
-    obstacle = probe(path)
+    try:
+        obstacle = probe(path)
+    except OSError:  # it writes a file, and the folder may be read-only or full
+        if not (path / CURRENT).is_file():
+            return Finding(
+                "ok", f"{path} can't be written, so direct reads aren't tried; name a model folder"
+            )
+        obstacle = _probe_by_reading(path / CURRENT)
     if obstacle:
         return Finding(
             "warn",
@@ -108,6 +117,19 @@ def check_direct_io(path: Path) -> Finding:
             f"df -T {shlex.quote(str(path))}    (then keep the model folder on a local ext4 or XFS disk)",
         )
     return Finding("ok", f"Direct, asynchronous reads work in {path}")
+
+
+def _probe_by_reading(file: Path) -> str | None:
+    from tierserve.tables.kernels import reads
+    from tierserve.tables.store.mapping import open_direct
+
+    direct = open_direct(file)
+    os.close(direct.fd)
+    queue = reads.open_queue()
+    if queue < 0:
+        return f"asynchronous reads are unavailable ({os.strerror(-queue)})"
+    reads.close_queue(queue)
+    return direct.not_direct
 
 
 def check_gpu(versions: Versions, cuda_torch: bool, gpus: list[str]) -> Finding:

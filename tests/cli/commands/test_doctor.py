@@ -1,3 +1,6 @@
+import errno
+import tempfile
+
 import pytest
 from typer.testing import CliRunner
 
@@ -44,6 +47,17 @@ def test_a_driver_that_torch_cannot_use_is_pointed_out(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").touch(0o755)
     assert diagnostics.check_gpu(CPU, False, []).remedy.endswith("pip install torch==2.13.0")
     assert diagnostics.check_gpu(CUDA, True, ["H100"]).remedy == "pip install triton"
+
+
+def test_direct_reads_are_checked_in_a_read_only_folder_too(tmp_path, monkeypatch):
+    def refuse(**_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    folder = row_folder(tmp_path)
+    writable = diagnostics.check_direct_io(folder)
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", refuse)
+    assert diagnostics.check_direct_io(folder) == writable
+    assert "aren't tried" in diagnostics.check_direct_io(tmp_path).text
 
 
 def test_doctor_passes_this_installation_and_finds_a_damaged_table(tmp_path):
