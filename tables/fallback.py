@@ -5,6 +5,8 @@ hashing). A rule's `params` are int64 values, built by `mch_params` or `hashzch_
 
 Training parts the slots into segments: one for each rank under MCH, one for each bucket under HASHZCH.
 HASHZCH stores an id as its *identity*, which is the id itself or what is left once its bucket is taken out.
+
+These functions have no cache of their own. The kernels that call them are cached with their code in them.
 """
 
 from collections.abc import Sequence
@@ -68,7 +70,7 @@ def params_fit(params: Sequence[int], rows: int) -> bool:
     return segments[-1] <= rows and smallest_segment >= max(1, params[_RESERVED])
 
 
-@njit(cache=True)
+@njit(cache=False)
 def fallback_slot(rule: int, params: Params, key: int) -> int:
     """The slot for an id that owns none, or DROPPED."""
     if rule == MCH:
@@ -83,7 +85,7 @@ def fallback_slot(rule: int, params: Params, key: int) -> int:
     return int(end - candidates + _hash_below(identity, candidates))
 
 
-@njit(cache=True)
+@njit(cache=False)
 def fallback_slots(rule: int, params: Params, keys: Ints) -> Ints:
     """`fallback_slot` for each of the ids."""
     slots = np.empty(len(keys), np.int64)
@@ -92,7 +94,7 @@ def fallback_slots(rule: int, params: Params, keys: Ints) -> Ints:
     return slots
 
 
-@njit(cache=True)
+@njit(cache=False)
 def hashzch_owners(
     params: Params, bucket: int, first: int, identities: Ints, probes: int
 ) -> tuple[Ints, Ints]:
@@ -130,22 +132,22 @@ def hashzch_owners(
     return keys[:count], slots[:count]
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _segment_count(params: Params) -> int:
     return len(params) - _SEGMENTS - 1
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _segment_start(params: Params, segment: int) -> int:
     return int(params[_SEGMENTS + segment])
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _segment_end(params: Params, segment: int) -> int:
     return int(params[_SEGMENTS + segment + 1])
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _mch_rank(params: Params, key: int) -> int:
     """The rank that FBGEMM's block_bucketize_sparse_features sends an id to. It takes ids as unsigned."""
     ranks = _u64(_segment_count(params))
@@ -156,7 +158,7 @@ def _mch_rank(params: Params, key: int) -> int:
     return int(np.int64(unsigned % ranks))
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _is_in_range(params: Params, key: int) -> bool:
     block_size = params[_BLOCK_SIZE]
     if block_size == 0:
@@ -164,7 +166,7 @@ def _is_in_range(params: Params, key: int) -> bool:
     return bool(0 <= key // block_size < _segment_count(params))
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _bucket_and_identity(params: Params, key: int) -> tuple[int, int]:
     """Where HASHZCH sends an id. TorchRec fails past input_hash_size; here the buckets repeat."""
     buckets = _segment_count(params)
@@ -180,7 +182,7 @@ def _bucket_and_identity(params: Params, key: int) -> tuple[int, int]:
     return bucket, key
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _raw_id(params: Params, bucket: int, identity: int) -> int:
     """The inverse of `_bucket_and_identity`."""
     if not params[_DIVIDES]:
@@ -191,12 +193,12 @@ def _raw_id(params: Params, bucket: int, identity: int) -> int:
     return int(bucket * block_size + identity)
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _hash_below(identity: int, size: int) -> int:
     return int(np.int64(_murmur_hash(identity) % _u64(size)))
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _murmur_hash(identity: int) -> np.uint64:
     """MurmurHash3 x64 128, with seed 0, of the id and eight zero bytes. Its halves are folded by xor."""
     block = _u64(identity) * _u64(0x87C37B91114253D5)
@@ -216,12 +218,12 @@ def _murmur_hash(identity: int) -> np.uint64:
     return _u64(low ^ high)
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _rotate_left(value: np.uint64, bits: int) -> np.uint64:
     return (value << _u64(bits)) | (value >> _u64(64 - bits))
 
 
-@njit(cache=True)
+@njit(cache=False)
 def _avalanche(value: np.uint64) -> np.uint64:
     value = (value ^ (value >> _u64(33))) * _u64(0xFF51AFD7ED558CCD)
     value = (value ^ (value >> _u64(33))) * _u64(0xC4CEB9FE1A85EC53)

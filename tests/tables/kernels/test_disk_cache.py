@@ -1,6 +1,7 @@
 import errno
 import logging
 import pwd
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -73,6 +74,13 @@ def test_kernels_are_never_kept_beside_their_source(tmp_path, caplog):
     assert kernel(square)(4) == 16
     assert "Set NUMBA_CACHE_DIR" in caplog.text
     assert not list(Path(__file__).parent.glob("__pycache__/*.nbi"))
+
+
+def test_no_function_has_numbas_own_cache():
+    """Importing it would fail where nothing can be written."""
+    root = Path(__file__).parents[3]
+    for source in [*root.glob("tables/**/*.py"), *root.glob("serving/**/*.py")]:
+        assert not re.search(r"jit\(.*cache=True", source.read_text()), source
 
 
 def test_a_user_with_no_home_and_no_name_has_a_folder_too(monkeypatch):
