@@ -17,6 +17,8 @@ from tierserve.serving.runtime.model import Model
 from tierserve.serving.runtime.tiers import Tiers
 from tierserve.serving.settings import Settings
 from tierserve.tables.devices import Device
+from tierserve.tables.gpu import shards
+from tierserve.tables.kernels.locate import read_rows
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 SECOND = "cuda:0" if torch.cuda.device_count() == 1 else "cuda:1"
@@ -66,6 +68,26 @@ def test_writes_and_a_rollback_reach_every_shard(served):
         assert_gives(served.predict(inputs), model, inputs)
     served.rollback(0)
     assert_gives(served.predict(inputs), ranker(), inputs)
+
+
+def test_a_rollback_copies_only_the_rows_that_it_changes(served, monkeypatch):
+    model, inputs = ranker(), ranker_inputs(64)
+    row = torch.ones(1, model.users.weight.shape[1])
+    model.users.weight.data[20] = row
+    kept = served.write("users", [20], row)
+    served.write("users", [3], row)
+    served.predict(inputs)
+
+    copied = []
+
+    def counted_read(layout, part, rows):
+        copied.extend(rows.tolist())
+        return read_rows(layout, part, rows)
+
+    monkeypatch.setattr(shards, "read_rows", counted_read)
+    served.rollback(kept)
+    assert_gives(served.predict(inputs), model, inputs)
+    assert copied == [3]
 
 
 class Transfers(TorchDispatchMode):
