@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 PACKAGES := cli common export handlers serving streaming tables
 LINKS := build/links
 
-.PHONY: setup java nats demo test test-slow soak bench lint test-next
+.PHONY: setup java nats demo test test-slow soak bench lint test-next test-floors
 .DELETE_ON_ERROR:
 
 setup: $(VENV)/.installed java
@@ -21,7 +21,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 # TorchRec asks for FBGEMM's CUDA build, which overwrites the CPU build: hence --no-deps.
-$(VENV)/.pinned: $(wildcard requirements/*.txt) | $(BIN)/python
+$(VENV)/.pinned: requirements/dev.txt requirements/models.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -r requirements/dev.txt torch==$(TORCH) $(FBGEMM)==$(TORCHREC) 'triton==$(TRITON).*'
 	$(BIN)/pip install --quiet --no-deps torchrec==$(TORCHREC) -r requirements/models.txt
 	touch $@
@@ -55,6 +55,11 @@ bench: setup
 
 test-next:
 	$(MAKE) test VENV=.venv-next TORCH=2.14.1 TORCHREC=1.9.0 TRITON=3.8
+
+# The oldest libraries go into a folder of their own, which Python searches before the environment.
+test-floors: setup nats
+	$(BIN)/pip install --quiet --upgrade --target build/floors -r requirements/floors.txt
+	PYTHONPATH=$(CURDIR)/build/floors $(MAKE) test
 
 # The folders install under one name, which mypy and import-linter can follow only through links.
 lint: $(VENV)/.installed
