@@ -12,6 +12,7 @@ class NoteKind(Enum):
     ENGINE_FALLBACK = auto()  # a step or an entry runs on torch, because ONNX didn't do
     INT8_ERROR = auto()  # how far an int8 dense part moves the scores
     REQUEST_LIMIT = auto()  # an entry takes only some sizes, or is never given merged requests
+    OTHER_ANSWERS = auto()  # the export rightly answers otherwise than the user may expect
     NEW_EXPORT = auto()  # the live updates of the folder's former export don't carry over
     STORED = auto()  # read from a manifest, and of any kind but an engine fallback
 

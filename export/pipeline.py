@@ -178,6 +178,7 @@ def export(
         # Batch, shard, swap, split, write and verify: each graph becomes an entry that a server can run.
         built_entries = {}
         measured = {}
+        overlap: dict[str, float] = {}
         with progress.step("Splitting and verifying"):
             for entry_point in entry_points:
                 name = entry_point.name
@@ -189,6 +190,7 @@ def export(
                 built_entries[name] = built.entry
                 measured[name] = measure(original, built.entry, built.verified)
                 notes += built.notes + measured[name].notes
+                overlap |= measured[name].overlap
         auc = None
         if labelled is not None:
             auc = auc_before_and_after(measured[MAIN], labelled)
@@ -210,6 +212,7 @@ def export(
         score_difference=max(each.score_difference for each in measured.values()),
         auc=auc,
         plan=final_plan,
+        overlap=overlap,
     )
 
 

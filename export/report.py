@@ -21,6 +21,8 @@ class Report(NamedTuple):
         score_difference: The largest difference in any output from the original with its float rows.
         auc: The AUC of the original and of the export on the `labelled` batches, if there were any.
         plan: Where each table's rows lie, and the reasons for it.
+        overlap: For each integer output of an entry that ranks, the share of its values that the original
+            with its float rows has in the same list. Another entry's outputs are named 'ENTRY.OUTPUT'.
     """
 
     manifest: Manifest
@@ -29,6 +31,7 @@ class Report(NamedTuple):
     score_difference: float
     auc: tuple[float, float] | None
     plan: Plan
+    overlap: dict[str, float]
 
 
 def auc(scores: Iterable[ArrayLike], labels: Iterable[ArrayLike]) -> float:

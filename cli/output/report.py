@@ -74,6 +74,8 @@ def _verification_lines(report: Report) -> list[str]:
         f"Engine: {engines}",
         f"Largest score difference from the original: {report.score_difference:.2g}",
     ]
+    for name, share in report.overlap.items():
+        lines.append(f"Overlap of '{name}' with the original's: {share:.3f}")
     if report.auc:
         before, after = report.auc
         lines.append(f"AUC: {before:.4f} before, {after:.4f} after")

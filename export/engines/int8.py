@@ -34,7 +34,7 @@ def in_int8(entry: Entry, files: Blobs) -> Entry:
         blob = files.put([data], "onnx")
         return replace(step, engine=ONNX_INT8, files=step.files | {ONNX_INT8: blob})
 
-    return _map_graph_steps(entry, quantized)
+    return map_graph_steps(entry, quantized)
 
 
 def in_float(entry: Entry) -> Entry:
@@ -45,10 +45,11 @@ def in_float(entry: Entry) -> Entry:
             return replace(step, engine=ONNX)
         return step
 
-    return _map_graph_steps(entry, unquantized)
+    return map_graph_steps(entry, unquantized)
 
 
-def _map_graph_steps(entry: Entry, change: Callable[[GraphStep], GraphStep]) -> Entry:
+def map_graph_steps(entry: Entry, change: Callable[[GraphStep], GraphStep]) -> Entry:
+    """Return the entry with each of its graph steps changed."""
     submodules = []
     for submodule in entry.submodules:
         steps = []

@@ -1,23 +1,29 @@
 """Reshard's reference: what the folder's current generation answers, since the original is not at hand."""
 
 from collections.abc import Iterator
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tierserve.common.errors import ExportError, TierserveError
 from tierserve.export.capture.captured import Captured
 from tierserve.export.engines.int8 import in_float
 from tierserve.export.verify.compare import tolerance_for
-from tierserve.export.verify.loaded import LoadedEntry
+from tierserve.export.verify.loaded import LoadedEntry, load_for_replays
+from tierserve.export.verify.padding import Padding, mixed_shares
 from tierserve.export.verify.trial import Trial
 from tierserve.serving.folder.manifest import BATCH, Entry, Feature, FeaturePart, Manifest
 from tierserve.serving.inputs.batch import Parser
 from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import Query
+from tierserve.serving.runtime.merging import Outputs
+from tierserve.serving.runtime.program import Program
 
 _BATCH_SIZES = (1, 7, 150)
+_PADDED_EXAMPLES = 6
 _SHARING_EXAMPLES = 5
 _MAX_SHARING_TRIALS = 8
 
@@ -41,15 +47,17 @@ class FormerGeneration:
         self.name = name
         self.tolerance = tolerance_for(captured.program.state_dict.values())
         self._entry = manifest.entries[name]
+        self._manifest = manifest
+        self._folder = folder
 
-        queries = list(_queries(manifest, self._entry))
+        queries = list(_queries(manifest, self._entry, Padding(captured)))
         # The next generation is verified before it goes to int8, so this one answers in float too.
         loaded = LoadedEntry(name, in_float(self._entry), manifest, folder, whole_batches=False)
         self._trials = []
         failures = []
         for query in queries:
             try:
-                self._trials.append(Trial(query, loaded.run(query)))
+                self._trials.append(Trial(query, loaded.run(query), partial(self._rerun, query)))
             except TierserveError as error:
                 failures.append(str(error))  # a made-up batch that the model doesn't take proves nothing
         if not self._trials:
@@ -72,15 +80,30 @@ class FormerGeneration:
             "Try the format 'torch', or export it again with this placement."
         )
 
+    def _rerun(self, query: Query) -> Outputs:
+        return self._replayed.run(self._replayed.parse(query))
 
-def _queries(manifest: Manifest, entry: Entry) -> Iterator[Query]:
-    """Yield the entry's example, batches of other sizes, and requests that share all their inputs but one."""
+    @cached_property
+    def _replayed(self) -> Program:
+        """Most reshards need no replay, so the first one loads this, and must not watch the loading."""
+        with _disable_current_modes():
+            return load_for_replays(self._entry, self._manifest, self._folder)
+
+
+def _queries(manifest: Manifest, entry: Entry, padding: Padding) -> Iterator[Query]:
+    """Yield the example, batches of other sizes and with padding, and ones that share all inputs but one."""
     yield Query(entry.example)
 
     drawer = _BatchDrawer(manifest, entry)
     _, max_size = entry.ranges.get(BATCH, (1, max(_BATCH_SIZES)))
     for size in _BATCH_SIZES:
         yield Query(drawer.draw(min(size, max_size)))
+
+    size = min(_PADDED_EXAMPLES, max_size)
+    padded = drawer.draw(size)
+    for tensor in entry.tensors:
+        padded[tensor.name] = padding.pad(tensor.name, np.asarray(padded[tensor.name]), mixed_shares(size))
+    yield Query(padded)
 
     if any(step.once for step in entry.graph_steps):
         several = drawer.draw(_SHARING_EXAMPLES)

@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from msgspec.structs import replace
 
+from tierserve.export.engines.choice import TORCH
+from tierserve.export.engines.int8 import map_graph_steps
 from tierserve.serving.deploy import load_as_exported
-from tierserve.serving.folder.manifest import Entry, Manifest
+from tierserve.serving.folder.manifest import MAIN, Entry, Manifest
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.merging import Outputs
+from tierserve.serving.runtime.program import Program
+from tierserve.tables.formats import Floats
+from tierserve.tables.kernels.bags import Bags
+from tierserve.tables.lookup import DeviceShards, Lookups
+from tierserve.tables.store.view import View
 
 
 class LoadedEntry:
@@ -47,3 +55,31 @@ class LoadedEntry:
         """Answer several requests as one batch, even if the entry is declared unmergeable."""
         batches = [self._program.parse(query) for query in queries]
         return self._program.run_merged(batches)
+
+
+def load_for_replays(entry: Entry, manifest: Manifest, folder: Path) -> Program:
+    """Load an entry so that a replay sees all its arithmetic: on torch, with whole batches in one thread."""
+    on_torch = map_graph_steps(entry, lambda step: replace(step, engine=TORCH))
+    on_torch = replace(on_torch, unmergeable="it is replayed")
+    model = load_as_exported(replace(manifest, entries={MAIN: on_torch}), folder)
+    tiers = model.tiers
+    tiers.shards = {device: _ReplayedShards(shards) for device, shards in tiers.shards.items()}
+    return Program(on_torch, tiers, torch.get_num_threads(), seconds={})
+
+
+class _ReplayedShards:
+    """Lets a replay's noise reach the pooled rows, whose sums are made outside torch."""
+
+    def __init__(self, shards: DeviceShards) -> None:
+        self._shards = shards
+
+    def run(self, view: View, lookups: Lookups, bags: Bags) -> list[Floats]:
+        outputs = []
+        for pooled in self._shards.run(view, lookups, bags):
+            rows = torch.as_tensor(pooled)
+            term_size = torch.linalg.vector_norm(rows, dim=-1, keepdim=True) / rows.shape[-1] ** 0.5
+            term_sizes = term_size.expand_as(rows)
+            # This is zero, except in a replay, where it is the rounding error of terms of that size.
+            error = term_sizes - term_sizes
+            outputs.append((rows + error).numpy())
+        return outputs

@@ -1,20 +1,27 @@
 """Measure a verified entry for export's report: what quantization costs, and what limits its requests."""
 
-import contextlib
+from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import nn
 
-from tierserve.common.errors import ExportError
+from tierserve.common.errors import ExportError, TierserveError
+from tierserve.export.capture.signature import Sample
 from tierserve.export.engines.choice import ONNX_INT8
 from tierserve.export.notes import Note, NoteKind
 from tierserve.export.report import auc
-from tierserve.export.verify.compare import largest_finite
+from tierserve.export.verify.compare import find_difference, gaps, same_shape
 from tierserve.export.verify.loaded import LoadedEntry
 from tierserve.export.verify.original import OriginalModel
-from tierserve.serving.folder.manifest import Entry
+from tierserve.export.verify.rankings import Ranking, find_ranking
+from tierserve.export.verify.replay import Replay, record
+from tierserve.serving.folder.manifest import MAIN, Entry, Tensor
 from tierserve.serving.inputs.values import Array, to_floats
+from tierserve.serving.messages import Query
 from tierserve.serving.runtime.merging import Outputs
 
 
@@ -22,6 +29,7 @@ class Measurement(NamedTuple):
     original: OriginalModel
     served: LoadedEntry  # the entry as it is to be published
     score_difference: float  # the largest, from the original with its float rows
+    overlap: dict[str, float]  # of each integer output with that original's, if the entry ranks
     notes: list[Note]
 
 
@@ -32,47 +40,134 @@ def measure(original: OriginalModel, entry: Entry, verified: LoadedEntry) -> Mea
         original: The entry point that it was built from.
         entry: The entry as it is to be published.
         verified: The build that the verifier accepted. If `entry` is in int8, this is its float form.
+
+    Raises:
+        ExportError: The int8 entry, or the original with its float rows, fails on one of those batches.
     """
     notes = []
     served = verified
     if verified.manifest.engine == ONNX_INT8:
         served = LoadedEntry(original.name, entry, verified.manifest, verified.folder, whole_batches=True)
-        moved = _int8_difference(original, served, verified)
-        text = f"{original.title} has an int8 dense part, which moves scores by up to {moved:.2g}."
-        notes.append(Note(NoteKind.INT8_ERROR, text))
+        notes += int8_notes(original.title, served, verified, map(original.query, original.taken))
     notes += _request_limits(original.title, entry)
-    return Measurement(original, served, _score_difference(original, served), notes)
+    notes += _fast_path_notes(original, verified)
+
+    score_difference = 0.0
+    hits = defaultdict(list)
+    resized = []
+    for sample in original.taken:
+        outputs = served.run(original.query(sample))
+        unquantized = _run_unquantized(original, sample, served)
+        score_difference = max(score_difference, _largest_gap(outputs, unquantized.outputs))
+        for output in entry.outputs:
+            got = outputs[output.name]
+            wanted = unquantized.outputs[output.name]
+            if not same_shape(got, wanted):
+                resized.append(output.name)
+            elif unquantized.rankings and np.issubdtype(got.dtype, np.integer) and got.size > 0:
+                hits[output.name].append(_hits(output, got, wanted, unquantized.rankings).ravel())
+
+    overlap = {}
+    for name, marks in hits.items():
+        key = name if original.name == MAIN else f"{original.name}.{name}"
+        overlap[key] = float(np.concatenate(marks).mean())
+    for name in dict.fromkeys(resized):
+        text = (
+            f"{original.title} gives '{name}' another size for some requests once it is quantized. "
+            "The report's figures leave those answers out."
+        )
+        notes.append(Note(NoteKind.OTHER_ANSWERS, text))
+    return Measurement(original, served, score_difference, overlap, notes)
 
 
-def _score_difference(original: OriginalModel, served: LoadedEntry) -> float:
-    """Return how far the served scores lie from those of the original with its float rows."""
-    largest = 0.0
-    for _, sample in original.trial_samples(served.entry):
-        with contextlib.suppress(Exception):  # as in verification, the original may not take every batch
-            outputs = served.run(original.query(sample))
-            largest = max(largest, _largest_gap(outputs, original.run_unquantized(sample, served)))
-    return largest
+def _run_unquantized(original: OriginalModel, sample: Sample, served: LoadedEntry) -> Replay:
+    """Run the original with its float rows. Its rankings are noted only if an output could hold indices."""
+    run = partial(original.run_unquantized, sample, served)
+    try:
+        if any(np.issubdtype(output.dtype, np.integer) for output in served.entry.outputs):
+            return record(run)
+        return Replay(run(), rankings=[])
+    except Exception as error:
+        what = "runs with quantized rows, but fails with its own"
+        raise original.entry_point.failure(what, error, "Check the rows in the checkpoint.") from error
 
 
-def _int8_difference(original: OriginalModel, in_int8: LoadedEntry, in_float: LoadedEntry) -> float:
-    """Return how far an entry's scores move when its dense part goes to int8."""
-    largest = 0.0
-    for _, sample in original.trial_samples(in_int8.entry):
-        with contextlib.suppress(Exception):  # a batch that the original doesn't take was never verified
-            query = original.query(sample)
-            largest = max(largest, _largest_gap(in_int8.run(query), in_float.run(query)))
-    return largest
+def _hits(output: Tensor, got: Array, wanted: Array, rankings: list[Ranking]) -> NDArray[np.bool_]:
+    """Mark each value of an integer output that the original has in the same list."""
+    wanted = wanted.reshape(got.shape)
+    ranking = find_ranking(rankings, wanted)
+    if ranking is not None:
+        return ranking.among_chosen(got, wanted)
+
+    # These are not the indices themselves, but perhaps the ids that were gathered with them.
+    length = 1
+    if got.ndim > 1 or (got.ndim == 1 and output.batch != "example"):
+        length = got.shape[-1]
+    got_lists = got.reshape(-1, length)
+    wanted_lists = wanted.reshape(-1, length)
+    last = rankings[-1]
+    if last.scores.shape == got_lists.shape:  # a whole sort, of which the first half is counted
+        half = (length + 1) // 2
+        got_lists = got_lists[:, :half]
+        wanted_lists = wanted_lists[:, :half]
+    return np.array([np.isin(each, right) for each, right in zip(got_lists, wanted_lists, strict=True)])
+
+
+def int8_notes(
+    title: str, in_int8: LoadedEntry, in_float: LoadedEntry, queries: Iterable[Query]
+) -> list[Note]:
+    """Say how far an entry's scores move when its dense part goes to int8, if any answer changes.
+
+    Raises:
+        ExportError: The int8 entry fails on a request.
+    """
+    moved = 0.0
+    is_changed = False
+    for query in queries:
+        expected = in_float.run(query)
+        try:
+            outputs = in_int8.run(query)
+        except TierserveError as error:
+            raise ExportError(f"{title} fails with an int8 dense part: {error} Use format 'onnx'.") from error
+        moved = max(moved, _largest_gap(outputs, expected))
+        is_changed |= any(outputs[name].tobytes() != expected[name].tobytes() for name in expected)
+    if not is_changed:  # no layer was large enough to be quantized
+        return []
+    effect = "changes some of its answers"
+    if moved > 0:
+        effect = f"moves scores by up to {moved:.2g}"
+    return [Note(NoteKind.INT8_ERROR, f"{title} has an int8 dense part, which {effect}.")]
 
 
 def _largest_gap(outputs: Outputs, expected: Outputs) -> float:
+    """Return the largest difference in the float outputs that have the expected size."""
     largest = 0.0
     for name, wanted in expected.items():
-        if np.issubdtype(wanted.dtype, np.floating):
-            got = outputs[name]
-            with np.errstate(invalid="ignore"):  # both may hold infinity
-                gaps = got - wanted.reshape(got.shape)
-            largest = max(largest, largest_finite(gaps))
+        got = outputs[name]
+        if np.issubdtype(wanted.dtype, np.floating) and same_shape(got, wanted):
+            largest = max(largest, float(gaps(got, wanted.reshape(got.shape)).max(initial=0)))
     return largest
+
+
+def _fast_path_notes(original: OriginalModel, loaded: LoadedEntry) -> list[Note]:
+    """Warn if the model itself, run without gradients, answers otherwise than it did in training."""
+    modules = original.entry_point.prepared.model.modules()
+    if not any(isinstance(module, nn.MultiheadAttention) for module in modules):
+        return []
+    for sample in original.taken:
+        try:
+            on_fast_path = original.run_on_fast_path(sample, loaded)
+        except Exception:
+            continue  # the fast path takes fewer inputs, and then has no answer that could differ
+        rerun = partial(original.run_dequantized, sample, loaded)
+        if find_difference(on_fast_path, rerun(), original.tolerance, rerun):
+            text = (
+                f"{original.title} is served as it computes in training. Under torch.no_grad() it gives "
+                "other values, because nn.TransformerEncoder and its layers then take a fast path, which "
+                "treats padding and masks otherwise. Leave padded places out when you pool."
+            )
+            return [Note(NoteKind.OTHER_ANSWERS, text)]
+    return []
 
 
 def _request_limits(title: str, entry: Entry) -> list[Note]:

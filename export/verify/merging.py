@@ -1,47 +1,112 @@
 """Find out whether an entry's requests may be merged, and whether its branches may run once.
 
 Shapes can't show that a model mixes its examples, as a softmax over candidates does. So these checks
-compare the entry with itself: merged requests with lone ones, and shared inputs with repeated ones.
+compare the entry with itself: merged requests with lone ones, and shared inputs with repeated ones. Both
+runs are on one engine, so they may differ by rounding alone. When in doubt, the answer is no.
 """
 
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from torch.fx import Node
+
 from tierserve.common.errors import TierserveError
+from tierserve.export.capture.graph import ModelGraph, ancestors
+from tierserve.export.capture.signature import Sample
+from tierserve.export.passes.nodes import is_tensor, tensor_of
 from tierserve.export.verify.compare import find_difference
 from tierserve.export.verify.loaded import LoadedEntry
+from tierserve.export.verify.neighbours import unlike_batches
 from tierserve.export.verify.original import OriginalModel
 from tierserve.serving.folder.manifest import Entry, FeaturePart, GraphStep
+from tierserve.serving.messages import Query
+from tierserve.serving.runtime.merging import Outputs
 
-_MERGED_SIZES = (1, 2, 7)
-_MERGE_ROUNDS = 3
+_MERGED_SIZES = (1, 7, 24)
+_NEIGHBOUR_EXAMPLES = 2
 _SHARING_EXAMPLES = 5
 
 
+class _LoneRequest(NamedTuple):
+    sample: Sample
+    size: int
+    query: Query
+    outputs: Outputs
+
+
 def why_unmergeable(loaded: LoadedEntry, original: OriginalModel) -> str | None:
-    """Return why the entry's requests must never be merged, or None if they may be."""
+    """Return why the entry's requests must never be merged or cut into parts, or None if they may be."""
     if loaded.entry.unmergeable:
         return loaded.entry.unmergeable
-    if _mixes_examples(loaded, original):
-        return "an example's outputs depend on the others in its batch"
+    groups = _merge_groups(list(_lone_requests(loaded, original)), loaded.max_merged)
+    if not groups:
+        return "it takes too few batch sizes to show that it is safe"
+    for group in groups:
+        try:
+            merged = loaded.run_merged([request.query for request in group])
+        except TierserveError:
+            return "it fails on a merged batch of requests that it answers alone"
+        for request, outputs in zip(group, merged, strict=True):
+            if _differ(outputs, request.outputs, request.sample, loaded, original):
+                return "an example's outputs depend on the others in its batch"
     if original.examples_are_too_alike():
         return "example_inputs is too uniform to show that it is safe"
+    if _folds_the_batch(original.captured.graph()):
+        return "it computes a value from the whole batch, on which an example's outputs may depend"
     return None
 
 
-def _mixes_examples(loaded: LoadedEntry, original: OriginalModel) -> bool:
-    """Return whether a request's outputs change when it is merged with others, or that can't be tried."""
-    if loaded.max_merged < sum(_MERGED_SIZES):
-        return True
-    for round_number in range(_MERGE_ROUNDS):
-        queries = []
-        for size in _MERGED_SIZES:
-            sample = original.random_sample(size, seed=10 * round_number + size)
-            queries.append(original.query(sample))
+def _lone_requests(loaded: LoadedEntry, original: OriginalModel) -> Iterator[_LoneRequest]:
+    """Yield requests of many kinds, each with the entry's answer to it alone."""
+    batches = [(size, original.random_sample(size, seed=10 + size)) for size in _MERGED_SIZES]
+    for sample in unlike_batches(original, _NEIGHBOUR_EXAMPLES):
+        batches.append((_NEIGHBOUR_EXAMPLES, sample))
+    for size, sample in batches:
+        query = original.query(sample)
         try:
-            for query, merged in zip(queries, loaded.run_merged(queries), strict=True):
-                if find_difference(merged, loaded.run(query), original.tolerance):
-                    return True
+            outputs = loaded.run(query)
         except TierserveError:
-            return True
+            continue  # a server, too, answers such a request with its error, and the others without it
+        yield _LoneRequest(sample, size, query, outputs)
+
+
+def _merge_groups(requests: list[_LoneRequest], max_examples: int) -> list[list[_LoneRequest]]:
+    """Return as few groups as fit the entry's largest batch, each of two requests or more."""
+    groups: list[list[_LoneRequest]] = [[]]
+    for request in sorted(requests, key=lambda request: request.size):
+        if sum(member.size for member in groups[-1]) + request.size > max_examples:
+            groups.append([])
+        groups[-1].append(request)
+    return [group for group in groups if len(group) > 1]
+
+
+def _differ(
+    got: Outputs, wanted: Outputs, sample: Sample, loaded: LoadedEntry, original: OriginalModel
+) -> bool:
+    """Return whether two of the entry's answers for one batch differ by more than rounding."""
+    rerun = partial(original.run_dequantized, sample, loaded)
+    return find_difference(got, wanted, original.tolerance.at_rounding(), rerun) is not None
+
+
+def _folds_the_batch(model: ModelGraph) -> bool:
+    """Return whether an op makes floats of a fixed shape from floats with a row for each example.
+
+    `x.mean(0)` and `x.max()` do. Trials can miss their effect, which may be slight, or need rare values.
+    """
+    for node in ancestors(model.results):
+        if not _holds_floats(node) or getattr(node.target, "_opname", "").startswith("new_"):
+            continue
+        if not all(isinstance(size, int) for size in model.shape_of(node)):
+            continue
+        for source in node.all_input_nodes:
+            if _holds_floats(source) and model.tensor(source).batch == "example":
+                return True
     return False
+
+
+def _holds_floats(node: Node) -> bool:
+    return is_tensor(node) and tensor_of(node).is_floating_point()
 
 
 def branches_are_safe(entry: Entry, loaded: LoadedEntry, original: OriginalModel) -> bool:
@@ -57,17 +122,25 @@ def branches_are_safe(entry: Entry, loaded: LoadedEntry, original: OriginalModel
 def _shares_rightly(step: GraphStep, loaded: LoadedEntry, original: OriginalModel) -> bool:
     """Send the inputs behind the step once as shared, and then repeated for each example, and compare."""
     shared_names = _values_behind(step, loaded.entry)
-    sample = original.random_sample(_SHARING_EXAMPLES, seed=0)
-    first_example = original.samples.pick(sample, [0])
-    first_repeated = original.samples.pick(sample, [0] * _SHARING_EXAMPLES)
-    shared = {name: value for name, value in first_example.items() if name in shared_names}
-    unshared = {name: value for name, value in sample.items() if name not in shared_names}
-    try:
-        when_shared = loaded.run(original.query(unshared, shared))
-        when_repeated = loaded.run(original.query(first_repeated | unshared))
-    except TierserveError:
-        return False
-    return find_difference(when_shared, when_repeated, original.tolerance) is None
+    tried = False
+    for sample in unlike_batches(original, _SHARING_EXAMPLES):
+        first_example = original.samples.pick(sample, [0])
+        first_repeated = original.samples.pick(sample, [0] * _SHARING_EXAMPLES)
+        shared = {name: value for name, value in first_example.items() if name in shared_names}
+        unshared = {name: value for name, value in sample.items() if name not in shared_names}
+        repeated = first_repeated | unshared
+        try:
+            when_repeated = loaded.run(original.query(repeated))
+        except TierserveError:
+            continue  # the model doesn't take this batch
+        try:
+            when_shared = loaded.run(original.query(unshared, shared))
+        except TierserveError:
+            return False
+        if _differ(when_shared, when_repeated, repeated, loaded, original):
+            return False
+        tried = True
+    return tried
 
 
 def _values_behind(branch: GraphStep, entry: Entry) -> set[str]:

@@ -3,13 +3,16 @@
 The model is given the dequantized rows, so a difference means a wrong graph and never quantization.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 from numpy.typing import NDArray
+from torch.overrides import TorchFunctionMode
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.captured import Captured
@@ -20,8 +23,10 @@ from tierserve.export.capture.table_weight import made_up_rows
 from tierserve.export.capture.usage import Usage
 from tierserve.export.verify.compare import tolerance_for
 from tierserve.export.verify.loaded import LoadedEntry
+from tierserve.export.verify.padding import Padding, mixed_shares
 from tierserve.export.verify.trial import Trial
 from tierserve.serving.folder.manifest import BATCH, Entry, Manifest
+from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.merging import Outputs
 from tierserve.tables.formats import Floats, Ints
@@ -30,6 +35,7 @@ from tierserve.tables.lookup import read, rows_of
 from tierserve.tables.store.view import View
 
 _BATCH_SIZES = (1, 2, 7, 38)
+_PADDED_EXAMPLES = 6
 
 
 class _Rows(Enum):
@@ -49,6 +55,9 @@ class OriginalModel:
         manifest: The next generation, with its tables.
         usage: How the model uses each of those tables.
         keeps_tables: Whether this is a dense-only export, whose rows are the folder's and not the model's.
+
+    Attributes:
+        taken: The trial batches that the model took, once `trials` has run.
     """
 
     def __init__(
@@ -64,7 +73,9 @@ class OriginalModel:
         self.title = entry_point.title
         self.samples = entry_point.samples
         self.tolerance = tolerance_for(entry_point.prepared.model.parameters())
-        self._has_sizes_from_data = captured.has_sizes_from_data
+        self.captured = captured
+        self.taken: list[Sample] = []
+        self._padding = Padding(captured)
         self._id_limits = _id_limits(manifest, usage)
         self._keeps_tables = keeps_tables
 
@@ -81,14 +92,17 @@ class OriginalModel:
 
     def trials(self, loaded: LoadedEntry) -> Iterator[Trial]:
         """Yield each trial batch that the model takes. Raises ExportError if it fails on its own example."""
-        for label, sample in self.trial_samples(loaded.entry):
+        self.taken = []
+        for label, sample in self._trial_samples(loaded.entry):
+            run = partial(self.run_dequantized, sample, loaded)
             try:
-                expected = self._run(sample, loaded.view, _Rows.DEQUANTIZED)
+                expected = run()
             except Exception as error:
                 if sample is self.samples.example:
                     raise self.entry_point.failure("fails on example_inputs", error, "") from error
                 continue  # the export need not take a batch that the original doesn't
-            yield Trial(self.query(sample), expected, label)
+            self.taken.append(sample)
+            yield Trial(self.query(sample), expected, run, label)
 
     def refusal(self, difference: str) -> ExportError:
         return ExportError(
@@ -98,7 +112,7 @@ class OriginalModel:
 
     # Batches, for the trials and also for the checks of merging and the report's figures.
 
-    def trial_samples(self, entry: Entry) -> Iterator[tuple[str, Sample]]:
+    def _trial_samples(self, entry: Entry) -> Iterator[tuple[str, Sample]]:
         """Yield batches of other sizes than the captured ones, each with what a message calls it."""
         yield "the example", self.samples.example
         if entry.features:
@@ -108,6 +122,11 @@ class OriginalModel:
             for size in _BATCH_SIZES:
                 if low <= size <= high:
                     yield f"a batch of {size}", self.random_sample(size, seed=size)
+            size = min(max(low, _PADDED_EXAMPLES), high)
+            drawn = self.random_sample(size, seed=0)
+            padded = self.padded(drawn, mixed_shares(size))
+            if any(not torch.equal(padded[name], drawn[name]) for name in drawn):
+                yield "a batch with padding", padded
         for axis in _other_free_axes(entry):
             shorter = _shortened(self.samples.example, entry, axis)
             if shorter is not None:
@@ -116,9 +135,16 @@ class OriginalModel:
     def random_sample(self, size: int, seed: int) -> Sample:
         return self.samples.random(size, seed, self._id_limits)
 
+    def padded(self, sample: Sample, kept: Array) -> Sample:
+        """Return a batch in which each example's sequences keep this share of their places."""
+        padded = {}
+        for name, tensor in sample.items():
+            padded[name] = torch.from_numpy(self._padding.pad(name, tensor.numpy(), kept))
+        return padded
+
     def examples_are_too_alike(self) -> bool:
         """Return whether the examples that can be drawn are so alike that mixing them wouldn't show."""
-        return self.samples.too_alike(self._id_limits, self._has_sizes_from_data)
+        return self.samples.too_alike(self._id_limits, self.captured.has_sizes_from_data)
 
     def query(self, sample: Sample, shared: Sample | None = None) -> Query:
         """Return a batch as a request to the exported entry."""
@@ -130,13 +156,40 @@ class OriginalModel:
 
     def run_unquantized(self, sample: Sample, loaded: LoadedEntry) -> Outputs:
         """Run the model with its float rows. The loaded entry's tables only say which row an id has."""
-        return self._run(sample, loaded.view, _Rows.TRAINED)
+        with _TrainingPath():
+            return self._run(sample, loaded.view, _Rows.TRAINED)
+
+    def run_dequantized(self, sample: Sample, loaded: LoadedEntry) -> Outputs:
+        """Run the model with the rows that the export should have."""
+        with _TrainingPath():
+            return self._run(sample, loaded.view, _Rows.DEQUANTIZED)
+
+    def run_on_fast_path(self, sample: Sample, loaded: LoadedEntry) -> Outputs:
+        """Run as `run_dequantized` does, but let torch's attention layers take their fused kernels."""
+        return self._run(sample, loaded.view, _Rows.DEQUANTIZED)
 
     def _run(self, sample: Sample, view: View, rows: _Rows) -> Outputs:
         if self._keeps_tables:
             rows = _Rows.SERVED
         self.entry_point.prepared.lookups.rows_of = partial(_look_up, view, rows)
         return self.entry_point.run(sample)
+
+
+class _TrainingPath(TorchFunctionMode):
+    """Keeps torch's attention layers on the path that they were trained and captured on.
+
+    Without gradients they take a fused one, which gives zeros at padded places. They don't under any function
+    mode, and a mode holds for one thread, while `torch.backends.mha` would switch the whole process.
+    """
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        return func(*args, **(kwargs or {}))
 
 
 def _look_up(view: View, rows: _Rows, source: TableSource, ids: Ints) -> tuple[Floats, NDArray[np.bool_]]:

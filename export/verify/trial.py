@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tierserve.export.verify.replay import Run
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.merging import Outputs
 
@@ -11,4 +12,5 @@ class Trial(NamedTuple):
 
     query: Query
     expected: Outputs
+    rerun: Run  # has the reference answer it again
     label: str | None = None  # what a message calls the request, such as "a batch of 7"

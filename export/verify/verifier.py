@@ -86,7 +86,7 @@ class Verifier:
         for trial in self._reference.trials(loaded):
             try:
                 outputs = loaded.run(trial.query)
-                difference = find_difference(outputs, trial.expected, self._reference.tolerance)
+                difference = find_difference(outputs, trial.expected, self._reference.tolerance, trial.rerun)
             except TierserveError as error:
                 difference = str(error)
             if difference and trial.label:

@@ -1,0 +1,88 @@
+"""Pad a batch's sequences as callers do, since an example may have no padding, and random ids have none."""
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.lookup_op import LOOKUP, LookupArguments
+from tierserve.serving.inputs.values import Array
+
+aten = torch.ops.aten
+
+# For each test of ids against a number, what to add to that number to get the id that the test sets apart.
+_PADDING_TESTS = {
+    aten.eq.Scalar: 0,
+    aten.ne.Scalar: 0,
+    aten.gt.Scalar: 0,
+    aten.le.Scalar: 0,
+    aten.ge.Scalar: -1,
+    aten.lt.Scalar: -1,
+}
+
+
+class Padding:
+    """Shortens the sequences in an entry's plain tensors, without changing a shape.
+
+    Nothing says which inputs are sequences, masks and lengths, so each is treated as what it could be. A
+    wrong guess gives just another batch, or one that the model refuses and that is then left out.
+    """
+
+    def __init__(self, captured: Captured) -> None:
+        model = captured.graph()
+        self._padding_ids: dict[str, int] = {}  # of the tensors that have a row for each example
+        self._looked_up = set()
+        for node, name in model.inputs.items():
+            if name in captured.interface.batched and node not in model.feature_inputs:
+                self._padding_ids[name] = _padding_id(node)
+            if any(user.target is LOOKUP and LookupArguments.of(user).ids is node for user in node.users):
+                self._looked_up.add(name)
+
+    def pad(self, name: str, values: Array, kept: Array) -> Array:
+        """Return an input with shorter sequences, or as it is if it can't hold any.
+
+        Args:
+            name: The input's name.
+            values: Its values, with a row for each example.
+            kept: For each example, the share of its places that stay, above 0.
+        """
+        if name not in self._padding_ids:
+            return values
+        is_integer = np.issubdtype(values.dtype, np.integer)
+        if values.size == len(values):  # one number for each example
+            if not is_integer or name in self._looked_up:
+                return values
+            shorter = np.ceil(values * kept.reshape(values.shape)).astype(values.dtype)
+            return np.where(values > 0, shorter, values)
+
+        rows = values.reshape(len(values), values.shape[1], -1)
+        if is_integer:
+            filler = np.array(self._padding_ids[name])
+        elif np.isin(values, (0, 1)).all():  # a mask, whichever of its values marks the padding
+            filler = rows[:, :1] == 0
+        else:
+            return values
+        # A sequence that is padded at its start keeps a real place too.
+        first_real = (rows != filler).any(axis=2).argmax(axis=1)
+        lengths = np.maximum(np.ceil(kept * rows.shape[1]), first_real + 1)
+        is_padding = np.arange(rows.shape[1]) >= lengths[:, None]
+        return np.where(is_padding[:, :, None], filler.astype(values.dtype), rows).reshape(values.shape)
+
+
+def _padding_id(ids: Node) -> int:
+    """Return the id that the model sets apart in this input, or 0, which is the custom."""
+    for user in ids.users:
+        if user.target is LOOKUP:
+            padding_id = LookupArguments.of(user).padding_id
+            if padding_id is not None:
+                return padding_id
+        if user.target in _PADDING_TESTS:
+            _, number = user.args
+            if isinstance(number, int):
+                return number + _PADDING_TESTS[user.target]
+    return 0
+
+
+def mixed_shares(size: int) -> Array:
+    """Return the share of its places that each example keeps in a batch of sequences of many lengths."""
+    return np.arange(1, size + 1) / size

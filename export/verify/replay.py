@@ -1,0 +1,183 @@
+"""Run a reference again as another engine might: with other rounding errors, and another order of ties.
+
+A value's size doesn't say how exact it is. A logit of 0.001 may be what is left of terms near 10, and it
+then has their rounding errors. An index may change when a score moves by its last bit. Replays show this for
+each value by itself, in the manner of Monte Carlo arithmetic.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tierserve.export.capture.outputs import without_bfloat16
+from tierserve.export.verify.rankings import Ranking
+from tierserve.serving.runtime.merging import Outputs
+
+Run = Callable[[], Outputs]  # answers one request with torch's ops, in the calling thread
+
+_NOISY_REPLAYS = 16
+_FLOAT32_EPSILON = torch.finfo(torch.float32).eps
+_NOISE = 16 * _FLOAT32_EPSILON  # a sum of thousands of terms, added in another order, stays within this
+_HALF_NOISE_IN_EPSILONS = 2  # half-precision sums are added in float32, and rounded once
+_ABSOLUTE_NOISE = 2 * _FLOAT32_EPSILON
+_MAX_NOISY_FACTOR = 2**16  # elements; noise on the smaller factor of a product shows as much, and is cheap
+
+_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addmv", "addbmm", "baddbmm", "convolution", "_trilinear"}
+# These can make a small relative error in their operands a large one in their result. So the operands get
+# the noise, which stands for their own errors and for the op's.
+_AMPLIFIERS = _PRODUCTS | {
+    *("add", "sub", "rsub", "addcmul", "addcdiv", "lerp", "linalg_cross"),
+    *("sum", "nansum", "mean", "cumsum", "var", "std", "var_mean", "std_mean", "avg_pool2d"),
+    *("index_add", "scatter_add", "scatter_reduce", "segment_reduce", "_adaptive_avg_pool2d"),
+    *("_embedding_bag", "_embedding_bag_forward_only", "_cdist_forward", "mkldnn_rnn_layer"),
+    *("native_layer_norm", "native_group_norm", "native_batch_norm", "_native_batch_norm_legit_no_training"),
+    *("_softmax", "_safe_softmax", "_log_softmax", "_scaled_dot_product_flash_attention_for_cpu"),
+    *("exp", "log", "log2", "log10", "logsumexp", "logit", "pow", "sin", "cos", "tan"),
+    *("jagged_dense_bmm", "jagged_jagged_bmm", "batched_dense_vec_jagged_2d_mul", "segment_sum_csr"),
+    *("jagged_softmax", "jagged_dense_elementwise_add", "jagged_dense_elementwise_add_jagged_output"),
+}
+# Engines compute these through a value near 1, so even a tiny result has the error of that value.
+_THROUGH_ONE = {
+    *("sigmoid", "hardsigmoid", "log_sigmoid_forward", "silu", "glu", "gelu", "erfc", "mish", "softplus"),
+    *("elu", "celu", "expm1", "log1p", "_log_softmax"),
+}
+_RANKINGS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median"}
+
+
+class Replay(NamedTuple):
+    outputs: Outputs
+    rankings: list[Ranking]  # in the order of their calls
+
+
+def record(run: Run) -> Replay:
+    """Run the reference just as it is, and note what it ranks."""
+    return _replay(run, seed=None, stable=False)
+
+
+def variants(run: Run, has_rankings: bool) -> Iterator[Outputs]:
+    """Yield answers that are as right as the reference's own. They are the same each time."""
+    settings: list[tuple[int | None, bool]] = []
+    if has_rankings:
+        settings.append((None, True))  # noise would part the scores that are exactly equal
+    for seed in range(_NOISY_REPLAYS):
+        settings.append((seed, seed % 2 == 1))
+    for noise_seed, stable in settings:
+        try:
+            yield _replay(run, noise_seed, stable).outputs
+        except Exception:
+            continue  # noise may break a model's own check, and such a replay excuses nothing
+
+
+def _replay(run: Run, seed: int | None, stable: bool) -> Replay:
+    with _OtherEngine(seed, stable) as engine:
+        outputs = run()
+    return Replay(outputs, engine.rankings)
+
+
+class _OtherEngine(TorchDispatchMode):
+    """Sees every ATen op that this thread calls.
+
+    Args:
+        seed: The seed of the noise, or None for no noise.
+        stable: Whether a top k takes the lowest indices among equal scores, as ONNX does and torch doesn't.
+    """
+
+    def __init__(self, seed: int | None, stable: bool) -> None:
+        super().__init__()
+        self.rankings: list[Ranking] = []
+        self._stable = stable
+        self._generator = None
+        if seed is not None:
+            self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        # In inference mode, an op such as `linear` arrives whole, and not as the ops that it is made of.
+        if torch.is_inference_mode_enabled():
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+
+        name = func._opname.removesuffix("_")
+        if name in _RANKINGS:
+            return self._rank(func, args, kwargs)
+        if self._generator is None:
+            return func(*args, **kwargs)
+
+        if name in _AMPLIFIERS:
+            args = self._noisy_operands(func, args)
+        result = func(*args, **kwargs)
+        if name in _THROUGH_ONE:
+            values = result[0] if isinstance(result, tuple) else result
+            values += self._uniform(values) * _ABSOLUTE_NOISE
+        return result
+
+    def _noisy_operands(self, func: OpOverload, args: Sequence[Any]) -> list[object]:
+        max_size = float("inf")
+        if func._opname in _PRODUCTS:
+            largest = max(operand.numel() for operand in args if isinstance(operand, Tensor))
+            max_size = max(largest - 1, _MAX_NOISY_FACTOR)
+        noisy = []
+        for operand, parameter in zip(args, func._schema.arguments, strict=False):
+            is_float = isinstance(operand, Tensor) and operand.is_floating_point()
+            if is_float and not parameter.is_write and operand.numel() <= max_size:
+                operand = self._with_noise(operand)
+            noisy.append(operand)
+        return noisy
+
+    def _with_noise(self, values: Tensor) -> Tensor:
+        """Whole numbers stay. They are masks, counts and ids, which every engine computes exactly."""
+        if values.layout != torch.strided:
+            return values
+        size = _NOISE
+        if values.itemsize < torch.float32.itemsize:
+            size = _HALF_NOISE_IN_EPSILONS * torch.finfo(values.dtype).eps
+        noisy = (values * (1 + self._uniform(values) * size)).to(values.dtype)
+        return torch.where(values == values.round(), values, noisy)
+
+    def _uniform(self, like: Tensor) -> Tensor:
+        return torch.empty(like.shape, dtype=torch.float32).uniform_(-1, 1, generator=self._generator)
+
+    def _rank(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        arguments = _arguments_by_name(func, args, kwargs)
+        scores = arguments["self"]
+        axis = arguments.get("dim")
+        if func._opname == "topk" and self._stable:
+            ordered = scores.sort(dim=axis, descending=arguments["largest"], stable=True)
+            return tuple(part.narrow(axis, 0, arguments["k"]).contiguous() for part in ordered)
+
+        result = func(*args, **kwargs)
+        if isinstance(result, tuple):
+            _, indices = result
+        elif func._opname in ("argmax", "argmin"):
+            indices = result
+        else:
+            return result  # a `max` of all values, or of two tensors, gives no index
+        if self._generator is None and scores.dim() > 0 and indices.numel() > 0:
+            self.rankings.append(_ranking(scores, indices, axis))
+        return result
+
+
+def _ranking(scores: Tensor, indices: Tensor, axis: int | None) -> Ranking:
+    """The arrays are copies, since the model may go on to change its tensors in place."""
+    if axis is None:
+        scores = scores.flatten()
+        axis = 0
+    epsilon = 0.0
+    if scores.is_floating_point():
+        epsilon = torch.finfo(scores.dtype).eps
+    return Ranking.of(without_bfloat16(scores).detach().numpy().copy(), indices.numpy().copy(), axis, epsilon)
+
+
+def _arguments_by_name(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
+    arguments.update(zip(list(arguments), args, strict=False))
+    arguments.update(kwargs)
+    return arguments
