@@ -3,8 +3,9 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-# Every engine fallback in a folder of format 1 has these words. They are part of that format.
+# Every stored note of these two kinds has these words. They are part of the format.
 _FORMAT_1_ENGINE_FALLBACK = " runs on torch, since "
+_FORMAT_1_INT8_ERROR = " has an int8 dense part, which "
 
 
 class NoteKind(Enum):
@@ -14,7 +15,7 @@ class NoteKind(Enum):
     REQUEST_LIMIT = auto()  # an entry takes only some sizes, or is never given merged requests
     OTHER_ANSWERS = auto()  # the export rightly answers otherwise than the user may expect
     NEW_EXPORT = auto()  # the live updates of the folder's former export don't carry over
-    STORED = auto()  # read from a manifest, and of any kind but an engine fallback
+    STORED = auto()  # read from a manifest, and of any kind but an engine fallback or an int8 error
 
 
 class Note(NamedTuple):
@@ -26,9 +27,11 @@ def read_format_1_note(text: str) -> Note:
     """Give a kind to a note from a manifest. This is the only code that looks into a note's text.
 
     Format 1 stores sentences without their kinds. A reshard that chooses the engines again must drop the
-    old engine fallbacks and keep every other note. It can't write those others afresh, because that takes
+    old notes about engines and keep every other. It can't write those others afresh, because that takes
     the original model, and nothing else in a manifest says which note is which.
     """
     if _FORMAT_1_ENGINE_FALLBACK in text:
         return Note(NoteKind.ENGINE_FALLBACK, text)
+    if _FORMAT_1_INT8_ERROR in text:
+        return Note(NoteKind.INT8_ERROR, text)
     return Note(NoteKind.STORED, text)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from tierserve.common.errors import ExportError
 from tierserve.export import progress
+from tierserve.export.capture.caches import check_reads_no_cache
 from tierserve.export.capture.capture_pass import capture
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.entry_point import EntryPoint
@@ -152,7 +153,10 @@ def export(
             prepared = prepare(model, checkpoint, prefix=prefix, allow_pickle=allow_pickle)
             entry_points = _entry_points(prepared, example_inputs, checked_entries(entries))
             captured = {entry_point.name: capture(entry_point) for entry_point in entry_points}
-            usage = find_usage(each.graph() for each in captured.values())
+            graphs = [each.graph() for each in captured.values()]
+            for graph in graphs:
+                check_reads_no_cache(graph, prepared.stale)
+            usage = find_usage(graphs)
         sources = prepared.sources
         notes = [Note(NoteKind.TABLE_USAGE, text) for text in check_usage(sources, usage)]
 

@@ -11,6 +11,7 @@ import numpy.typing as npt
 import torch
 
 from tierserve.common.errors import ExportError, TierserveError
+from tierserve.export.capture.caches import find_caches
 from tierserve.export.capture.outputs import named_outputs
 from tierserve.export.capture.prepare import Prepared
 from tierserve.export.capture.samples import Samples
@@ -72,9 +73,7 @@ class EntryPoint:
     @property
     def title(self) -> str:
         """The words with which a message about this entry point begins."""
-        if self.name == MAIN:
-            return "The model"
-        return f"The entry '{self.name}'"
+        return title_of(self.name)
 
     def call(self, sample: Sample) -> dict[str, torch.Tensor]:
         """Call the function on a batch, which it may change in place, and return its outputs by name."""
@@ -110,11 +109,17 @@ class EntryPoint:
     def _examples_can_be_picked(self) -> bool:
         """Run the example, to learn what shapes can't show: whether its rows can be picked and joined."""
         samples = self.samples
+        counts = self.prepared.lookups.counts
         try:
+            counts.clear()
             takes_offsets = self._probe(samples.example)
+            first_counts = counts.copy()
+            counts.clear()
+            self._probe(samples.example)
         except Exception as error:
             advice = "Check that model(*example_inputs) runs."
             raise self.failure("fails on example_inputs", error, advice) from error
+        self._check_keeps_no_rows(list(first_counts - counts))
         if takes_offsets:  # offsets are positions in the ids of one request
             return False
         if not samples.batched:
@@ -131,6 +136,22 @@ class EntryPoint:
             return False
         return True
 
+    def _check_keeps_no_rows(self, read_only_at_first: list[str]) -> None:
+        """The first call got made-up rows, so whatever the model kept of them must never be served."""
+        if not read_only_at_first:
+            return
+        before = find_caches(self.prepared.model)
+        self._probe(self.samples.example)
+        unchanged = {id(tensor) for _, tensor in find_caches(self.prepared.model)}
+        names = [name for name, tensor in before if id(tensor) in unchanged]
+        kept = "what it made of them"
+        if names:
+            kept += f" in '{names[0]}'"
+        raise ExportError(
+            f"{self.title} looks rows up in '{read_only_at_first[0]}' on its first call only, and keeps "
+            f"{kept}. A graph can't keep anything between requests. Compute it on every call."
+        )
+
     def _probe(self, sample: Sample) -> bool:
         """Run a batch, note who calls `len`, and return whether an input was used as a bag's offsets."""
         sample = _cloned(sample)
@@ -140,6 +161,13 @@ class EntryPoint:
             self.call(sample)
         input_storages = {sample[name].untyped_storage().data_ptr() for name in self.signature.tensors}
         return not input_storages.isdisjoint(offset_storages)
+
+
+def title_of(entry_name: str) -> str:
+    """Return the words with which a message about an entry begins."""
+    if entry_name == MAIN:
+        return "The model"
+    return f"The entry '{entry_name}'"
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture import torchrec_collections
+from tierserve.export.capture.caches import find_caches
 from tierserve.export.capture.find_tables import FoundTable, find_tables
 from tierserve.export.capture.model_state import join_path, state_of, stored_in_checkpoint, stored_in_model
 from tierserve.export.capture.raw_ids import RawIds
@@ -31,11 +32,13 @@ class Prepared(NamedTuple):
         model: The copy, with a `TableWeight` in the place of each table's weight.
         sources: The tables, by name.
         lookups: The state that decides how the copy's tables answer.
+        stale: What the model had computed from its weights and kept, if a checkpoint replaces those.
     """
 
     model: nn.Module
     sources: dict[str, TableSource]
     lookups: LookupState
+    stale: list[tuple[str, Tensor]]
 
 
 def prepare(
@@ -59,10 +62,12 @@ def prepare(
     model = _unwrapped(model)
     _check_exportable(model)
     state = state_of(model)
+    stale = []
     if checkpoint is None:
         stored = stored_in_model(state)
     else:
         stored = stored_in_checkpoint(state, checkpoint, prefix, allow_pickle)
+        stale = find_caches(model)
     tables = find_tables(model, stored)
 
     lookups = LookupState()
@@ -81,7 +86,7 @@ def prepare(
             memo[id(module)] = _unquantized(module, path, tables, lookups, memo)
 
     sources = {table.source.name: table.source for table in tables}
-    return Prepared(_copy(model, memo), sources, lookups)
+    return Prepared(_copy(model, memo), sources, lookups, stale)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -1,17 +1,20 @@
 """A model's arguments as named plain tensors, and back."""
 
 import inspect
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
 from inspect import Parameter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.axes import id_count_name
-from tierserve.export.capture.nesting import find_leaves, is_jagged, is_keyed, replace_leaves
+from tierserve.export.capture.nesting import children_of, find_leaves, is_jagged, is_keyed, replace_leaves
 from tierserve.export.capture.outputs import without_bfloat16
 from tierserve.export.patches.torchrec_jagged import join_features
 from tierserve.serving.folder.manifest import Feature, FeaturePart
@@ -92,6 +95,23 @@ class Signature(NamedTuple):
                 positional.append(arguments.pop(name, parameter.default))
         return positional, arguments
 
+    def fixed_arguments(self) -> dict[str, object]:
+        """Return the values that are not tensors, from the example or the defaults, as JSON by path."""
+        arguments = {}
+        for name, parameter in self.parameters.parameters.items():
+            if parameter.default is not Parameter.empty:
+                arguments[name] = parameter.default
+        arguments.update(_arguments_by_name(self.parameters, self.example_inputs))
+
+        inputs = {*self.tensors}
+        for feature in self.features:
+            inputs.update([feature.name, feature.parameter])
+        fixed = {}
+        for name, argument in arguments.items():
+            for path, value in _fixed_values(name, argument, inputs):
+                fixed[path] = _as_json(value)
+        return fixed
+
     def _build_leaf(self, path: str, example_leaf: object, sample: Sample) -> object:
         if isinstance(example_leaf, Tensor):
             if example_leaf.dtype == torch.bfloat16:  # a sample holds it as float32
@@ -104,6 +124,35 @@ class Signature(NamedTuple):
             return join_features([feature.key for feature in features], jagged_tensors)
         (jagged,) = jagged_tensors
         return jagged
+
+
+def _fixed_values(path: str, value: object, inputs: set[str]) -> Iterator[tuple[str, object]]:
+    """Yield what a value holds beside the inputs. A list with no input in it is one value."""
+    if path in inputs:
+        return
+    children = children_of(value)
+    holds_inputs = any(name.startswith(f"{path}.") for name in inputs)
+    is_plain_list = type(value) in (list, tuple) and not holds_inputs
+    if not children or is_plain_list:
+        yield path, value
+        return
+    for key, child in children.items():
+        yield from _fixed_values(f"{path}.{key}", child, inputs)
+
+
+def _as_json(value: object) -> object:
+    """What JSON can't hold is described, and then no request can match it."""
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return f"a {type(value).__name__}"
 
 
 def _build_jagged(feature: Feature, sample: Sample) -> object:

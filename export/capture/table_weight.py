@@ -4,6 +4,7 @@ While a graph is recorded, it emits the lookup op, so a table's rows never enter
 runs torch's own embedding functions over just the rows that a batch needs. Verification compares with that.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -43,12 +44,14 @@ class LookupState:
         tracing: The recording that is under way, if any. Lookups then go into its graph.
         rows_of: Where rows come from at other times.
         offset_storages: The addresses of the tensors that lookups were given as their bags' offsets.
+        counts: How many lookups each table has answered outside a recording, by its name.
     """
 
     def __init__(self) -> None:
         self.tracing: Tracing | None = None
         self.rows_of: RowsOf = made_up_rows
         self.offset_storages: set[int] = set()
+        self.counts = Counter[str]()
 
 
 def _matrix_operator(name: str) -> Callable[..., object]:
@@ -155,6 +158,7 @@ class TableWeight:
         call = EmbeddingCall.of(self.source, arguments)
         if self._state.tracing is not None:
             return call.record(self._state.tracing).to(self.dtype)
+        self._state.counts[self.source.name] += 1
         small_arguments = {**arguments, **self._arguments_for_small_table(call)}
         return function(**small_arguments).to(self.dtype)
 

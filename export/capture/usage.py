@@ -7,23 +7,11 @@ import torch
 from torch.fx import Node
 
 from tierserve.common.errors import ExportError
-from tierserve.export.capture.graph import ModelGraph, ancestors, is_size
+from tierserve.export.capture.graph import ModelGraph, ancestors
+from tierserve.export.capture.id_path import id_path, shifts_ids
 from tierserve.export.capture.lookup_op import LOOKUP, LookupArguments
 from tierserve.export.capture.table_source import TableSource
 
-# The ATen ops with which models shift or hash their ids.
-_ARITHMETIC_OPS = {
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "div",
-    "floor_divide",
-    "remainder",
-    "fmod",
-    "bitwise_xor",
-    "bitwise_and",
-}
 _EXACT_IN_FLOAT32 = 2**24
 
 
@@ -65,27 +53,15 @@ def _add_lookup(usage: Usage, lookup: LookupArguments, model: ModelGraph) -> Non
         usage.id_inputs.append(model.name_of(lookup.ids))
         usage.feature_names.append(model.feature_name(lookup.ids))
 
-    path = _id_path(lookup.ids)
-    if path.isdisjoint(model.inputs):  # the model makes these ids itself, so no caller sends them
-        return
-    for node in path:
-        if getattr(node.target, "_opname", None) in _ARITHMETIC_OPS:
+    for node in id_path(lookup.ids, model.inputs, _is_table_read):
+        if shifts_ids(node):
             usage.shifted = True
         if getattr(node.meta["val"], "dtype", None) == torch.float32:
             usage.through_float32 = True
 
 
-def _id_path(ids: Node) -> set[Node]:
-    """Return the tensors that the ids are computed from, back to the inputs or to an earlier lookup."""
-    path = set()
-    waiting = [ids]
-    while waiting:
-        node = waiting.pop()
-        if node in path or is_size(node) or node.target is LOOKUP:
-            continue
-        path.add(node)
-        waiting += node.all_input_nodes
-    return path
+def _is_table_read(node: Node) -> bool:
+    return node.target is LOOKUP
 
 
 def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) -> list[str]:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tierserve.common.errors import ExportError, TierserveError
 from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.entry_point import title_of
 from tierserve.export.engines.int8 import in_float
 from tierserve.export.verify.compare import tolerance_for
 from tierserve.export.verify.loaded import LoadedEntry, load_for_replays
@@ -41,10 +42,9 @@ class FormerGeneration:
         ExportError: The entry answers none of the trial requests.
     """
 
-    title = "The model"
-
     def __init__(self, name: str, captured: Captured, manifest: Manifest, folder: Path) -> None:
         self.name = name
+        self.title = title_of(name)
         self.tolerance = tolerance_for(captured.program.state_dict.values())
         self._entry = manifest.entries[name]
         self._manifest = manifest
@@ -68,7 +68,13 @@ class FormerGeneration:
     def complete(self, entry: Entry) -> Entry:
         """Give the entry what export learned from the original: its example, and whether it may be merged."""
         former = self._entry
-        return replace(entry, tensors=former.tensors, example=former.example, unmergeable=former.unmergeable)
+        return replace(
+            entry,
+            tensors=former.tensors,
+            example=former.example,
+            unmergeable=former.unmergeable,
+            fixed=former.fixed,
+        )
 
     def trials(self, loaded: LoadedEntry) -> Iterator[Trial]:
         """Yield the requests that the former generation answered. They are the same for every build."""

@@ -82,13 +82,15 @@ class OriginalModel:
     # What the verifier asks of a reference.
 
     def complete(self, entry: Entry) -> Entry:
-        """Give the entry its example, and let an input hold NaN or infinity only if the example did."""
+        """Give the entry its example and fixed arguments. An input may hold NaN only if the example did."""
         tensors = []
         for tensor in entry.tensors:
             finite = bool(self.samples.example[tensor.name].isfinite().all())
             tensors.append(replace(tensor, finite=finite))
         used_inputs = {each.name for each in entry.tensors + entry.features}
-        return replace(entry, tensors=tuple(tensors), example=self.samples.as_json(used_inputs))
+        example = self.samples.as_json(used_inputs)
+        fixed = self.entry_point.signature.fixed_arguments()
+        return replace(entry, tensors=tuple(tensors), example=example, fixed=fixed)
 
     def trials(self, loaded: LoadedEntry) -> Iterator[Trial]:
         """Yield each trial batch that the model takes. Raises ExportError if it fails on its own example."""

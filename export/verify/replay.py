@@ -87,7 +87,7 @@ class _OtherEngine(TorchDispatchMode):
     """
 
     def __init__(self, seed: int | None, stable: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.rankings: list[Ranking] = []
         self._stable = stable
         self._generator = None

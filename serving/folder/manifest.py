@@ -145,6 +145,7 @@ class Entry(Struct, frozen=True):
     unmergeable: str | None  # why requests are never merged, if they aren't
     example: dict[str, Any]  # a request's inputs, as JSON
     captured: Blob  # the graph before sharding, from which `reshard` starts
+    fixed: dict[str, Any] = {}  # the arguments that are not tensors, with the values that the graph has
 
     @property
     def steps(self) -> list[LookupStep | GraphStep]:

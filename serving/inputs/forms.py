@@ -19,6 +19,7 @@ from tierserve.serving.inputs.features import (
     from_values_and_lengths,
     require_weights,
 )
+from tierserve.serving.inputs.fixed import check_fixed_arguments
 from tierserve.serving.inputs.names import FlatInputs, flatten, flatten_records, part_names, split_part
 from tierserve.serving.inputs.values import Array, irregular_array, to_array
 from tierserve.serving.messages import Query
@@ -50,6 +51,7 @@ class FormReader:
     """Turns queries for one entry into canonical requests."""
 
     def __init__(self, entry: Entry) -> None:
+        self._fixed = entry.fixed
         self._tensors = entry.tensors
         self._features = entry.features
         self._feature_names = [feature.name for feature in entry.features]
@@ -78,6 +80,9 @@ class FormReader:
         else:
             inputs = flatten(query.inputs, "inputs")
         shared = flatten(query.shared, "shared")
+        if self._fixed:
+            check_fixed_arguments(self._fixed, inputs)
+            check_fixed_arguments(self._fixed, shared)
 
         tensors = {}
         shared_names = set()

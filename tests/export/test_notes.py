@@ -17,7 +17,6 @@ OTHERS = [
     "The model shifts or hashes ids before it looks them up in 'items'. Writes take the shifted ids.",
     "The ids of 'items' pass through float32, which is exact only up to 2^24, and the table has 20,000,000 "
     "rows. Higher ids read a neighbour's row, as they did in training.",
-    "The model has an int8 dense part, which moves scores by up to 0.0031.",
     "The model takes only 1 to 1,024 on the axis 'batch', since its code tests that size.",
     "The model is never given merged requests, since an example's outputs depend on the others in its batch.",
     "This is a new export, so it starts from its own rows. Any live updates of export 0123456789abcdef stay "
@@ -28,6 +27,11 @@ OTHERS = [
 @pytest.mark.parametrize("text", ENGINE_FALLBACKS)
 def test_a_stored_engine_fallback_is_known_as_one(text):
     assert read_format_1_note(text) == Note(NoteKind.ENGINE_FALLBACK, text)
+
+
+def test_a_stored_int8_error_is_known_as_one():
+    text = "The model has an int8 dense part, which moves scores by up to 0.0031."
+    assert read_format_1_note(text) == Note(NoteKind.INT8_ERROR, text)
 
 
 @pytest.mark.parametrize("text", OTHERS)

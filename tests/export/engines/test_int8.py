@@ -48,3 +48,11 @@ def test_an_int8_dense_part_is_close_reported_and_blind_to_its_neighbours(tmp_pa
     np.testing.assert_allclose(scores(5), together[:5], atol=1e-7)
     reshard(Settings(str(tmp_path)), PlacementOptions(placement="ssd"))
     np.testing.assert_array_equal(scores(40), together)
+
+    def int8_notes(format):
+        manifest, _ = reshard(Settings(str(tmp_path)), PlacementOptions(), format)
+        return [note for note in manifest.notes if "int8 dense part" in note]
+
+    assert len(int8_notes(None)) == 1
+    assert int8_notes("torch") == []
+    assert len(int8_notes("onnx-int8")) == 1

@@ -72,7 +72,7 @@ def few_are_left(model, x):
 
 def test_a_mask_that_leaves_fewer_than_k_passes_on_onnx_and_in_a_reshard(tmp_path):
     report = export(Model(few_are_left), (ids(4, 30),), tmp_path, format="onnx", dtype="fp32")
-    assert report.manifest.notes == ()
+    assert report.manifest.entries["main"].unmergeable is None
     assert report.overlap["places"] == 1
     manifest, _ = reshard(Settings(str(tmp_path)), PlacementOptions(), "torch")
     assert {step.engine for step in manifest.entries["main"].graph_steps} == {"torch"}

@@ -62,7 +62,7 @@ def test_a_softmax_over_candidates_is_found_out_and_never_merged(tmp_path):
 
 def test_an_example_too_uniform_to_show_mixing_is_not_trusted(tmp_path):
     model = Model(lambda m, x: m.table(x + 1) - m.table(x + 1).mean(0))
-    assert "too uniform" in export(model, torch.tensor([3]), tmp_path, format="torch").manifest.notes[-1]
+    assert "too uniform" in export(model, torch.tensor([0]), tmp_path, format="torch").manifest.notes[-1]
 
 
 def branches(model, x):
