@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from tierserve.common.errors import RequestError, choices, shown
+from tierserve.tables.data_format import DataFormat
 
 _MAIN_ENTRY = "main"
 _INTEGER_DTYPES = {"int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"}
@@ -54,6 +55,14 @@ class TableDescription(Struct):
     features: list[str]
     writable: bool
     keys: object  # None, unless it is a key-value table
+    shape: tuple[int, ...] | None = None  # of one id's value, if it is a data table
+    finite: bool = True
+
+    @property
+    def data_format(self) -> DataFormat | None:
+        if self.shape is None:
+            return None
+        return DataFormat(self.dtype, self.shape, self.finite)
 
 
 class ModelDescription(EntryDescription):

@@ -1,14 +1,16 @@
 """Check export's options. Some take one value for all tables, or a value for each glob of table names."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from tierserve.common.durations import parse_duration
 from tierserve.common.errors import ExportError, RequestError, choices, shown
+from tierserve.export.capture.data_tables import matches
 from tierserve.export.capture.table_source import TableSource
+from tierserve.export.capture.usage import Usage
 from tierserve.export.engines.choice import ENGINE_CHOICES, ONNX_ENGINES, EngineChoice
 from tierserve.serving.folder.manifest import MAIN
+from tierserve.tables.data_format import DataFormat
 from tierserve.tables.devices import CPU, Device
 from tierserve.tables.formats import FORMATS, RowFormat
 from tierserve.tables.spec import Missing
@@ -93,18 +95,34 @@ def by_table(option: str, given: object, tables: Collection[str], default: objec
 
     matched: dict[str, object] = {}
     for glob, value in given.items():
-        matches = [table for table in tables if table == glob or fnmatchcase(table, str(glob))]
-        if not matches:
+        names = [table for table in tables if matches(table, str(glob))]
+        if not names:
             raise ExportError(f"{option}: {shown(glob)} matches no table. {choices(str(glob), tables)}")
-        for table in matches:
+        for table in names:
             matched.setdefault(table, value)
     return {table: matched.get(table, default) for table in tables}
+
+
+def by_embedding_table(
+    option: str, given: object, tables: Collection[str], data_tables: Collection[str], default: object = None
+) -> dict[str, Any]:
+    """As `by_table`, for an option that is mostly meant for embedding tables.
+
+    A data table takes a value only from a glob that matches no embedding table, and else gets None.
+    """
+    values = by_table(option, given, tables, default)
+    narrow_globs = {}
+    if isinstance(given, Mapping):
+        for glob, value in given.items():
+            if all(table in data_tables for table in tables if matches(table, str(glob))):
+                narrow_globs[glob] = value
+    return values | by_table(option, narrow_globs, data_tables)
 
 
 class Storage(NamedTuple):
     """How one table is to be stored, wherever it is placed."""
 
-    format: RowFormat
+    format: RowFormat | DataFormat
     rows: int  # the trained rows, and a key-value table's spare ones
     key_value: bool
     missing: Missing
@@ -115,6 +133,7 @@ class Storage(NamedTuple):
 
 def checked_storage(
     sources: Mapping[str, TableSource],
+    usage: Mapping[str, Usage],
     dtype: object,
     key_value: object,
     missing: object,
@@ -128,7 +147,8 @@ def checked_storage(
     """
     if isinstance(read_only, str):
         read_only = [read_only]
-    dtypes = by_table("dtype", dtype, sources, "int8")
+    data_tables = [name for name, source in sources.items() if source.data_format]
+    dtypes = by_embedding_table("dtype", dtype, sources, data_tables, "int8")
     capacities = by_table("key_value", key_value, sources)
     periods = by_table("expire", expire, sources)
     policies = by_table("missing", missing, sources)
@@ -141,6 +161,11 @@ def checked_storage(
             capacity = True  # only a key-value table has ids to delete
         lasting = _storage(source, dtypes[name], capacity, policies[name], is_read_only[name])
         storage[name] = lasting._replace(expire_s=_checked_expiry(name, lasting, periods[name]))
+        if name in usage and usage[name].whole and storage[name].key_value:
+            raise ExportError(
+                f"key_value: the model reads table '{name}' whole, so its ids must be its row numbers. Name "
+                "only the other tables in `key_value`."
+            )
     return storage
 
 
@@ -188,9 +213,17 @@ def _checked_expiry(name: str, storage: Storage, period: object) -> float | None
         raise ExportError(f"expire: for table '{name}', {error}") from None
 
 
-def _checked_format(source: TableSource, dtype: object) -> RowFormat:
+def _checked_format(source: TableSource, dtype: object) -> RowFormat | DataFormat:
     name = str(dtype).lower().removeprefix("torch.")
     name = _DTYPE_ALIASES.get(name, name)
+    if source.data_format:
+        own_name = source.data_format.name
+        if dtype is not None and name != _DTYPE_ALIASES.get(own_name, own_name):
+            raise ExportError(
+                f"dtype: '{source.name}' is a data table, so it is stored exactly, as {own_name}. Convert it "
+                "in the model, or make it an nn.Embedding to have it quantized."
+            )
+        return source.data_format
     if name not in FORMATS:
         raise ExportError(
             f"Table '{source.name}' can't be stored as {shown(dtype)}. Choose from: {', '.join(FORMATS)}."

@@ -19,9 +19,10 @@ from tierserve.export import progress
 from tierserve.export.capture.caches import check_reads_no_cache
 from tierserve.export.capture.capture_pass import capture
 from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.data_tables import checked_globs
 from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.prepare import Prepared, prepare
-from tierserve.export.capture.usage import check_usage, find_usage
+from tierserve.export.capture.usage import check_globs_are_used, check_usage, find_usage
 from tierserve.export.checkpoints import CheckpointSource
 from tierserve.export.engines.choice import AUTO, ONNX_INT8, TORCH
 from tierserve.export.engines.int8 import in_int8
@@ -78,6 +79,7 @@ def export(
     workers: int | None = None,
     sample: Any = None,
     plan: str | os.PathLike[str] | None = None,
+    tables: str | Sequence[str] = (),
     key_value: PerTable[int | bool] | None = None,
     expire: PerTable[str] | None = None,
     missing: PerTable[str] | None = None,
@@ -117,6 +119,8 @@ def export(
         sample: Typical requests, as `predict` takes them. They show the planner which rows are busy, and
             the busiest SSD rows warm each cache.
         plan: The path of a plan file to follow.
+        tables: Globs of parameters and buffers whose first axis is an id, such as a price or an in-stock
+            flag. They become data tables: stored exactly, and written live. See docs/retrieval.md.
         key_value: Per table, True or a capacity. The table then takes any 64-bit ids: it grows as they
             arrive, or it has room for that many, trained rows included.
         expire: Per table, how long an id lasts after its row was last written, such as "30d", in s, m, h or
@@ -141,16 +145,26 @@ def export(
     resolver = PlacementResolver(
         PlacementOptions(device, placement, buckets, cache, gpu_memory, ram, workers, sample, plan)
     )
+    data_globs = checked_globs(tables)
 
     with Draft(Path(out).expanduser().absolute()) as draft:
+        kept_data = []
         if dense_only:
             recipe = _dense_only_recipe(_served_generation(draft), format)
+            kept_data = [table.name for table in _served_generation(draft).tables if table.is_data]
         else:
             recipe = checked_recipe(resolver.dense_device, format)
 
         # Capture: each entry becomes a graph over plain tensors, with one op for each lookup.
         with progress.step("Capturing the graph"):
-            prepared = prepare(model, checkpoint, prefix=prefix, allow_pickle=allow_pickle)
+            prepared = prepare(
+                model,
+                checkpoint,
+                prefix=prefix,
+                allow_pickle=allow_pickle,
+                data_globs=data_globs,
+                kept_data=kept_data,
+            )
             entry_points = _entry_points(prepared, example_inputs, checked_entries(entries))
             captured = {entry_point.name: capture(entry_point) for entry_point in entry_points}
             graphs = [each.graph() for each in captured.values()]
@@ -158,16 +172,16 @@ def export(
                 check_reads_no_cache(graph, prepared.stale)
             usage = find_usage(graphs)
         sources = prepared.sources
+        check_globs_are_used(data_globs, sources, usage)
         notes = [Note(NoteKind.TABLE_USAGE, text) for text in check_usage(sources, usage)]
 
         # Quantize, and place: each table gets its files, and then its shards.
         losses: dict[str, QuantizationLoss] = {}
         if dense_only:
-            used_sources = [sources[name] for name in usage]
-            manifest = keep_tables(_served_generation(draft), used_sources, captured.keys(), recipe.engine)
+            manifest = keep_tables(_served_generation(draft), sources, usage, captured.keys(), recipe.engine)
             final_plan = _kept_plan(manifest)
         else:
-            storage = checked_storage(sources, dtype, key_value, missing, read_only, expire)
+            storage = checked_storage(sources, usage, dtype, key_value, missing, read_only, expire)
             blanks = []
             for name, source in sources.items():
                 if name in usage:
@@ -175,8 +189,8 @@ def export(
             unused = sources.keys() - usage.keys()
             # A first plan makes a slip or a misfit fail before the long part.
             first_plan = resolver.plan(blanks, captured, unused)
-            tables, losses = quantize(blanks, sources, _buckets_with_files(first_plan), draft.files)
-            manifest = _new_manifest(tables, recipe)
+            stored, losses = quantize(blanks, sources, _buckets_with_files(first_plan), draft.files)
+            manifest = _new_manifest(stored, recipe)
             manifest, final_plan = resolver.place(manifest, captured, Settings(str(draft.folder)), unused)
 
         # Batch, shard, swap, split, write and verify: each graph becomes an entry that a server can run.

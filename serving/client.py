@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
 import msgspec
-import numpy as np
 import numpy.typing as npt
 
 from tierserve.common.errors import (
@@ -125,7 +124,7 @@ class Client:
             table: The name of a table, or of a feature that reads it. Or a KeyedJaggedTensor, given alone,
                 whose values are the ids and whose weights are the rows.
             ids: The ids of the rows.
-            values: A row of floats for each id.
+            values: A row of floats for each id, or for a data table values of its buffer's own shape.
 
         Returns:
             The version that has the rows. They are durable by then.
@@ -165,7 +164,7 @@ class Client:
         request = packing.pack_write({"id": id, "export": export, "upsert": upsert, "delete": delete})
         return self._infer(self._write_route, request).version
 
-    def read(self, table: str, ids: Any) -> npt.NDArray[np.float32]:
+    def read(self, table: str, ids: Any) -> npt.NDArray[Any]:
         """Reads rows as they are served, which is after quantization.
 
         Args:
@@ -173,7 +172,7 @@ class Client:
             ids: The ids of the rows.
 
         Returns:
-            An array with a row for each id.
+            An array with a row for each id: float32, or a data table's own type and shape.
 
         Raises:
             RequestError: The table or an id is wrong.

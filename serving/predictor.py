@@ -13,7 +13,7 @@ from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runtime.runner import Runner
 from tierserve.serving.settings import Settings
 from tierserve.serving.writes.choice import new_write_service
-from tierserve.tables.formats import Floats
+from tierserve.tables.data_format import Array
 
 
 class Predictor:
@@ -94,7 +94,7 @@ class Predictor:
             table: The name of a table, or of a feature that reads no other table. Or a KeyedJaggedTensor
                 whose weights are the rows, given alone.
             ids: The ids of the rows. Only a key-value table takes new ones.
-            values: A row of floats for each id.
+            values: A row of floats for each id, or for a data table values of its buffer's own shape.
 
         Returns:
             The write's version. By then the rows are durable, and in every later prediction.
@@ -148,7 +148,7 @@ class Predictor:
         self._check_process()
         return self._write_service.rollback(to, export)
 
-    def read(self, table: str, ids: object) -> Floats:
+    def read(self, table: str, ids: object) -> Array:
         """Read rows as predictions get them: the latest, and dequantized.
 
         Args:
@@ -156,7 +156,7 @@ class Predictor:
             ids: The ids of the rows. One without a row follows the table's `missing` policy.
 
         Returns:
-            A float32 array with a row for each id.
+            An array with a row for each id: float32, or a data table's own type and shape.
 
         Raises:
             TierserveError: There is no such table, or it refuses one of the ids.

@@ -5,7 +5,7 @@ Tables go by their number here, which is their position in the tracker's list an
 
 import time
 from collections import defaultdict, deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -45,7 +45,7 @@ class _ShardRows(NamedTuple):
     table: int
     start: int  # the run's position among the table's changed rows
     first_column: int
-    values: npt.NDArray[np.float32]
+    values: npt.NDArray[Any]  # float32, or a data table's own type and shape
     owners: Ids | None  # the raw id of each row, in a managed-collision table
 
 
@@ -158,11 +158,13 @@ def _read_shard(number: int, table: TrainerTable, shard: TrainerShard, rows: Ids
     start, stop = np.searchsorted(rows, [shard.first_row, shard.first_row + len(weight)])
     local_rows = rows[start:stop] - shard.first_row
     index = torch.from_numpy(local_rows).to(weight.device)
-    values = weight.index_select(0, index).float().cpu().numpy()
+    values = weight.index_select(0, index)
+    if not table.is_data:
+        values = values.float()
     owners = None
     if table.slot_map is not None:
         owners = table.slot_map.owners(local_rows)
-    return _ShardRows(number, int(start), shard.first_column, values, owners)
+    return _ShardRows(number, int(start), shard.first_column, values.cpu().numpy(), owners)
 
 
 def _upsert(name: str, table: TrainerTable, rows: Ids, parts: list[_ShardRows]) -> RowUpsert:
@@ -174,7 +176,7 @@ def _upsert(name: str, table: TrainerTable, rows: Ids, parts: list[_ShardRows]) 
     return {"table": name, "slots": rows, "ids": owners, "values": values}
 
 
-def _whole_rows(parts: list[_ShardRows], count: int, dim: int) -> npt.NDArray[np.float32]:
+def _whole_rows(parts: list[_ShardRows], count: int, dim: int) -> npt.NDArray[Any]:
     """Join the rectangles that row-wise and column-wise shards hold."""
     if len(parts) == 1:
         return parts[0].values

@@ -36,6 +36,7 @@ class TrainerTable:
     shards: list[TrainerShard] = field(default_factory=list)
     slot_map: SlotMap | None = None  # if it is a managed-collision table
     unreadable: str | None = None  # why it can't be streamed
+    is_data: bool = False  # whether it is served as a data table, and so is sent in its own type and shape
 
     @property
     def label(self) -> str:

@@ -24,16 +24,21 @@ _SAME_ROOT = _Alignment((), ())
 
 
 def match_tables(
-    tables: list[TrainerTable], served: Mapping[str, ServedTable], ignore: Sequence[str]
+    tables: list[TrainerTable],
+    data_tables: Mapping[str, TrainerTable],
+    served: Mapping[str, ServedTable],
+    ignore: Sequence[str],
 ) -> dict[str, TrainerTable]:
     """Return the trainer's table for each served table that can be written and has one.
 
-    Tables are paired by their paths first, and those left over by their names.
+    Embedding tables are paired by their paths first, and those left over by their names. The data tables
+    come paired already.
     """
-    tables = [table for table in tables if not _is_ignored(table, ignore)]
-    matches = _match_by_path(tables, served)
+    tables = [table for table in tables if not is_ignored(table, ignore)]
+    embeddings = {name: table for name, table in served.items() if table.shape is None}
+    matches = _match_by_path(tables, embeddings)
     unmatched = [table for table in tables if table not in matches.values()]
-    matches |= _match_by_name(unmatched, served.keys() - matches.keys())
+    matches |= _match_by_name(unmatched, embeddings.keys() - matches.keys())
     for table in unmatched:
         if table not in matches.values():
             raise RequestError(
@@ -42,6 +47,7 @@ def match_tables(
                 f"exported, or pass ignore=[{table.label!r}]."
             )
 
+    matches |= data_tables
     writable = {}
     for name in sorted(matches):
         if served[name].writable:
@@ -52,11 +58,11 @@ def match_tables(
     return writable
 
 
-def _is_ignored(table: TrainerTable, globs: Sequence[str]) -> bool:
+def is_ignored(table: TrainerTable, globs: Sequence[str]) -> bool:
     names = [table.label]
     for path in table.paths:
         names.append(".".join(path))
-        names.append(".".join(_without_wrappers(path)))
+        names.append(".".join(without_wrappers(path)))
     for name in names:
         for glob in globs:
             if fnmatchcase(name, glob):
@@ -64,7 +70,7 @@ def _is_ignored(table: TrainerTable, globs: Sequence[str]) -> bool:
     return False
 
 
-def _without_wrappers(path: Sequence[str]) -> ModulePath:
+def without_wrappers(path: Sequence[str]) -> ModulePath:
     return tuple(part for part in path if part not in WRAPPERS)
 
 
@@ -93,20 +99,20 @@ def _matches_by_alignment(
     trainer_paths = []
     for table in tables:
         for path in table.paths:
-            trainer_paths.append((_without_wrappers(path), table))
+            trainer_paths.append((without_wrappers(path), table))
 
     candidates: dict[_Alignment, dict[str, TrainerTable]] = defaultdict(dict)
     for name, served_table in served.items():
         *module_path, _parameter = served_table.weight.split(".")
-        served_path = _without_wrappers(module_path)
+        served_path = without_wrappers(module_path)
         for trainer_path, table in trainer_paths:
-            alignment = _align(trainer_path, served_path)
+            alignment = align(trainer_path, served_path)
             if alignment is not None:
                 candidates[alignment][name] = table
     return candidates
 
 
-def _align(trainer_path: ModulePath, served_path: ModulePath) -> _Alignment | None:
+def align(trainer_path: ModulePath, served_path: ModulePath) -> _Alignment | None:
     """If one path ends with the other, return what comes before that common end."""
     common = min(len(trainer_path), len(served_path))
     trainer_start = len(trainer_path) - common

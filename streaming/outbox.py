@@ -1,6 +1,7 @@
 """Send writes from a background thread: in order, each once, and retried while the server is away."""
 
 import logging
+import math
 import threading
 import time
 import uuid
@@ -11,7 +12,7 @@ from tierserve.common.errors import TierserveError, UnavailableError
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.streaming.collector import CollectedRows
 from tierserve.streaming.target import Target, TargetDescription
-from tierserve.streaming.upserts import RowUpsert, quantized, row_bytes, sliced
+from tierserve.streaming.upserts import FLOAT_BYTES, RowUpsert, quantized, row_bytes, sliced
 
 REQUEST_BYTES = MAX_BODY_BYTES // 4
 FIRST_RETRY_S = 0.05
@@ -45,7 +46,7 @@ class Outbox:
         self.version: int | None = None  # that the last acknowledged write got
         self._target = target
         self._export = served.export
-        self._dtypes = {name: table.dtype for name, table in served.tables.items()}
+        self._dtypes = {name: table.dtype for name, table in served.tables.items() if table.shape is None}
         self._capacity_bytes = capacity_bytes
         self._queue: deque[OutgoingWrite] = deque()  # The first write stays here until it is acknowledged.
         self._changed = threading.Condition()
@@ -172,7 +173,8 @@ def _pack(upserts: list[RowUpsert], since: float) -> list[OutgoingWrite]:
     """Pack upserts into writes of at most REQUEST_BYTES, and cut an upsert where a write is full."""
     writes: list[OutgoingWrite] = []
     for upsert in upserts:
-        count, dim = upsert["values"].shape
+        count, *shape = upsert["values"].shape
+        dim = math.ceil(math.prod(shape) * upsert["values"].itemsize / FLOAT_BYTES)
         bytes_per_row = row_bytes(dim)
         start = 0
         while start < count:

@@ -12,6 +12,7 @@ from torch import nn
 
 from tierserve.common.errors import RequestError, shown
 from tierserve.streaming.collector import Collector
+from tierserve.streaming.data_tables import match_data_tables
 from tierserve.streaming.discovery import TrainerTable, find_tables
 from tierserve.streaming.matching import match_tables
 from tierserve.streaming.outbox import Outbox
@@ -215,6 +216,7 @@ class Streamer:
         """Queue about `room_bytes` of changed rows, and return whether any rank had some."""
         self._steps_since_send = 0
         self._last_send_time = time.monotonic()
+        self._tracker.notice_data_changes()
         collected = self._collector.collect(room_bytes)
         if collected is None:
             return False
@@ -238,7 +240,8 @@ def _match_on_every_rank(
     matches: dict[str, TrainerTable] = {}
 
     def match_on_this_rank() -> list[str]:
-        matches.update(match_tables(find_tables(model), served, ignore))
+        data_tables = match_data_tables(model, served, ignore)
+        matches.update(match_tables(find_tables(model), data_tables, served, ignore))
         return list(matches)  # The tables hold this rank's modules, so only their names travel.
 
     for names in ranks.run_on_all(match_on_this_rank):

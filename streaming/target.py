@@ -21,6 +21,7 @@ class ServedTable(NamedTuple):
     rows: int  # that it was exported with
     capacity: int  # the most rows that it can hold; only a key-value table has spare ones
     dim: int
+    shape: tuple[int, ...] | None  # of one id's value, if it is a data table
     dtype: str
     id_rule: IdRule
     writable: bool
@@ -49,6 +50,7 @@ def _served_table(fields: Mapping[str, Any]) -> ServedTable:
         rows=fields["rows"],
         capacity=id_map["capacity"],
         dim=fields["dim"],
+        shape=tuple(fields["shape"]) if "shape" in fields else None,
         dtype=fields["dtype"],
         id_rule=id_map["rule"],
         writable=fields["writable"],

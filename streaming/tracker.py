@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from tierserve.streaming.changes import ChangedRows, Updater
+from tierserve.streaming.data_tables import DataWatcher
 from tierserve.streaming.discovery import TrainerShard, TrainerTable
 from tierserve.streaming.lookups import DeferredIds, LookupModule
 
@@ -37,7 +38,11 @@ class Tracker:
         self._warned: set[tuple[str, TrainerTable]] = set()
 
         by_lookup: dict[LookupModule, dict[int, _TrackedShard]] = defaultdict(dict)
+        self._data_watchers = []
         for changes in self.changes:
+            if changes.table.is_data:
+                self._data_watchers.append(DataWatcher(changes))
+                continue
             for shard in changes.table.shards:
                 by_lookup[shard.lookup][shard.weight_index] = _TrackedShard(shard, changes)
                 if shard.lookup.moves_other_rows:
@@ -57,6 +62,11 @@ class Tracker:
     def close(self) -> None:
         for handle in self._hook_handles:
             handle.remove()
+
+    def notice_data_changes(self) -> None:
+        """Mark the changed rows of each data table. It reads those tables whole, so it is for sends only."""
+        for watcher in self._data_watchers:
+            watcher.look()
 
     def notice_manual_updates(self) -> None:
         """Mark the awaiting rows of each weight that the loop has updated itself, without an optimizer."""

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from tierserve.streaming.row_set import Ids
 from tierserve.tables.formats import FORMATS, UnfitRowError
 
-_FLOAT_BYTES = 4
+FLOAT_BYTES = 4
 _ID_AND_SLOT_BYTES = 16
 
 
@@ -19,14 +19,14 @@ class RowUpsert(TypedDict):
 
     table: str
     ids: Ids
-    values: npt.NDArray[Any]  # float32 rows, or the stored bytes of `dtype`
+    values: npt.NDArray[Any]  # float32 rows, the stored bytes of `dtype`, or a data table's own values
     slots: NotRequired[Ids]  # of a managed-collision table: the row that each id owns
     dtype: NotRequired[str]
 
 
 def row_bytes(dim: int) -> int:
     """Return what one row counts against the buffer's and a request's limits, before it is quantized."""
-    return _FLOAT_BYTES * dim + _ID_AND_SLOT_BYTES
+    return FLOAT_BYTES * dim + _ID_AND_SLOT_BYTES
 
 
 def sliced(upsert: RowUpsert, start: int, stop: int) -> RowUpsert:
@@ -42,15 +42,16 @@ def sliced(upsert: RowUpsert, start: int, stop: int) -> RowUpsert:
 def quantized(upserts: list[RowUpsert], dtypes: Mapping[str, str]) -> list[RowUpsert]:
     """Return the upserts with their rows in each table's stored format.
 
-    As int8, rows take a quarter of the bytes, and the server's one writer is spared the work.
+    As int8, rows take a quarter of the bytes, and the server's one writer is spared the work. The
+    values of a table that isn't in `dtypes` stay as they are.
     """
     copies = [upsert.copy() for upsert in upserts]
     # Tables of one format and dim are quantized together, since each NumPy call waits for the trainer's GIL.
     groups: dict[tuple[str, int], list[RowUpsert]] = defaultdict(list)
     for upsert in copies:
-        dtype = dtypes[upsert["table"]]
-        _, dim = upsert["values"].shape
+        dtype = dtypes.get(upsert["table"], "fp32")
         if dtype != "fp32":
+            _, dim = upsert["values"].shape
             groups[dtype, dim].append(upsert)
     for (dtype, _), group in groups.items():
         _quantize_in_place(group, dtype)

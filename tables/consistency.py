@@ -1,8 +1,10 @@
 """Check that a table's stored numbers agree with each other. Kernels index memory by them, and check none."""
 
+import math
 from itertools import pairwise
 
-from tierserve.tables.devices import DeviceKind
+from tierserve.tables.data_format import DATA_TYPES
+from tierserve.tables.devices import CPU, DeviceKind
 from tierserve.tables.fallback import params_fit
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.kernels.idmap import CELL_BYTES, cell_count
@@ -13,10 +15,12 @@ _MAX_GROWN_FILES = 1 << 20  # each has a record in every view, which costs memor
 
 def table_fault(table: Table) -> str | None:
     """What is wrong with a table as a manifest states it, or None."""
-    if table.dtype not in FORMATS:
+    if table.dtype not in (DATA_TYPES if table.is_data else FORMATS):
         return "has an unknown dtype"
-    if table.dim < 1 or table.data.row_bytes != table.format.row_bytes(table.dim):
+    if not _row_size_fits(table):
         return "has rows of another size than its dim needs"
+    if table.is_data and any(shard.location.pooled_by != CPU for shard in table.shards):
+        return "is a data table with a shard outside this host's RAM and SSD"
     if not 0 <= table.trained_rows <= table.data.rows:
         return "has more trained rows than rows"
     if not _files_fit(table.data):
@@ -26,6 +30,14 @@ def table_fault(table: Table) -> str | None:
     if table.grows and table.shards[-1].device_type is DeviceKind.CUDA:
         return "grows on a GPU"
     return _id_map_fault(table) or _expiry_fault(table)
+
+
+def _row_size_fits(table: Table) -> bool:
+    if table.shape is None:
+        return table.dim >= 1 and table.data.row_bytes == table.format.row_bytes(table.dim)
+    if min(table.shape, default=1) < 1 or table.dim != math.prod(table.shape):
+        return False
+    return table.data.row_bytes == table.data_format.row_bytes
 
 
 def _id_map_fault(table: Table) -> str | None:

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tierserve.tables.devices import DeviceKind
-from tierserve.tables.formats import Floats, Ints
+from tierserve.tables.formats import Bytes, Floats, Ints
 from tierserve.tables.kernels.bags import Bags
+from tierserve.tables.kernels.locate import copy_rows
 from tierserve.tables.kernels.pool import locate_and_pool, pool
 from tierserve.tables.kernels.records import JOB, SHARD
 from tierserve.tables.kernels.resolve import resolve_addresses
@@ -48,6 +49,20 @@ class HostShards:
         pooled = self._pool_on_threads(resolved, bags, addresses)
         self.ssd.keep(reads, buffer)
         return pooled
+
+    def copy_rows(self, view: View, lookups: Lookups, bags: Bags) -> list[Bytes]:
+        """Each lookup's rows as they are stored. That is all that a data table needs."""
+        jobs, shards, rows, _ = lookups.resolve(view, bags)
+        addresses = resolve_addresses(view.layout, jobs, shards, rows)
+        if self.ssd:
+            reads, buffer = self.ssd.fetch(view, jobs, rows, addresses)
+        stored = []
+        for table_number, start, count in jobs[["table", "start", "ids"]].tolist():
+            row_bytes = view.tables[table_number].data.row_bytes
+            stored.append(copy_rows(addresses[start : start + count], row_bytes))
+        if self.ssd:
+            self.ssd.keep(reads, buffer)
+        return stored
 
     def warm_cache(self, view: View, table: Table, hot_rows: Ints) -> None:
         """Read these rows into the SSD cache. They don't count among its hits and reads."""

@@ -7,7 +7,8 @@ import numpy as np
 
 from tierserve.common.errors import FolderError, LimitError, UnknownIdError
 from tierserve.common.sizes import format_size
-from tierserve.tables.formats import Floats, Ints
+from tierserve.tables.data_format import Array
+from tierserve.tables.formats import Bytes, Floats, Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
 from tierserve.tables.kernels.idmap import DamagedMapError
 from tierserve.tables.kernels.locate import read_rows
@@ -72,7 +73,8 @@ class Lookups:
             table = view.table(lookup.table)
             job = self._jobs[len(self._lookups)]
             job["table"] = view.numbers[table.name]
-            job["format"] = table.format.number
+            if not table.is_data:  # whose rows are copied, and never decoded
+                job["format"] = table.format.number
             job["dim"] = table.dim
             job["pooling"] = POOLING[lookup.pooling]
             job["weighted"] = lookup.weighted
@@ -142,14 +144,20 @@ def rows_of(view: View, table: Table, ids: Ints) -> Ints:
     return lookups.resolve(view, one_bag(ids)).rows
 
 
-def read(view: View, table: Table, ids: Ints) -> Floats:
+def read(view: View, table: Table, ids: Ints) -> Array:
     """The rows that a lookup of these ids gives, from any tier."""
     rows = rows_of(view, table, ids)
+    if table.is_data:
+        return table.data_format.decode(_stored_rows(view, table, rows))
     values = np.empty((len(rows), table.dim), np.float32)
     piece_rows = max(1, _READ_PIECE_FLOATS // table.dim)
     for start in range(0, max(len(rows), 1), piece_rows):  # at least once, which compiles the kernel
-        piece = rows[start : start + piece_rows]
-        stored = read_rows(view.layout, view.numbers[table.name], np.maximum(piece, 0))
-        stored[piece < 0] = 0
+        stored = _stored_rows(view, table, rows[start : start + piece_rows])
         values[start : start + piece_rows] = table.format.dequantize(stored, table.dim)
     return values
+
+
+def _stored_rows(view: View, table: Table, rows: Ints) -> Bytes:
+    stored = read_rows(view.layout, view.numbers[table.name], np.maximum(rows, 0))
+    stored[rows < 0] = 0
+    return stored

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tierserve.tables.data_format import DataFormat
 from tierserve.tables.devices import Device, DeviceKind
 from tierserve.tables.formats import FORMATS, RowFormat
 
@@ -122,10 +123,25 @@ class Table(Struct, frozen=True):
     read_only: str | None = None  # why it refuses writes, if it does
     hot_rows: Blob | None = None  # int64 rows that warm the SSD cache
     expiry: Expiry | None = None
+    shape: tuple[int, ...] | None = None  # of one id's value in a data table, whose dtype is NumPy's
+    finite: bool = True  # whether a data table refuses NaN and infinity
 
     @property
     def format(self) -> RowFormat:
+        """How an embedding table's rows are stored."""
+        assert not self.is_data
         return FORMATS[self.dtype]
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it is a buffer or a parameter that is stored exactly, and not an embedding table."""
+        return self.shape is not None
+
+    @property
+    def data_format(self) -> DataFormat:
+        """How a data table's rows are stored."""
+        assert self.shape is not None
+        return DataFormat(self.dtype, self.shape, self.finite)
 
     @property
     def buckets(self) -> int:

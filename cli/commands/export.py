@@ -42,6 +42,12 @@ def export(
         bool, Option("--allow-pickle", help="Fully unpickle the checkpoint, which can run its code.")
     ] = False,
     dtype: Annotated[list[str] | None, per_table_option("TYPE", "fp32, fp16, int8, int4 or int2.")] = None,
+    tables: Annotated[
+        list[str] | None,
+        Option(
+            metavar="GLOB", help="Buffers and parameters, indexed by id, to make live tables. Repeatable."
+        ),
+    ] = None,
     key_value: Annotated[
         list[str] | None, per_table_option("ROWS", "Take any ids: up to this many, or with 'true' grow.")
     ] = None,
@@ -81,6 +87,7 @@ def export(
         "prefix": prefix,
         "allow_pickle": allow_pickle or None,
         "dtype": parse_per_table("--dtype", dtype),
+        "tables": tables,
         "key_value": parse_capacities("--key-value", key_value),
         "expire": parse_per_table("--expire", expire),
         "missing": parse_per_table("--missing", missing),

@@ -19,8 +19,8 @@ from tierserve.cli.output.progress import progress_bar
 from tierserve.common.errors import RequestError, TierserveError, UnavailableError, choices, shown
 
 if TYPE_CHECKING:
-    from tierserve.cli.description import TableDescription
-    from tierserve.cli.files.chunks import RowChunk
+    from tierserve.cli.description import ModelDescription, TableDescription
+    from tierserve.cli.files.chunks import Array, RowChunk
     from tierserve.serving import Client, Predictor
 
 CHUNK_VALUES = 1 << 20  # the numbers in one write
@@ -53,17 +53,19 @@ def write(
         table = _choose_table(description.tables, table)
         table_description = description.tables[table]
         options = RowReadOptions(
-            id_names=_id_column_names(ids, table, table_description.features),
+            id_names=_id_column_names(ids, table, table_description),
             values_name=values,
             dim=table_description.dim,
             chunk_rows=max(CHUNK_VALUES // max(table_description.dim, _MIN_ROW_VALUES), 1),
+            table=table,
+            data_format=table_description.data_format,
         )
         # The file is read twice, since it may not fit in memory.
         total = _check_file(file, read_rows(file, encoding, options), table_description)
         if check:
             print(f"All {total:,} rows fit the table {shown(table)}. Nothing was written.")
         else:
-            _write_chunks(model, description.export, table, read_rows(file, encoding, options), total)
+            _write_chunks(model, description, table, read_rows(file, encoding, options), total)
 
 
 def _choose_table(tables: "Mapping[str, TableDescription]", given: str | None) -> str:
@@ -87,10 +89,12 @@ def _choose_table(tables: "Mapping[str, TableDescription]", given: str | None) -
     return chosen
 
 
-def _id_column_names(given: str | None, table: str, features: list[str]) -> list[str]:
+def _id_column_names(given: str | None, table: str, description: "TableDescription") -> list[str]:
     if given is not None:
         return [given]
-    own_names = [table, *features]
+    own_names = list(description.features)
+    if description.data_format is None:  # A data table's own name, such as "price", is that of its values.
+        own_names.insert(0, table)
     with_suffix = [f"{name}_id" for name in own_names]
     return ["id", "ids", "key", *own_names, *with_suffix]
 
@@ -128,24 +132,35 @@ def _check_ids(file: Path, chunk: "RowChunk", table: "TableDescription") -> None
 
 
 def _check_values(file: Path, chunk: "RowChunk", table: "TableDescription") -> None:
-    """Quantize the rows as the server will, to find one that the table's format can't hold."""
-    import numpy as np
-
+    """Encode the rows as the server will, to find one that the table's format can't hold."""
     from tierserve.tables.formats import FORMATS, UnfitRowError
 
     try:
-        with np.errstate(over="ignore"):
-            FORMATS[table.dtype].quantize(chunk.values.astype(np.float32))
+        if table.data_format:
+            table.data_format.encode(chunk.values)
+        else:
+            FORMATS[table.dtype].quantize(_values_to_send(chunk, table))
     except UnfitRowError as error:
         raise RequestError(f"{file}, {chunk.place(error.row)}: the row {error}.") from None
 
 
-def _write_chunks(
-    model: "Client | Predictor", export: str, table: str, chunks: "Iterable[RowChunk]", total: int
-) -> None:
-    """Write each chunk as a version of its own."""
+def _values_to_send(chunk: "RowChunk", table: "TableDescription") -> "Array":
     import numpy as np
 
+    with np.errstate(over="ignore"):
+        if table.shape is None:
+            return chunk.values.astype(np.float32, copy=False)
+        return chunk.values.astype(table.dtype, copy=False).reshape(len(chunk.ids), *table.shape)
+
+
+def _write_chunks(
+    model: "Client | Predictor",
+    description: "ModelDescription",
+    table: str,
+    chunks: "Iterable[RowChunk]",
+    total: int,
+) -> None:
+    """Write each chunk as a version of its own."""
     versions: list[int] = []
     written = 0
     try:
@@ -153,8 +168,9 @@ def _write_chunks(
             task = progress.add_task("Writing", total=total)
             for chunk in chunks:
                 ids = chunk.ids.tolist() if chunk.ids.dtype == object else chunk.ids
-                change = {"table": table, "ids": ids, "values": chunk.values.astype(np.float32, copy=False)}
-                versions.append(model.apply(upsert=[change], export=export))
+                values = _values_to_send(chunk, description.tables[table])
+                change = {"table": table, "ids": ids, "values": values}
+                versions.append(model.apply(upsert=[change], export=description.export))
                 written += len(ids)
                 progress.update(task, completed=written)
     except (TierserveError, KeyboardInterrupt) as error:

@@ -30,7 +30,7 @@ def from_parquet(path: Path, options: RowReadOptions) -> Iterator[RowChunk]:
             _refuse_nulls(path, batch, first_row)
             parts = [_column_values(path, batch[name], first_row, options.dim) for name in columns.values]
             ids = batch[columns.ids].to_numpy(zero_copy_only=False)
-            yield _checked_chunk(path, ids, np.column_stack(parts), first_row, options.dim)
+            yield _checked_chunk(path, ids, np.column_stack(parts), first_row, options)
             first_row += len(ids)
 
 
@@ -73,6 +73,8 @@ def _column_values(path: Path, column: "pyarrow.Array", first_row: int, dim: int
     holds_lists = hasattr(column, "value_lengths")
     if not holds_lists:
         return np.asarray(column.to_numpy(zero_copy_only=False))
+    if hasattr(column.flatten(), "value_lengths"):
+        raise RequestError(f"{path} has lists within lists. Save each row's {dim} values as one flat list.")
     lengths = column.value_lengths().to_numpy()
     wrong = np.flatnonzero(lengths != dim)
     if len(wrong):
@@ -126,11 +128,18 @@ def _from_arrays(
     rows = ids.shape[0]
     for start in range(0, rows, options.chunk_rows):
         stop = min(start + options.chunk_rows, rows)
-        yield _checked_chunk(path, ids.read(start, stop), values.read(start, stop), start + 1, options.dim)
+        yield _checked_chunk(path, ids.read(start, stop), values.read(start, stop), start + 1, options)
 
 
-def _checked_chunk(path: Path, ids: Array, values: Array, first_row: int, dim: int) -> RowChunk:
+def _checked_chunk(
+    path: Path, ids: Array, values: Array, first_row: int, options: RowReadOptions
+) -> RowChunk:
+    dim = options.dim
     values_are_numbers = values.dtype.kind in "fiu"
+    if options.data_format:
+        values_are_numbers |= values.dtype.kind == "b"
+        if values.shape[1:] == options.data_format.shape or values.ndim == dim == 1:
+            values = values.reshape(len(values), dim)
     if ids.ndim != 1 or values.shape != (len(ids), dim) or not values_are_numbers:
         raise RequestError(
             f"{path} must hold one id and {dim} numbers a row, but holds ids of shape "

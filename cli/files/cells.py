@@ -43,6 +43,34 @@ def whole_number(cell: object) -> int:
     raise RequestError(message)
 
 
+def exact_value(cell: object) -> int:
+    """Return a value for a table of integers or flags, in which true is 1.
+
+    Raises:
+        RequestError: The cell holds no whole number of 64 bits, or one that may have been rounded.
+    """
+    word = str(cell).strip().lower()
+    if word in _TRUTH_VALUES:
+        return int(_TRUTH_VALUES[word])
+    if is_missing(word):
+        raise RequestError("a number is missing.")
+    try:
+        number = whole_number(cell)
+    except RequestError:
+        raise RequestError(f"{shown(cell)} is not true, false or a whole number in plain digits.") from None
+    if not -(2**63) <= number < 2**63:
+        raise RequestError(f"{shown(cell)} doesn't fit 64 bits.")
+    return number
+
+
+def cell_items(cell: str, size: int) -> list[str]:
+    """Return the items of a cell that should hold `size` of them."""
+    items = _split_items(_unwrapped(cell), commas_may_separate=size != 1)
+    if not items:
+        raise RequestError("a number is missing.")
+    return items
+
+
 def bag(cell: str) -> list[int]:
     """Return the ids in a cell such as `7`, `1 2 3`, `1|2|3`, `1,2,3` or `[1, 2, 3]`.
 

@@ -10,6 +10,7 @@ import numpy.typing as npt
 from tierserve.cli.files.columns import find_column, find_numbered_columns, stem_of
 from tierserve.cli.files.records import located
 from tierserve.common.errors import RequestError, choices, shown
+from tierserve.tables.data_format import DataFormat
 
 _USUAL_VALUE_NAMES = ("values", "value", "embedding", "embeddings", "vector", "vectors", "weight", "weights")
 
@@ -23,6 +24,18 @@ class RowReadOptions(NamedTuple):
     values_name: str | None  # the name that the user gave for the values
     dim: int
     chunk_rows: int
+    table: str = ""
+    data_format: DataFormat | None = None  # if it is a data table
+
+    @property
+    def value_names(self) -> list[str]:
+        """The names that a column of whole rows may have."""
+        if self.values_name:
+            return [self.values_name]
+        if self.data_format:
+            _, _, attribute = self.table.rpartition(".")
+            return [*_USUAL_VALUE_NAMES, self.table, attribute]
+        return list(_USUAL_VALUE_NAMES)
 
 
 class RowColumns(NamedTuple):
@@ -34,7 +47,7 @@ class RowChunk(NamedTuple):
     """Consecutive rows of a file."""
 
     ids: Array  # of an integer dtype, or Python ints where int64 doesn't hold them all
-    values: Array
+    values: Array  # of shape (rows, dim)
     first_row: int  # counted from 1
     places: Sequence[str] = ()  # of each row, in a text file
 
@@ -78,28 +91,28 @@ def _find_ids(columns: Sequence[str], options: RowReadOptions) -> str:
 
 
 def _find_values(columns: Sequence[str], options: RowReadOptions) -> list[str]:
-    candidates = _whole_row_columns(columns, options.values_name)
+    candidates = _whole_row_columns(columns, options.value_names)
     if not candidates:
         candidates = _numbered_groups(columns, options.values_name)
     if len(candidates) > 1:
         candidates = [group for group in candidates if len(group) == options.dim]
     if len(candidates) != 1:
+        wanted = f"a column of lists, or {options.dim} like v0, v1"
+        if options.data_format and options.dim == 1:
+            wanted = f"a column named {shown(options.table)} or 'values'"
         raise RequestError(
-            f"can't tell which holds the values: a column of lists, or {options.dim} like v0, v1. "
+            f"can't tell which holds the values: {wanted}. "
             f"Name it with --values. {choices(options.values_name or 'values', columns)}"
         )
     return candidates[0]
 
 
-def _whole_row_columns(columns: Sequence[str], given_name: str | None) -> list[list[str]]:
+def _whole_row_columns(columns: Sequence[str], names: Sequence[str]) -> list[list[str]]:
     """Return each column whose name says that it holds whole rows, as a group of one."""
-    names: Sequence[str] = _USUAL_VALUE_NAMES
-    if given_name:
-        names = [given_name]
     groups = []
     for name in names:
         column = find_column(columns, name)
-        if column:
+        if column and [column] not in groups:
             groups.append([column])
     return groups
 

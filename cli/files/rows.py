@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from tierserve.cli.files import binary_rows
-from tierserve.cli.files.cells import Numbers, whole_number
+from tierserve.cli.files.cells import Numbers, cell_items, exact_value, whole_number
 from tierserve.cli.files.chunks import RowChunk, RowReadOptions, find_row_columns, id_array
 from tierserve.cli.files.columns import normalized
 from tierserve.cli.files.csv_reader import read_csv
@@ -16,6 +16,7 @@ from tierserve.cli.files.json_reader import read_json
 from tierserve.cli.files.kinds import FileKind, kind_of
 from tierserve.cli.files.records import FileRecord, with_place
 from tierserve.common.errors import RequestError
+from tierserve.serving.inputs.values import items_and_shape
 
 
 def read_rows(path: Path, encoding: str | None, options: RowReadOptions) -> Iterator[RowChunk]:
@@ -45,6 +46,8 @@ def read_rows(path: Path, encoding: str | None, options: RowReadOptions) -> Iter
 def _from_csv(path: Path, encoding: str | None, options: RowReadOptions) -> Iterator[RowChunk]:
     expected = set(map(normalized, options.id_names))
     expected.add(normalized(options.values_name or "values"))
+    if options.data_format:
+        expected.update(map(normalized, options.value_names))
     table = read_csv(path, encoding, lambda column: normalized(column) in expected)
     return _from_records(path, table.columns, table.records, options)
 
@@ -70,7 +73,7 @@ def _from_records(
             try:
                 ids.append(whole_number(fields[columns.ids]))
                 cells = [fields[column] for column in columns.values]
-                rows.append(_parse_row(cells, options.dim, numbers))
+                rows.append(_parse_row(cells, options, numbers))
             except KeyError as error:
                 raise RequestError(f"{path}, {place}: it has no {error}.") from None
             except RequestError as error:
@@ -82,18 +85,34 @@ def _from_records(
         first_row += len(ids)
 
 
-def _parse_row(cells: list[object], dim: int, numbers: Numbers) -> list[float]:
+def _parse_row(cells: list[object], options: RowReadOptions, numbers: Numbers) -> Sequence[float]:
     """Read a row from one cell of text, from one JSON list, or from a cell for each dimension."""
+    dim = options.dim
+    takes_whole_numbers = options.data_format is not None and not options.data_format.holds_floats
     values: Sequence[object]
     match cells:
+        case [str() as text] if takes_whole_numbers:
+            values = cell_items(text, dim)
         case [str() as text]:
             values = numbers.vector(text, dim)
+        case [list() as listed] if options.data_format and len(options.data_format.shape) > 1:
+            values = _flattened(listed, options.data_format.shape)
         case [list() as listed]:
             values = listed
         case _:
             values = cells
     if len(values) != dim:
         raise RequestError(f"it has {len(values)} values, but the table's rows have {dim}.")
+    if takes_whole_numbers:
+        return list(map(exact_value, values))
     if set(map(type, values)) == {float}:
         return cast("list[float]", values)
     return numbers.each(list(map(str, values)))
+
+
+def _flattened(listed: list[object], shape: tuple[int, ...]) -> list[object]:
+    """A value of several axes is nested lists of its own shape, or one flat list."""
+    items, given_shape = items_and_shape(listed, "values")
+    if len(given_shape) > 1 and tuple(given_shape) != shape:
+        raise RequestError(f"its values have the shape {given_shape}, but the table's have {list(shape)}.")
+    return items

@@ -7,11 +7,13 @@ from tierserve.cli.output.tables import LiveFields, print_tables
 from tierserve.common.sizes import format_size
 from tierserve.serving.folder.manifest import (
     MAIN,
+    DataStep,
     Entry,
     FeaturePart,
     GraphStep,
     LookupStep,
     Manifest,
+    Step,
     Tensor,
 )
 
@@ -42,8 +44,23 @@ def _print_submodules(page: Page, entry: Entry) -> None:
     for submodule in entry.submodules:
         page.line(f"{submodule.name}, on {submodule.device}", indent=2, style="bold")
         for number, step in enumerate(submodule.steps, 1):
-            summary = _graph_summary(step) if isinstance(step, GraphStep) else _lookup_summary(step)
-            page.line(f"{number}. {summary} -> {', '.join(step.outputs)}", indent=4)
+            page.line(f"{number}. {_step_summary(step)} -> {', '.join(step.outputs)}", indent=4)
+
+
+def _step_summary(step: Step) -> str:
+    if isinstance(step, GraphStep):
+        return _graph_summary(step)
+    if isinstance(step, DataStep):
+        return _data_summary(step)
+    return _lookup_summary(step)
+
+
+def _data_summary(step: DataStep) -> str:
+    reads = []
+    for read in step.reads:
+        how = "whole" if read.ids is None else "by id"
+        reads.append(f"{read.table} {how}")
+    return f"data: {', '.join(dict.fromkeys(reads))}"
 
 
 def _graph_summary(step: GraphStep) -> str:

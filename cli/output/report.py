@@ -12,7 +12,7 @@ from tierserve.export.report import Report
 from tierserve.serving.folder.manifest import GraphStep, Manifest
 from tierserve.tables.spec import Table
 
-_QUANTIZATION_CELLS = "{:>5} {:>9} {:>9} {:>14} {:>10}"  # all but a table's name
+_QUANTIZATION_CELLS = "{:>7} {:>9} {:>9} {:>13} {:>9}"  # all but a table's name
 _MAX_NAME_WIDTH = 26
 
 

@@ -63,7 +63,9 @@ def print_tables(page: Page, manifest: Manifest, live: LiveFields | None = None)
 
 
 def _print_title_and_bar(page: Page, table: Table) -> None:
-    shape = f"  {table.data.rows:,} x {table.dim} {table.dtype}"
+    row_shape = table.data_format.shape if table.is_data else (table.dim,)
+    sizes = [f"{table.data.rows:,}", *map(str, row_shape)]
+    shape = f"  {' x '.join(sizes)} {table.dtype}"
     title = Text.assemble((one_line(table.name), "bold"), shape)
     bar = _bar(page, table.shards)
     gap = _BAR_COLUMN - _TITLE_INDENT - title.cell_len
@@ -87,6 +89,8 @@ def _shard_row(table: Table, shard: Shard) -> str:
 
 def _remarks(table: Table) -> list[str]:
     remarks = []
+    if table.is_data:
+        remarks.append("data table, stored exactly")
     if table.keys:
         id_map_size = format_size(table.keys.cells.size)
         remarks.append(f"key-value ({table.keys.rule}), with an id map of {id_map_size}")

@@ -26,6 +26,7 @@ class AxisKind(Enum):
 
     BATCH = auto()  # the examples
     ID_COUNT = auto()  # the ids of one feature, over all examples
+    ROWS = auto()  # the rows that a table has at the moment
     OTHER = auto()  # anything else, such as the length of a padded history
 
 
@@ -59,6 +60,16 @@ def find_feature_inputs(inputs: Mapping[Node, str], features: Iterable[Feature])
             node = node_by_name[feature.part_name(part)]
             feature_inputs[node] = FeatureInput(feature.name, part)
     return feature_inputs
+
+
+def find_row_axes(tables: Mapping[str, Node]) -> dict[str, FreeAxis]:
+    """Return the axes that count these tables' rows, by torch's symbol. Tables may share one."""
+    axes: dict[str, FreeAxis] = {}
+    for name, node in tables.items():
+        rows = node.meta["val"].shape[0]
+        if isinstance(rows, torch.SymInt) and rows.node.expr.is_symbol:
+            axes.setdefault(str(rows.node.expr), FreeAxis(f"{name}.rows", AxisKind.ROWS))
+    return axes
 
 
 def find_free_axes(

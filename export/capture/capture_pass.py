@@ -2,7 +2,7 @@
 
 Requires: A model that `prepare.py` has copied, with its trained weights and a stand-in for each table.
 Ensures: The batch size, each feature's number of ids, and any other axis that the model allows are dynamic.
-    The graph has no in-place op, no FBGEMM op and no table.
+    The graph has no in-place op, no FBGEMM op and no table. A data table is one more input.
 """
 
 import torch
@@ -11,6 +11,7 @@ from torch.export import Dim, ExportedProgram
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.captured import Captured, Interface
+from tierserve.export.capture.data_tables import Substitution
 from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.signature import Sample
 from tierserve.export.patches.quiet import quiet
@@ -44,6 +45,7 @@ def capture(entry_point: EntryPoint) -> Captured:
             program = recorder.record(inner_axes_are_free=False)
     except Exception as error:
         raise entry_point.failure("can't be captured as a graph", error, _ADVICE) from error
+    _check_tables_are_only_read(entry_point, program, recorder.tables)
     _check_deterministic(entry_point, program)
 
     interface = Interface(
@@ -51,6 +53,7 @@ def capture(entry_point: EntryPoint) -> Captured:
         batched=entry_point.samples.batched,
         features=entry_point.signature.features,
         outputs=recorder.output_names,
+        tables=recorder.tables,
     )
     return Captured(program, interface)
 
@@ -62,12 +65,17 @@ class _Recorder:
         self._entry_point = entry_point
         self._sample = sample
         self.output_names: list[str] = []  # known once `record` has run
+        self.tables = [name for name, source in entry_point.prepared.sources.items() if source.is_graph_input]
 
     def record(self, inner_axes_are_free: bool) -> ExportedProgram:
         """Export the model. The inner axes of an input are all but its first."""
         module = _FlatModule(self._entry_point.prepared.model, self)
         inputs = tuple(self._sample.values())
         shapes = tuple(self._dynamic_shape(name, inner_axes_are_free) for name in self._sample)
+        for name in self.tables:
+            stored = self._entry_point.prepared.sources[name].stored
+            inputs += (torch.empty(stored.shape, dtype=stored.dtype),)  # it is never touched, so it is free
+            shapes += ({0: Dim.AUTO},)  # so that the table can grow, unless the model's code fixes its size
         # Without gradients, nn.Transformer takes a fused path that no engine has.
         with quiet(), torch.enable_grad():
             program = torch.export.export(module, inputs, dynamic_shapes=(shapes,), strict=False)
@@ -90,18 +98,23 @@ class _Recorder:
     def run_traced(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Call the model on the symbolic tensors of `torch.export`, with the patches turned on."""
         entry_point = self._entry_point
-        inputs = dict(zip(self._sample, tensors, strict=True))
+        prepared = entry_point.prepared
+        inputs = dict(zip(self._sample, tensors, strict=False))
+        symbolic = dict(zip(self.tables, tensors[len(inputs) :], strict=True))
         self._declare_equal_sizes(inputs)
 
         tracing = Tracing(self._free_sizes(inputs))
-        entry_point.prepared.lookups.tracing = tracing
+        prepared.lookups.tracing = tracing
+        prepared.lookups.symbolic = symbolic
+        substitution = Substitution([(tensor, symbolic[name]) for name, tensor in prepared.data.items()])
         try:
-            with entry_point.len_callers.symbolic(), tracing.active():
+            with entry_point.len_callers.symbolic(), tracing.active(), substitution.active():
                 outputs = entry_point.call(inputs)
         finally:
-            entry_point.prepared.lookups.tracing = None
+            prepared.lookups.tracing = None
+            prepared.lookups.symbolic = {}
         self.output_names = list(outputs)
-        return tuple(outputs.values())
+        return tuple(map(substitution.replaced, outputs.values()))
 
     def _declare_equal_sizes(self, inputs: Sample) -> None:
         """torch gives every axis a symbol of its own, until it is told that two are equal."""
@@ -136,6 +149,17 @@ class _FlatModule(torch.nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return self._recorder.run_traced(tensors)
+
+
+def _check_tables_are_only_read(entry_point: EntryPoint, program: ExportedProgram, tables: list[str]) -> None:
+    signature = program.graph_signature
+    changed_inputs = signature.user_inputs_to_mutate.values()
+    for table, input_name in zip(reversed(tables), reversed(signature.user_inputs), strict=False):
+        if input_name in changed_inputs:
+            raise ExportError(
+                f"{entry_point.title} changes the table '{table}' in place, but a prediction can't write. "
+                "Change a clone of it, or leave it out of `tables`."
+            )
 
 
 def _check_deterministic(entry_point: EntryPoint, program: ExportedProgram) -> None:

@@ -22,6 +22,7 @@ class Interface(msgspec.Struct, frozen=True):
     batched: list[str]  # the inputs that have a row for each example
     features: list[Feature]
     outputs: list[str]
+    tables: list[str] = []  # those that the program takes whole, after its inputs
 
 
 @dataclass
@@ -34,7 +35,9 @@ class Captured:
     def graph(self) -> ModelGraph:
         """Return a new copy of the program's graph, which the passes may rewrite."""
         interface = self.interface
-        return ModelGraph.of(self.program, interface.inputs, interface.batched, interface.features)
+        return ModelGraph.of(
+            self.program, interface.inputs, interface.batched, interface.features, interface.tables
+        )
 
     @property
     def has_sizes_from_data(self) -> bool:
@@ -72,6 +75,11 @@ def save_program(program: ExportedProgram, extra_files: dict[str, str] | None = 
                 node.meta.pop("stack_trace", None)
                 node.meta.pop("from_node", None)
     file = io.BytesIO()
-    with quiet():
-        torch.export.save(program, file, extra_files=extra_files)
+    example_inputs = program.example_inputs
+    program.example_inputs = None  # they may be as large as a table
+    try:
+        with quiet():
+            torch.export.save(program, file, extra_files=extra_files)
+    finally:
+        program.example_inputs = example_inputs
     return file.getvalue()

@@ -1,6 +1,6 @@
 """The graph that the passes rewrite, and what they need to know about its nodes."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -17,7 +17,9 @@ from tierserve.export.capture.axes import (
     FreeAxis,
     find_feature_inputs,
     find_free_axes,
+    find_row_axes,
 )
+from tierserve.export.capture.data_reads import add_data_reads
 from tierserve.serving.folder.manifest import Axis, Feature, FeaturePart, Tensor
 from tierserve.tables.spec import Lookup
 
@@ -46,7 +48,12 @@ class ModelGraph:
 
     @classmethod
     def of(
-        cls, program: ExportedProgram, names: list[str], batched: Collection[str], features: list[Feature]
+        cls,
+        program: ExportedProgram,
+        names: list[str],
+        batched: Collection[str],
+        features: list[Feature],
+        tables: Sequence[str] = (),
     ) -> "ModelGraph":
         """Copy the graph of a captured program.
 
@@ -55,6 +62,7 @@ class ModelGraph:
             names: The names of its inputs, in order.
             batched: The names of the inputs that have a row for each example.
             features: The sparse features whose parts are among the inputs.
+            tables: The tables that it takes whole, after those inputs.
         """
         graph = _copy_graph(program)
         stored = {**program.state_dict, **program.constants}
@@ -70,9 +78,12 @@ class ModelGraph:
             if node.op == "get_attr":
                 weights[node] = getattr(program.graph_module, str(node.target))
 
-        inputs = dict(zip(input_nodes, names, strict=True))
+        inputs = dict(zip(input_nodes, names, strict=False))
+        table_inputs = dict(zip(tables, input_nodes[len(names) :], strict=True))
         feature_inputs = find_feature_inputs(inputs, features)
-        return cls(graph, inputs, feature_inputs, weights, find_free_axes(inputs, batched, feature_inputs))
+        axes = find_row_axes(table_inputs) | find_free_axes(inputs, batched, feature_inputs)
+        add_data_reads(graph, table_inputs)
+        return cls(graph, inputs, feature_inputs, weights, axes)
 
     @property
     def results(self) -> list[Node]:
@@ -100,6 +111,15 @@ class ModelGraph:
         if self.part_of(node) is FeaturePart.VALUES:
             return self.feature_inputs[node].feature
         return self.inputs[node]
+
+    def name_of_ids(self, ids: Node | None, table: str) -> str:
+        """Return what errors are to call some ids: an input that they come from, or else their table."""
+        origins = ancestors([ids] if ids else []) & self.inputs.keys()
+        if not origins:
+            return table
+        # A feature's lengths are named only if the ids come from nothing else.
+        best = min(origins, key=lambda node: (self.part_of(node) is FeaturePart.LENGTHS, self.name_of(node)))
+        return self.feature_name(best)
 
     def add(self, target: Callable[..., object], *args: Argument) -> Node:
         """Insert a call of an ATen op, and work out the shape of its result."""

@@ -5,7 +5,7 @@ is first filled with a replacement for every tensor, and the copy never touches 
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tierserve.common.errors import ExportError
 from tierserve.export.capture import torchrec_collections
 from tierserve.export.capture.caches import find_caches
+from tierserve.export.capture.data_tables import data_source, find_data_tables
 from tierserve.export.capture.find_tables import FoundTable, find_tables
 from tierserve.export.capture.model_state import join_path, state_of, stored_in_checkpoint, stored_in_model
 from tierserve.export.capture.raw_ids import RawIds
@@ -33,12 +34,14 @@ class Prepared(NamedTuple):
         sources: The tables, by name.
         lookups: The state that decides how the copy's tables answer.
         stale: What the model had computed from its weights and kept, if a checkpoint replaces those.
+        data: The copy's own tensor for each data table, by the table's name.
     """
 
     model: nn.Module
     sources: dict[str, TableSource]
     lookups: LookupState
     stale: list[tuple[str, Tensor]]
+    data: dict[str, Tensor]
 
 
 def prepare(
@@ -47,6 +50,8 @@ def prepare(
     *,
     prefix: str | None = None,
     allow_pickle: bool = False,
+    data_globs: Sequence[str] = (),
+    kept_data: Collection[str] = (),
 ) -> Prepared:
     """Copy a model for export. The user's object is left as it was, and no table is copied or loaded.
 
@@ -55,6 +60,8 @@ def prepare(
         checkpoint: Where the trained weights are, or None if the model holds them.
         prefix: The prefix of the model's weights in the checkpoint, or None to find it.
         allow_pickle: Whether the checkpoint may run any code as it is unpickled.
+        data_globs: The parameters and buffers that are to be data tables. These are loaded.
+        kept_data: The names of more of those, which the model need not have.
 
     Raises:
         ExportError: The model is sharded, scripted or can't be copied, or its weights can't be read.
@@ -69,9 +76,17 @@ def prepare(
         stored = stored_in_checkpoint(state, checkpoint, prefix, allow_pickle)
         stale = find_caches(model)
     tables = find_tables(model, stored)
+    sources = {table.source.name: table.source for table in tables}
 
     lookups = LookupState()
     memo: _Memo = {}
+    data = {}
+    for path, tensor in find_data_tables(model, data_globs, kept_data, tables).items():
+        values = _trained_copy(path, tensor, stored).detach()
+        source = data_source(path, values)
+        sources[source.name] = source
+        data[source.name] = values
+        memo[id(tensor)] = values
     for table in tables:
         if table.parameter is not None:
             memo[id(table.parameter)] = TableWeight(table.source, table.parameter.dtype, lookups)
@@ -85,8 +100,9 @@ def prepare(
         if torchrec_collections.is_quantized(module):
             memo[id(module)] = _unquantized(module, path, tables, lookups, memo)
 
-    sources = {table.source.name: table.source for table in tables}
-    return Prepared(_copy(model, memo), sources, lookups, stale)
+    copied = _copy(model, memo)
+    _unregister_data_tables(copied, data.values())
+    return Prepared(copied, sources, lookups, stale, data)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -177,7 +193,23 @@ def _unregister_table_weights(module: nn.Module) -> None:
     parameters: dict[str, object] = dict(module._parameters)
     for name, weight in parameters.items():
         if isinstance(weight, TableWeight):
-            del module._parameters[name]
-            vars(module)[name] = weight
-            # Models ask `next(self.parameters())` for its device, and may have no other parameter.
-            module._parameters[f"{name}_removed"] = nn.Parameter(torch.zeros(0, dtype=weight.dtype))
+            _make_plain_attribute(module, name, weight.dtype)
+
+
+def _unregister_data_tables(model: nn.Module, tensors: Collection[Tensor]) -> None:
+    """Make each data table a plain attribute, since torch puts every parameter and buffer into a graph."""
+    identities = set(map(id, tensors))
+    for module in model.modules():
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and id(tensor) in identities:
+                _make_plain_attribute(module, name, tensor.dtype)
+
+
+def _make_plain_attribute(module: nn.Module, name: str, dtype: torch.dtype) -> None:
+    if name in module._buffers:
+        vars(module)[name] = module._buffers.pop(name)
+        return
+    vars(module)[name] = module._parameters.pop(name)
+    # Models ask `next(self.parameters())` for its device, and may have no other parameter.
+    nothing = torch.zeros(0, dtype=dtype)
+    module._parameters[f"{name}_removed"] = nn.Parameter(nothing, requires_grad=dtype.is_floating_point)

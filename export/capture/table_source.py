@@ -1,14 +1,17 @@
 """A trained table's rows, wherever they are stored, read a chunk at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 import torch
 
 from tierserve.export.capture.id_maps import IdMap
 from tierserve.export.checkpoints import StoredTensor
+from tierserve.tables.data_format import DataFormat
 from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat
 
 
@@ -25,6 +28,7 @@ class TableSource:
         quantized: The format of `stored`, if that holds FBGEMM's rows rather than floats.
         id_map: How raw ids find their rows, if it is a managed-collision table.
         used_as_matrix: Whether the model has used its weight for anything but a lookup.
+        data_format: The type and shape of its values, if it is a data table.
     """
 
     name: str
@@ -35,6 +39,12 @@ class TableSource:
     quantized: RowFormat | None = None
     id_map: IdMap | None = None
     used_as_matrix: bool = False
+    data_format: DataFormat | None = None
+
+    @property
+    def is_graph_input(self) -> bool:
+        """Whether a captured program takes the whole table as one more input."""
+        return self.data_format is not None
 
     @property
     def rows(self) -> int:
@@ -44,11 +54,10 @@ class TableSource:
     @property
     def size(self) -> int:
         """How many bytes the trained table takes."""
-        rows, columns = self.stored.shape
-        return rows * columns * self.stored.dtype.itemsize
+        return math.prod(self.stored.shape) * self.stored.dtype.itemsize
 
     def chunks(self, max_rows: int) -> Iterator[Floats | Bytes]:
-        """Yield all rows in order: as floats, or as their bytes if the table is quantized already."""
+        """Yield all rows in order: as floats, or as their bytes if they are to be stored as they are."""
         for chunk in self.stored.chunks(max_rows):
             yield self._to_array(chunk)
 
@@ -60,6 +69,8 @@ class TableSource:
         return taken
 
     def _to_array(self, rows: torch.Tensor) -> npt.NDArray[Any]:
+        if self.data_format:
+            return rows.reshape(len(rows), self.dim).numpy().view(np.uint8)
         if not self.quantized:
             return rows.float().numpy()
         unpadded = rows[:, : self.quantized.row_bytes(self.dim)]  # FBGEMM pads each row

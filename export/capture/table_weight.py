@@ -45,6 +45,7 @@ class LookupState:
         rows_of: Where rows come from at other times.
         offset_storages: The addresses of the tensors that lookups were given as their bags' offsets.
         counts: How many lookups each table has answered outside a recording, by its name.
+        symbolic: While a graph is recorded, its input for each table that is one, by the table's name.
     """
 
     def __init__(self) -> None:
@@ -52,6 +53,7 @@ class LookupState:
         self.rows_of: RowsOf = made_up_rows
         self.offset_storages: set[int] = set()
         self.counts = Counter[str]()
+        self.symbolic: dict[str, Tensor] = {}
 
 
 def _matrix_operator(name: str) -> Callable[..., object]:

@@ -1,12 +1,14 @@
 """How a model uses each table, as its captured graphs show."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Node
 
 from tierserve.common.errors import ExportError
+from tierserve.export.capture.data_reads import DataReadArguments, is_data_read
+from tierserve.export.capture.data_tables import matches
 from tierserve.export.capture.graph import ModelGraph, ancestors
 from tierserve.export.capture.id_path import id_path, shifts_ids
 from tierserve.export.capture.lookup_op import LOOKUP, LookupArguments
@@ -25,6 +27,8 @@ class Usage:
         shifted: Whether the model does arithmetic on ids from a request before it looks them up.
         through_float32: Whether ids from a request are float32 on their way to a lookup.
         as_sequence: Whether some lookup gives a row for each id, without pooling.
+        whole: Whether the model reads a data table whole.
+        fixed_rows: Whether it does so in a graph that works for the trained number of rows only.
     """
 
     id_inputs: list[str] = field(default_factory=list)
@@ -32,6 +36,8 @@ class Usage:
     shifted: bool = False
     through_float32: bool = False
     as_sequence: bool = False
+    whole: bool = False
+    fixed_rows: bool = False
 
 
 def find_usage(graphs: Iterable[ModelGraph]) -> dict[str, Usage]:
@@ -43,17 +49,34 @@ def find_usage(graphs: Iterable[ModelGraph]) -> dict[str, Usage]:
             if node.target is LOOKUP and node in needed:
                 lookup = LookupArguments.of(node)
                 _add_lookup(usage.setdefault(lookup.table, Usage()), lookup, model)
+            elif is_data_read(node) and node in needed:
+                _add_data_read(usage.setdefault(DataReadArguments.of(node).table, Usage()), node, model)
     return usage
 
 
 def _add_lookup(usage: Usage, lookup: LookupArguments, model: ModelGraph) -> None:
     if lookup.pooling == "none":
         usage.as_sequence = True
-    if lookup.ids in model.inputs:
-        usage.id_inputs.append(model.name_of(lookup.ids))
-        usage.feature_names.append(model.feature_name(lookup.ids))
+    _add_ids(usage, lookup.ids, model)
 
-    for node in id_path(lookup.ids, model.inputs, _is_table_read):
+
+def _add_data_read(usage: Usage, node: Node, model: ModelGraph) -> None:
+    ids = DataReadArguments.of(node).ids
+    if ids is not None:
+        _add_ids(usage, ids, model)
+        return
+    usage.whole = True
+    rows, *_ = model.shape_of(node)
+    if isinstance(rows, int):
+        usage.fixed_rows = True
+
+
+def _add_ids(usage: Usage, ids: Node, model: ModelGraph) -> None:
+    if ids in model.inputs:
+        usage.id_inputs.append(model.name_of(ids))
+        usage.feature_names.append(model.feature_name(ids))
+
+    for node in id_path(ids, model.inputs, _is_table_read):
         if shifts_ids(node):
             usage.shifted = True
         if getattr(node.meta["val"], "dtype", None) == torch.float32:
@@ -61,7 +84,20 @@ def _add_lookup(usage: Usage, lookup: LookupArguments, model: ModelGraph) -> Non
 
 
 def _is_table_read(node: Node) -> bool:
-    return node.target is LOOKUP
+    return node.target is LOOKUP or is_data_read(node)
+
+
+def check_globs_are_used(
+    globs: Sequence[str], sources: Mapping[str, TableSource], usage: Mapping[str, Usage]
+) -> None:
+    """Raise ExportError if a glob of the option `tables` matches only tables that no output depends on."""
+    for glob in globs:
+        matched = [name for name in sources if matches(name, glob)]
+        if matched and usage.keys().isdisjoint(matched):
+            raise ExportError(
+                f"tables: no output depends on '{matched[0]}', so a write to it would change nothing. If the "
+                "model keeps something that it made from it, make that within `forward`."
+            )
 
 
 def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) -> list[str]:
@@ -80,7 +116,8 @@ def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) 
     if not usage:
         raise ExportError(
             "No output of this model depends on an embedding table. tierserve serves models that look "
-            "rows up in TorchRec's collections, nn.Embedding or nn.EmbeddingBag."
+            "rows up in TorchRec's collections, nn.Embedding or nn.EmbeddingBag, or in the buffers that "
+            "`tables` names."
         )
     notes = []
     for name, source in sources.items():

@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 import torch
 from torch.fx import Node
 
-from tierserve.export.capture.graph import ModelGraph, ancestors, is_tbe, lookups_of
+from tierserve.export.capture.graph import ModelGraph, is_tbe, lookups_of
 from tierserve.export.capture.lookup_op import LOOKUP, LookupArguments
 from tierserve.export.passes.nodes import (
     BagNodes,
@@ -29,7 +29,6 @@ from tierserve.export.passes.nodes import (
     tensor_of,
     width_of,
 )
-from tierserve.serving.folder.manifest import FeaturePart
 from tierserve.tables.spec import Lookup, Pooling
 
 aten = torch.ops.aten
@@ -134,22 +133,12 @@ def _lookup_to_tbe(model: ModelGraph, node: Node) -> Node | None:
     call = LookupArguments.of(node)
     lookup = Lookup(
         table=call.table,
-        feature=_feature_name(model, call),
+        feature=model.name_of_ids(call.ids, call.table),
         pooling=cast(Pooling, call.pooling),
         weighted=call.weights is not None,
         padding_id=call.padding_id,
     )
     return add_tbe(model, [BagNodes(call.ids, call.lengths, call.weights)], [lookup], tensor_of(node))
-
-
-def _feature_name(model: ModelGraph, call: LookupArguments) -> str:
-    """Return what errors are to call a lookup's ids: an input that they come from, or else their table."""
-    origins = ancestors([call.ids]) & model.inputs.keys()
-    if not origins:
-        return call.table
-    # A feature's lengths are named only if the ids come from nothing else.
-    best = min(origins, key=lambda node: (model.part_of(node) is FeaturePart.LENGTHS, model.name_of(node)))
-    return model.feature_name(best)
 
 
 def _merge_equal_joins(model: ModelGraph) -> list[Node]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from tierserve.export.capture.axes import AxisKind
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.graph import ModelGraph
 from tierserve.export.passes.memory import size_of
@@ -94,7 +95,7 @@ def _size_ranges(model: ModelGraph, captured: Captured) -> dict[str, tuple[int, 
     ranges = {}
     for symbol, bounds in captured.program.range_constraints.items():
         axis = model.axes.get(str(symbol))
-        if axis is None:
+        if axis is None or axis.kind is AxisKind.ROWS:
             continue
         low = 0
         if bounds.lower > _ASSUMED_MIN_SIZE:

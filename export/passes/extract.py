@@ -127,9 +127,9 @@ def _needed_after(model: ModelGraph, piece: Piece, pieces: list[Piece]) -> set[N
     """Return the model's results, and the inputs of every piece that runs after this one."""
     needed = set(model.results)
     for later in pieces[pieces.index(piece) + 1 :]:
-        if later.is_lookup:
-            for tbe in later.nodes:
-                needed.update(tbe.all_input_nodes)
+        if later.is_lookup or later.is_data:
+            for read in later.nodes:
+                needed.update(read.all_input_nodes)
         else:
             needed |= _Subgraph(model, later, pieces).inputs
     return needed

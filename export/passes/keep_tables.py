@@ -4,33 +4,44 @@ Requires: The folder has a generation.
 Ensures: Its tables can stand in for the model's, and callers lose no entry. No file is written.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.table_source import TableSource
+from tierserve.export.capture.usage import Usage
 from tierserve.export.engines.choice import EngineChoice
 from tierserve.serving.folder.manifest import Manifest
+from tierserve.tables.data_format import DataFormat
+from tierserve.tables.devices import DeviceKind
+from tierserve.tables.spec import Table
 
 
 def keep_tables(
-    served: Manifest, sources: Iterable[TableSource], entry_names: Collection[str], engine: EngineChoice
+    served: Manifest,
+    sources: Mapping[str, TableSource],
+    usage: Mapping[str, Usage],
+    entry_names: Collection[str],
+    engine: EngineChoice,
 ) -> Manifest:
     """Return the served manifest without its entries, for the model's own to take their place.
 
     Args:
         served: The folder's current generation.
-        sources: The model's tables that an output depends on.
+        sources: The model's tables.
+        usage: How the model uses those that an output depends on.
         entry_names: The entries that are being exported.
         engine: What is to run them.
 
     Raises:
         ExportError: A table can't be kept, or an entry that is served would be lost.
     """
-    served_dims = {table.name: table.dim for table in served.tables}
-    for source in sources:
-        _check_can_be_kept(source, served_dims.get(source.name))
+    served_tables = {table.name: table for table in served.tables}
+    for name, table_usage in usage.items():
+        _check_can_be_kept(sources[name], served_tables.get(name))
+        if table_usage.whole:
+            _check_can_be_read_whole(sources[name], served_tables[name], table_usage)
     lost = served.entries.keys() - entry_names
     if lost:
         raise ExportError(
@@ -39,14 +50,36 @@ def keep_tables(
     return replace(served, engine=engine, entries={})
 
 
-def _check_can_be_kept(source: TableSource, served_dim: int | None) -> None:
+def _check_can_be_kept(source: TableSource, served: Table | None) -> None:
     if source.used_as_matrix:
         raise ExportError(
             f"Table '{source.name}' is in the dense weights too, so it can't be kept. Export in full."
         )
-    if served_dim == source.dim:
-        return
-    found = "has no such table" if served_dim is None else f"has dim {served_dim}"
-    raise ExportError(
-        f"Table '{source.name}' has dim {source.dim}, but the served export {found}. Export in full."
-    )
+    wanted = _form(source.dim, source.data_format)
+    if served is None:
+        found = "no such table"
+    else:
+        found = _form(served.dim, served.data_format if served.is_data else None)
+    if found != wanted:
+        raise ExportError(
+            f"Table '{source.name}' has {wanted}, but the served export has {found}. Export in full."
+        )
+
+
+def _form(dim: int, data_format: DataFormat | None) -> str:
+    if data_format is None:
+        return f"dim {dim}"
+    return f"{data_format.name} values of shape {list(data_format.shape)}"
+
+
+def _check_can_be_read_whole(source: TableSource, served: Table, usage: Usage) -> None:
+    if served.keys or served.bytes_on(DeviceKind.SSD):
+        raise ExportError(
+            f"The model reads table '{source.name}' whole, but the served one is key-value or lies on SSD. "
+            "Export in full."
+        )
+    if usage.fixed_rows and served.data.addressable_rows != source.rows:
+        raise ExportError(
+            f"The model works only if table '{source.name}' has exactly {source.rows:,} rows, and the served "
+            "one may have another number. Export in full."
+        )

@@ -1,8 +1,8 @@
 """Quantize: stream each table's rows into FBGEMM's format, and write the id map of a key-value table.
 
 Requires: Every table has its sizes and its format, as `blank_table` gives them.
-Ensures: Every table has its files, at least one for each bucket. Rows that were quantized already keep
-    their bytes, and spare rows are zeros. A value that the format can't hold is an error.
+Ensures: Every table has its files, at least one for each bucket. A data table's rows, and rows that were
+    quantized already, keep their bytes. Spare rows are zeros. A value that the format can't hold is an error.
 
 Memory holds one chunk of rows at a time, whatever the table's size.
 """
@@ -21,6 +21,7 @@ from tierserve.export import progress
 from tierserve.export.capture.table_source import TableSource
 from tierserve.export.capture.usage import Usage
 from tierserve.export.options import Storage
+from tierserve.tables.data_format import DataFormat
 from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat, UnfitRowError
 from tierserve.tables.kernels import idmap
 from tierserve.tables.spec import Expiry, Keys, Part, Table, bucket_start
@@ -53,19 +54,28 @@ def blank_table(source: TableSource, storage: Storage, usage: Usage) -> Table:
     expiry = None
     if storage.expire_s is not None:
         expiry = Expiry(storage.expire_s, exported_at=0.0, times=Part(1, idmap.CELL_BYTES, ()))
-    return Table(
+    table = Table(
         name=source.name,
         weight=source.weight,
         features=tuple(dict.fromkeys(features)),
         dim=source.dim,
         dtype=storage.format.name,
         trained_rows=source.rows,
-        data=Part(storage.rows, storage.format.row_bytes(source.dim), (), max_rows=storage.max_rows),
+        data=Part(storage.rows, _row_bytes(source, storage.format), (), max_rows=storage.max_rows),
         keys=keys,
         missing=storage.missing,
         read_only=storage.read_only,
         expiry=expiry,
     )
+    if source.data_format:
+        return replace(table, shape=source.data_format.shape, finite=source.data_format.finite)
+    return table
+
+
+def _row_bytes(source: TableSource, row_format: RowFormat | DataFormat) -> int:
+    if isinstance(row_format, DataFormat):
+        return row_format.row_bytes
+    return row_format.row_bytes(source.dim)
 
 
 def quantize(
@@ -92,7 +102,8 @@ def quantize(
         for table in blanks:
             source = sources[table.name]
             rows = table.data.rows
-            data, loss = write_rows(source, table.format, rows, buckets[table.name], files, advance)
+            row_format = source.data_format or table.format
+            data, loss = write_rows(source, row_format, rows, buckets[table.name], files, advance)
             table = replace(table, data=replace(data, max_rows=table.data.max_rows))
             if table.keys:
                 table = replace(table, keys=write_keys(source, table.data, files))
@@ -105,7 +116,7 @@ def quantize(
 
 def write_rows(
     source: TableSource,
-    row_format: RowFormat,
+    row_format: RowFormat | DataFormat,
     rows: int,
     buckets: int,
     files: Blobs,
@@ -127,16 +138,18 @@ def write_rows(
     Raises:
         ExportError: A row holds a value that the format can't.
     """
-    row_bytes = row_format.row_bytes(source.dim)
+    row_bytes = _row_bytes(source, row_format)
     chunk_rows = max(1, _CHUNK_VALUES // source.dim)
     measure_every = source.rows // chunk_rows // _MEASURED_CHUNKS + 1
     meter = _LossMeter()
 
     def stored_chunks() -> Iterator[Bytes]:
         for number, values in enumerate(source.chunks(chunk_rows)):
-            stored = _stored_rows(source, row_format, values, first_row=number * chunk_rows)
-            if number % measure_every == 0 and not source.quantized:
-                meter.add(values, row_format.dequantize(stored, source.dim))
+            stored = cast(Bytes, values)
+            if isinstance(row_format, RowFormat):
+                stored = _stored_rows(source, row_format, values, first_row=number * chunk_rows)
+                if number % measure_every == 0 and not source.quantized:
+                    meter.add(values, row_format.dequantize(stored, source.dim))
             advance(len(values))
             yield stored
         for start in range(source.rows, rows, chunk_rows):

@@ -1,8 +1,8 @@
 """Split: partition the graph into pieces, each on one device, in the order that they run.
 
 Requires: Every TBE node has a device, as the shard pass leaves it.
-Ensures: A piece holds either TBE nodes or ATen nodes, and needs only the inputs and earlier pieces.
-    The graph itself is unchanged.
+Ensures: A piece holds TBE nodes, reads of data tables or ATen nodes, and needs only the inputs and earlier
+    pieces. The graph itself is unchanged.
 
 Ids are checked on the host, so whatever computes them runs on the CPU, before their lookups. All else
 follows on the dense part's device, so data goes to a GPU once and comes back once. A heavy branch that
@@ -15,9 +15,10 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from tierserve.export.capture.data_reads import is_data_read
 from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_tbe
 from tierserve.export.passes.branches import InputsRead, find_branches, inputs_read
-from tierserve.export.passes.nodes import device_of, tbe_nodes
+from tierserve.export.passes.nodes import device_of
 from tierserve.tables.devices import CPU, Device
 
 
@@ -26,7 +27,7 @@ class Piece:
     """The nodes of one step."""
 
     location: Device
-    nodes: list[Node]  # TBE nodes, or ATen nodes that no other piece computes
+    nodes: list[Node]  # TBE nodes, reads of data tables, or ATen nodes that no other piece computes
     once: bool = False  # whether it may run once for a request that shares all its inputs
 
     @property
@@ -38,21 +39,26 @@ class Piece:
     def is_lookup(self) -> bool:
         return all(map(is_tbe, self.nodes))
 
+    @property
+    def is_data(self) -> bool:
+        return all(map(is_data_read, self.nodes))
+
 
 def split(model: ModelGraph, dense_device: Device, branches: bool) -> list[Piece]:
     """Return the pieces in running order. Without `branches`, none of them is a run-once branch."""
     reads = inputs_read(model)
-    taken = {*model.inputs, *tbe_nodes(model)}
+    taken = {*model.inputs, *filter(_reads_a_table, model.graph.nodes)}
     pieces = []
 
-    for tbes in _lookup_rounds(model):
+    for table_reads in _lookup_rounds(model):
         arguments = []
-        for tbe in tbes:
-            arguments += tbe.all_input_nodes
+        for node in table_reads:
+            arguments += node.all_input_nodes
         id_nodes = _nodes_to_compute(model, arguments, taken, reads)
         taken.update(id_nodes)
         pieces.append(Piece(CPU, id_nodes))
-        pieces += _lookup_pieces(tbes, dense_device)
+        pieces.append(Piece(CPU, list(filter(is_data_read, table_reads))))
+        pieces += _lookup_pieces(list(filter(is_tbe, table_reads)), dense_device)
 
     dense_nodes = _nodes_to_compute(model, model.results, taken, reads)
     if branches:
@@ -63,13 +69,17 @@ def split(model: ModelGraph, dense_device: Device, branches: bool) -> list[Piece
     return [piece for piece in pieces if piece.nodes]
 
 
+def _reads_a_table(node: Node) -> bool:
+    return is_tbe(node) or is_data_read(node)
+
+
 def _lookup_rounds(model: ModelGraph) -> list[list[Node]]:
-    """Group the TBE nodes into rounds. One whose ids come from another's rows is in a later round."""
+    """Group the reads of tables into rounds. One whose ids come from another's rows is in a later round."""
     rounds_needed: dict[Node, int] = {}
     rounds = defaultdict(list)
     for node in model.graph.nodes:
         rounds_needed[node] = max((rounds_needed[source] for source in node.all_input_nodes), default=0)
-        if is_tbe(node):
+        if _reads_a_table(node):
             rounds_needed[node] += 1
             rounds[rounds_needed[node]].append(node)
     return [rounds[number] for number in sorted(rounds)]

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.data_reads import DataReadArguments
 from tierserve.export.capture.graph import ModelGraph, lookups_of
 from tierserve.export.engines.choice import AUTO, ONNX, TORCH, EngineChoice, engine_to_write
 from tierserve.export.engines.converters import save_for_engine
@@ -23,7 +24,18 @@ from tierserve.export.passes.extract import extract
 from tierserve.export.passes.memory import peak_of
 from tierserve.export.passes.nodes import sources_of
 from tierserve.export.passes.split import Piece
-from tierserve.serving.folder.manifest import Engine, Entry, GraphStep, Group, LookupStep, Source, Submodule
+from tierserve.serving.folder.manifest import (
+    DataRead,
+    DataStep,
+    Engine,
+    Entry,
+    GraphStep,
+    Group,
+    LookupStep,
+    Source,
+    Step,
+    Submodule,
+)
 from tierserve.tables.devices import Device, DeviceKind
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
@@ -61,10 +73,12 @@ def write(
     notes = []
     submodules_on = Counter[Device]()
     for device, neighbours in groupby(pieces, key=lambda piece: piece.location):
-        steps: list[LookupStep | GraphStep] = []
+        steps: list[Step] = []
         for piece in neighbours:
             if piece.is_lookup:
                 steps.append(_lookup_step(model, piece))
+            elif piece.is_data:
+                steps.append(_data_step(model, piece))
             else:
                 step, step_notes = _graph_step(model, piece, pieces, engine, files)
                 steps.append(step)
@@ -98,6 +112,16 @@ def _lookup_step(model: ModelGraph, piece: Piece) -> LookupStep:
             sources.append(Source(model.name_of(bags.ids), lengths, weights))
         groups.append(Group(model.name_of(tbe), lookups_of(tbe), tuple(sources)))
     return LookupStep(tuple(groups))
+
+
+def _data_step(model: ModelGraph, piece: Piece) -> DataStep:
+    reads = []
+    for node in piece.nodes:
+        table, ids = DataReadArguments.of(node)
+        reads.append(
+            DataRead(table, _optional_name(model, ids), model.name_of_ids(ids, table), model.name_of(node))
+        )
+    return DataStep(tuple(reads))
 
 
 def _optional_name(model: ModelGraph, node: Node | None) -> str | None:

@@ -25,6 +25,7 @@ class MemoryBudget(NamedTuple):
     workers: int
     dense_device: Device
     dense_bytes: int  # of one worker's copy of the dense weights
+    column_bytes: int = 0  # of one worker's copy of the data tables that are read whole
 
     def shard_cost(self, device: Device, shard_bytes: int) -> int:
         """Return the bytes of the device's memory that a shard of this size takes."""
@@ -41,6 +42,9 @@ class MemoryBudget(NamedTuple):
         for device in self.limits:
             needs[device] = Counter()  # A budget is reported even if nothing uses it.
         needs[self.dense_device]["dense weights"] = self.workers * self.dense_bytes
+        if self.column_bytes:
+            for device in {CPU, self.dense_device}:
+                needs[device]["data tables read whole"] = self.workers * self.column_bytes
         for table in tables:
             for shard in table.shards:
                 cost = self.shard_cost(shard.location, shard.rows * table.data.row_bytes)

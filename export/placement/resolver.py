@@ -7,6 +7,8 @@ For each table, the first of these that says anything decides:
 3. the planner, if there is a memory budget;
 4. where the table lies already, in a reshard;
 5. RAM.
+
+The planner leaves data tables alone, and so does a placement that also applies to an embedding table.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +18,8 @@ from msgspec.structs import replace
 from tierserve.common.errors import ExportError, RequestError, shown
 from tierserve.common.sizes import parse_size
 from tierserve.export.capture.captured import Captured
-from tierserve.export.options import by_table
+from tierserve.export.capture.usage import find_usage
+from tierserve.export.options import by_embedding_table, by_table
 from tierserve.export.placement.buckets import ALL_IN_RAM, Tier, bucket_count, cut, shares_of
 from tierserve.export.placement.budget import MemoryBudget, dense_bytes
 from tierserve.export.placement.options import PlacementOptions, Size
@@ -116,9 +119,12 @@ class PlacementResolver:
             ExportError: An option doesn't suit the tables, or the plan doesn't fit its budgets.
         """
         names = [table.name for table in tables] + list(unused)
-        placements = by_table("placement", self._options.placement, names)
+        data_tables = [table.name for table in tables if table.is_data]
+        placements = by_embedding_table("placement", self._options.placement, names, data_tables)
         buckets = by_table("buckets", self._options.buckets, names)
-        file_placements = by_table(str(self._options.plan), self._plan_file.placement, names)
+        file_placements = by_embedding_table(
+            str(self._options.plan), self._plan_file.placement, names, data_tables
+        )
         file_buckets = by_table(str(self._options.plan), self._plan_file.buckets, names)
 
         pinned = []
@@ -129,7 +135,7 @@ class PlacementResolver:
             elif file_placements[name] is not None:
                 shards = self._shards_as_written(table, file_placements[name], file_buckets[name])
                 shards = _in_other_buckets(table, shards, buckets[name])
-            elif self._limits:
+            elif self._limits and not table.is_data:
                 shards = ()  # The planner places the tables that have no shards.
             elif table.shards:
                 shards = _in_other_buckets(table, table.shards, buckets[name])
@@ -138,8 +144,19 @@ class PlacementResolver:
             _check_room_to_grow(table, shards)
             pinned.append(replace(table, shards=shards))
 
+        usage = find_usage(each.graph() for each in captured.values())
+        column_bytes = 0
+        for table in pinned:
+            is_read_whole = table.name in usage and usage[table.name].whole
+            if table.is_data:
+                _check_data_table_tiers(table, is_read_whole)
+            if is_read_whole:
+                column_bytes += table.data.size
+
         workers = self._worker_count(pinned)
-        budget = MemoryBudget(self._limits, workers, self.dense_device, dense_bytes(captured.values()))
+        budget = MemoryBudget(
+            self._limits, workers, self.dense_device, dense_bytes(captured.values()), column_bytes
+        )
         return self._complete(pinned, budget, buckets, traffic)
 
     def _complete(
@@ -190,6 +207,20 @@ class PlacementResolver:
         if CPU in self._limits:
             return planner.affordable_cache_bytes(max(DEFAULT_CACHE_BYTES, self._default_cache_bytes))
         return self._default_cache_bytes
+
+
+def _check_data_table_tiers(table: Table, is_read_whole: bool) -> None:
+    for shard in table.shards:
+        if shard.location.pooled_by != CPU:
+            raise ExportError(
+                f"placement: '{table.name}' is a data table, so it can't lie on {shard.device}. Place it on "
+                "cpu or ssd."
+            )
+        if is_read_whole and shard.location != CPU:
+            raise ExportError(
+                f"placement: the model reads table '{table.name}' whole, so each worker holds it in RAM. "
+                "Place it on cpu."
+            )
 
 
 def _asked_device(options: PlacementOptions, plan_file: PlanFile) -> Device | None:

@@ -162,11 +162,13 @@ class _BatchDrawer:
 def _id_limits(manifest: Manifest, entry: Entry) -> dict[str, int]:
     """Return, for each value that lookups take as their ids, the number below which any id will do."""
     tables = {table.name: table for table in manifest.tables}
-    limits: dict[str, int] = {}
+    reads = [(read.ids, tables[read.table]) for read in entry.data_reads if read.ids is not None]
     for step in entry.lookup_steps:
         for group in step.groups:
             for lookup, source in zip(group.lookups, group.sources, strict=True):
-                table = tables[lookup.table]
-                if not table.reserved_rows:  # a managed table's ids are not its row numbers
-                    limits[source.ids] = min(table.trained_rows, limits.get(source.ids, table.trained_rows))
+                reads.append((source.ids, tables[lookup.table]))
+    limits: dict[str, int] = {}
+    for ids, table in reads:
+        if not table.reserved_rows:  # a managed table's ids are not its row numbers
+            limits[ids] = min(table.trained_rows, limits.get(ids, table.trained_rows))
     return limits

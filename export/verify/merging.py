@@ -19,7 +19,7 @@ from tierserve.export.verify.compare import find_difference
 from tierserve.export.verify.loaded import LoadedEntry
 from tierserve.export.verify.neighbours import unlike_batches
 from tierserve.export.verify.original import OriginalModel
-from tierserve.serving.folder.manifest import Entry, FeaturePart, GraphStep
+from tierserve.serving.folder.manifest import DataStep, Entry, FeaturePart, GraphStep
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.merging import Outputs
 
@@ -150,11 +150,14 @@ def _values_behind(branch: GraphStep, entry: Entry) -> set[str]:
         if isinstance(step, GraphStep):
             if not names.isdisjoint(step.outputs):
                 names.update(step.inputs)
-            continue
-        for group in step.groups:  # a step's groups of lookups don't depend on each other
-            if group.output in names:
-                for source in group.sources:
-                    names.update(source.names)
+        elif isinstance(step, DataStep):
+            for read in step.reads:
+                if read.output in names and read.ids is not None:
+                    names.add(read.ids)
+        else:
+            for group in step.groups:  # a step's groups of lookups don't depend on each other
+                if group.output in names:
+                    names.update(group.inputs)
 
     # A request shares a feature whole, or not at all.
     for feature in entry.features:

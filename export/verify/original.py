@@ -30,6 +30,7 @@ from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.merging import Outputs
 from tierserve.tables.formats import Floats, Ints
+from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.kernels.records import DROPPED
 from tierserve.tables.lookup import read, rows_of
 from tierserve.tables.store.view import View
@@ -78,6 +79,7 @@ class OriginalModel:
         self._padding = Padding(captured)
         self._id_limits = _id_limits(manifest, usage)
         self._keeps_tables = keeps_tables
+        self._has_served_data = False
 
     # What the verifier asks of a reference.
 
@@ -173,8 +175,19 @@ class OriginalModel:
     def _run(self, sample: Sample, view: View, rows: _Rows) -> Outputs:
         if self._keeps_tables:
             rows = _Rows.SERVED
+            self._take_data_tables_from(view)
         self.entry_point.prepared.lookups.rows_of = partial(_look_up, view, rows)
         return self.entry_point.run(sample)
+
+    def _take_data_tables_from(self, view: View) -> None:
+        if self._has_served_data:
+            return
+        for name, tensor in self.entry_point.prepared.data.items():
+            if name in view.numbers:
+                table = view.table(name)
+                stored = read_rows(view.layout, view.numbers[name], np.arange(table.trained_rows))
+                tensor.data = torch.from_numpy(table.data_format.decode(stored))
+        self._has_served_data = True
 
 
 class _TrainingPath(TorchFunctionMode):

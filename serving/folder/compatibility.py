@@ -64,5 +64,8 @@ def _table_form(table: Table) -> str:
         traits.append("key-value")
     if table.expiry:
         traits.append(f"with ids that expire after {format_duration(table.expiry.after_s)}")
-    traits.append(f"of dim {table.dim}")
+    if table.shape is None:
+        traits.append(f"of dim {table.dim}")
+    else:
+        traits.append(f"of {table.dtype} values of shape {list(table.shape)}")
     return ", ".join(traits)

@@ -58,7 +58,7 @@ def _table(table: Table) -> Description:
     expire_s = None
     if table.expiry:
         expire_s = table.expiry.after_s
-    return {
+    description: Description = {
         "rows": table.trained_rows,
         "dim": table.dim,
         "dtype": table.dtype,
@@ -68,3 +68,6 @@ def _table(table: Table) -> Description:
         "keys": keys,
         "expire_s": expire_s,
     }
+    if table.shape is not None:
+        description.update(shape=list(table.shape), finite=table.finite)
+    return description

@@ -101,6 +101,28 @@ class LookupStep(Struct, frozen=True, tag="lookup"):
         return tuple(group.output for group in self.groups)
 
 
+class DataRead(Struct, frozen=True):
+    """One read of a data table."""
+
+    table: str
+    ids: str | None  # the value that holds the ids, or None to read the table whole
+    feature: str  # what errors call the ids
+    output: str
+
+
+class DataStep(Struct, frozen=True, tag="data"):
+    reads: tuple[DataRead, ...]
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        names = [read.ids for read in self.reads if read.ids is not None]
+        return tuple(dict.fromkeys(names))
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(read.output for read in self.reads)
+
+
 class GraphStep(Struct, frozen=True, tag="graph"):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -110,10 +132,13 @@ class GraphStep(Struct, frozen=True, tag="graph"):
     memory: tuple[Term, ...] = ()  # the most that its results hold at once, its outputs included
 
 
+Step = LookupStep | DataStep | GraphStep
+
+
 class Submodule(Struct, frozen=True):
     name: str
     device: str  # 'cpu', 'cuda:N' or 'remote'
-    steps: tuple[LookupStep | GraphStep, ...]
+    steps: tuple[Step, ...]
 
     def __post_init__(self) -> None:
         Device.parse(self.device)  # so that a manifest with an unknown device is refused as it is read
@@ -148,7 +173,7 @@ class Entry(Struct, frozen=True):
     fixed: dict[str, Any] = {}  # the arguments that are not tensors, with the values that the graph has
 
     @property
-    def steps(self) -> list[LookupStep | GraphStep]:
+    def steps(self) -> list[Step]:
         """Every submodule's steps, in the order that they run."""
         return [step for submodule in self.submodules for step in submodule.steps]
 
@@ -159,6 +184,10 @@ class Entry(Struct, frozen=True):
     @property
     def lookup_steps(self) -> list[LookupStep]:
         return [step for step in self.steps if isinstance(step, LookupStep)]
+
+    @property
+    def data_reads(self) -> list[DataRead]:
+        return [read for step in self.steps if isinstance(step, DataStep) for read in step.reads]
 
 
 class Manifest(Struct, frozen=True):

@@ -5,7 +5,8 @@ import numpy as np
 from tierserve.common.errors import ConflictError, LimitError, RequestError, choices, shown
 from tierserve.common.sizes import format_size
 from tierserve.serving.folder.manifest import Manifest
-from tierserve.serving.inputs.values import for_kernel, to_floats, to_ids, to_numpy
+from tierserve.serving.inputs.data_values import to_data
+from tierserve.serving.inputs.values import Array, for_kernel, to_floats, to_ids, to_numpy
 from tierserve.serving.inputs.write_schema import (
     Changes,
     SelectionFields,
@@ -77,10 +78,11 @@ def parse_read(
     fields = validated({"table": name, "ids": ids}, SelectionFields, "A read")
     table = _find_table(manifest, fields.table)
     checked_ids = _id_list(fields.ids, "ids")
-    if len(checked_ids) * table.dim * _FLOAT_BYTES > max_bytes:
+    row_bytes = max(table.dim * _FLOAT_BYTES, table.data.row_bytes)
+    if len(checked_ids) * row_bytes > max_bytes:
         raise LimitError(
             f"{len(checked_ids):,} rows are over the limit of {format_size(max_bytes)} a read. "
-            f"Read at most {max_bytes // (table.dim * _FLOAT_BYTES):,} at a time."
+            f"Read at most {max_bytes // row_bytes:,} at a time."
         )
     return table, checked_ids
 
@@ -150,7 +152,9 @@ def _parse_upsert(manifest: Manifest, upsert: object, place: str, size: _WriteSi
         raise RequestError(f"'{place}.values' is missing.")
 
     try:
-        if fields.dtype is None:
+        if table.is_data:
+            rows = table.data_format.encode(_data_values(table, fields, len(ids), place))
+        elif fields.dtype is None:
             rows = table.format.quantize(_float_rows(table, fields.values, len(ids), place))
         else:
             rows = table.format.checked(_quantized_rows(table, fields, len(ids), place))
@@ -231,6 +235,25 @@ def _float_rows(table: Table, values: object, id_count: int, place: str) -> Floa
             f"whose dim is {table.dim}, take [{id_count}, {table.dim}]."
         )
     return rows
+
+
+def _data_values(table: Table, fields: UpsertFields, id_count: int, place: str) -> Array:
+    if fields.dtype is not None:
+        raise RequestError(
+            f"'{place}.dtype' is for quantized rows, and '{table.name}' is a data table. Leave it out."
+        )
+    data_format = table.data_format
+    values = to_data(fields.values, f"{place} of table {table.name}: values", data_format)
+    shape = (id_count, *data_format.shape)
+    # Axes of size 1 may be left out or added, since the values then still have one reading.
+    sizes_given = [size for size in values.shape if size != 1]
+    sizes_wanted = [size for size in shape if size != 1]
+    if sizes_given != sizes_wanted and not id_count == values.size == 0:
+        raise RequestError(
+            f"'{place}.values' has shape {list(values.shape)}, but {id_count} ids of table '{table.name}' "
+            f"take {list(shape)}."
+        )
+    return values.reshape(shape)
 
 
 def _quantized_rows(table: Table, fields: UpsertFields, id_count: int, place: str) -> Bytes:

@@ -48,6 +48,10 @@ class Boundary:
                 from_host.append(place)
         return Arrivals(tuple(names), tuple(from_gpu), tuple(from_host))
 
+    def is_constant(self, name: str, target: str) -> bool:
+        """Whether no input changes this value, as none changes a data table that is read whole."""
+        return self._crossing(name, target).tensor.batch == "constant"
+
     def outputs(self) -> list[Output]:
         feature_numbers = {feature.name: number for number, feature in enumerate(self._entry.features)}
         outputs = []
@@ -87,6 +91,18 @@ def check_shards(entry: Entry, tables: Sequence[Table]) -> None:
     if times_pooled:
         name, _ = next(iter(times_pooled))
         raise _inconsistent(f"a lookup pools a shard that table '{name}' doesn't have")
+
+
+def check_table_kinds(entry: Entry, tables: Sequence[Table]) -> None:
+    """Raise unless lookups pool embedding tables only, and data reads copy from data tables only."""
+    data_tables = {table.name for table in tables if table.is_data}
+    for read in entry.data_reads:
+        if read.table not in data_tables:
+            raise _inconsistent(f"a step reads '{read.table}', which is no data table")
+    for step in entry.lookup_steps:
+        for lookup in step.lookups:
+            if lookup.table in data_tables:
+                raise _inconsistent(f"a step pools '{lookup.table}', which is a data table")
 
 
 def _inconsistent(fault: str) -> FolderError:

@@ -7,7 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierserve.serving.folder.manifest import BATCH, Crossing, Entry, GraphStep, Group, LookupStep, Term
+from tierserve.serving.folder.manifest import (
+    BATCH,
+    Crossing,
+    DataRead,
+    DataStep,
+    Entry,
+    GraphStep,
+    Group,
+    LookupStep,
+    Term,
+)
 from tierserve.serving.runtime.values import FeatureParts
 from tierserve.tables.devices import DeviceKind
 from tierserve.tables.spec import Table
@@ -46,6 +56,7 @@ class Formula:
         self._row_bytes = {table.name: table.data.row_bytes for table in tables}
         self._crossings = {crossing.tensor.name: crossing for crossing in entry.boundary}
         self._shared = set(shared_inputs)
+        self._columns: set[str] = set()  # the data tables that are read whole
         self._shared_axes = set()
         names_of = FeatureParts(entry).names_of
         for feature in entry.features:
@@ -61,6 +72,9 @@ class Formula:
                 if isinstance(step, LookupStep):
                     for group in step.groups:
                         own += self._lookups(group)
+                elif isinstance(step, DataStep):
+                    for read in step.reads:
+                        own += self._data_read(read)
                 elif isinstance(step, GraphStep):
                     own = self._step(step.inputs, step.outputs, step.once, step.memory)
                 else:
@@ -87,11 +101,19 @@ class Formula:
             self._shared.add(group.output)
         return terms
 
+    def _data_read(self, read: DataRead) -> list[Term]:
+        if read.ids is None:  # the worker holds the column anyway
+            self._columns.add(read.output)
+            return []
+        id_bytes = self._sizes([read.ids], once=read.ids in self._shared)
+        terms = _times(id_bytes, _BYTES_PER_ID / _item_bytes(self._crossings[read.ids]))
+        return terms + self._step([read.ids], [read.output], may_run_once=True)
+
     def _step(
         self, inputs: Sequence[str], outputs: Sequence[str], may_run_once: bool, memory: Sequence[Term] = ()
     ) -> list[Term]:
         """Without its `memory`, as in a manifest of the first release, a step counts as its outputs."""
-        once = may_run_once and self._shared.issuperset(inputs)
+        once = may_run_once and self._shared.issuperset(set(inputs) - self._columns)
         terms = [self._scaled(term, once) for term in memory]
         if not memory:
             terms = self._sizes(outputs, once)

@@ -5,11 +5,12 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 
-from tierserve.serving.folder.manifest import BATCH, RESPONSE, Entry, GraphStep, LookupStep
+from tierserve.serving.folder.manifest import BATCH, RESPONSE, DataStep, Entry, GraphStep, LookupStep
 from tierserve.serving.inputs.batch import Batch, Parser
 from tierserve.serving.messages import Query
-from tierserve.serving.runtime.boundary import Boundary, check_shards
+from tierserve.serving.runtime.boundary import Boundary, check_shards, check_table_kinds
 from tierserve.serving.runtime.budget import Budget
+from tierserve.serving.runtime.data_step import DataReader
 from tierserve.serving.runtime.merging import Outputs, cut_batch, join_outputs, merge_batches, part_outputs
 from tierserve.serving.runtime.steps import Graph, TableBatch
 from tierserve.serving.runtime.tiers import Tiers
@@ -19,11 +20,14 @@ MAX_MERGED_EXAMPLES = 2048  # larger batches gain nothing, and make their small 
 _PART_EXAMPLES = 64  # smaller parts would leave the disk's queue short
 _MAX_PARTS = 4
 
+_LoadedStep = Graph | TableBatch | DataReader
+
 
 class Program:
     def __init__(self, entry: Entry, tiers: Tiers, threads: int, seconds: dict[str, float]) -> None:
         """The time that each submodule takes is added to `seconds`."""
         check_shards(entry, tiers.view.tables)
+        check_table_kinds(entry, tiers.view.tables)
         self.entry = entry
         self._parser = Parser(entry)
         self._parts = FeatureParts(entry)
@@ -36,11 +40,13 @@ class Program:
         self._results = boundary.arrivals(entry.results, RESPONSE)
         self._outputs = boundary.outputs()
         self._output_names = [output.name for output in self._outputs]
-        self._steps: list[Graph | TableBatch] = []
+        self._steps: list[_LoadedStep] = []
         for submodule in entry.submodules:
             for step in submodule.steps:
                 if isinstance(step, GraphStep):
                     self._steps.append(Graph(step, submodule, boundary, tiers, threads))
+                elif isinstance(step, DataStep):
+                    self._steps.append(DataReader(step, submodule, boundary, tiers))
                 else:
                     self._steps.append(TableBatch(step, submodule, boundary, tiers, self._parts))
 
@@ -72,7 +78,7 @@ class Program:
         values = self._run_steps(self._steps, Values(batch, self._parts))
         return self._outputs_of(values)
 
-    def _run_steps(self, steps: Sequence[Graph | TableBatch], values: Values) -> Values:
+    def _run_steps(self, steps: Sequence[_LoadedStep], values: Values) -> Values:
         seconds = self._seconds
         started = time.perf_counter()
         for step in steps:
@@ -83,7 +89,7 @@ class Program:
         return values
 
     def _outputs_of(self, values: Values) -> Outputs:
-        return dict(zip(self._output_names, values.on_host(self._results), strict=True))
+        return dict(zip(self._output_names, values.results(self._results), strict=True))
 
     def _run_in_parts(self, batch: Batch) -> Outputs:
         """One part's dense layers run while another thread waits for the next part's SSD rows."""
@@ -114,8 +120,9 @@ def _count_reading_steps(entry: Entry) -> int:
     reading_steps = 0
     reads_ssd = False
     for count, step in enumerate(entry.steps, start=1):
-        if isinstance(step, LookupStep):
+        if not isinstance(step, GraphStep):  # only one thread at a time may read the tables
             reading_steps = count
+        if isinstance(step, LookupStep):
             reads_ssd |= any(lookup.kernel == "ssd" for lookup in step.lookups)
     has_later_steps = reading_steps < len(entry.steps)
     return reading_steps if reads_ssd and has_later_steps else 0

@@ -21,7 +21,7 @@ from tierserve.serving.runtime.answer_room import AnswerRoom
 from tierserve.serving.runtime.model import NONE_NAMED, Model, NamedOutputs, Result
 from tierserve.serving.runtime.tiers import Tiers, find_gpus, warn_of_no_cluster
 from tierserve.serving.settings import Settings
-from tierserve.tables.formats import Floats
+from tierserve.tables.data_format import Array
 from tierserve.tables.gpu.process import release_gpu_memory
 from tierserve.tables.lookup import read
 
@@ -66,7 +66,7 @@ class Runner:
         with self._latest_model() as model:
             model.try_example()
 
-    def read(self, table: object, ids: object) -> Floats:
+    def read(self, table: object, ids: object) -> Array:
         with self._latest_model() as model:
             found, checked_ids = parse_read(model.manifest, table, ids)
             return read(model.tiers.view, found, checked_ids)

@@ -1,4 +1,4 @@
-"""The two kinds of step, ready to run: a batch of lookups on one device, and a graph on one engine."""
+"""Two kinds of step, ready to run: a batch of lookups on one device, and a graph on one engine."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,13 +30,16 @@ class Graph:
         self.submodule = submodule.name
         self._step = step
         self._inputs = boundary.arrivals(step.inputs, submodule.name)
+        self._varying_inputs = {
+            name for name in step.inputs if not boundary.is_constant(name, submodule.name)
+        }
         self._gpu = tiers.torch_devices.get(submodule.location)
         saved = tiers.follower.store.exported.read(step.files[step.engine])
         self._engine = load_engine(step.engine, saved, self._gpu, threads)
 
     def run(self, values: Values) -> None:
         step = self._step
-        runs_once = step.once and values.shared.issuperset(step.inputs)
+        runs_once = step.once and values.shared.issuperset(self._varying_inputs)
         inputs: list[Array] | list[torch.Tensor]
         if self._gpu is None:
             inputs = values.on_host(self._inputs, repeat_shared=not runs_once)

@@ -10,6 +10,7 @@ from tierserve.serving.folder.live_tables import LiveTables
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.settings import Settings
+from tierserve.tables.data import Columns
 from tierserve.tables.devices import CPU, REMOTE, Device, DeviceKind
 from tierserve.tables.host import HostShards
 from tierserve.tables.lookup import DeviceShards
@@ -36,7 +37,7 @@ class Tiers:
         self.follower = LogFollower(row_store(manifest, settings), preload)
         self.live_tables = LiveTables(self.follower.store.updates)
         self._manifest = manifest
-        self._gpus_are_stale = False
+        self._copies_are_stale = False
 
         cache_bytes = settings.cache_bytes
         if cache_bytes is None:
@@ -44,6 +45,7 @@ class Tiers:
         self.host = HostShards(self.view, cache_bytes, settings.thread_count)
         self._warm_cache()
         self.gpus = _load_gpus(self.view, torch_devices)
+        self.columns = Columns()
         self.remote = RemoteShards(self.view, settings.ray, cache_bytes)
         self.shards: dict[Device, DeviceShards] = {CPU: self.host, REMOTE: self.remote, **self.gpus}
 
@@ -63,18 +65,19 @@ class Tiers:
 
     def refresh(self) -> None:
         """Catch up with the writer. It is called between batches only, so that each sees one version."""
-        # If a refresh fails midway, the GPUs can't know which rows they lack, so the next one copies all.
-        copy_all = self._gpus_are_stale
-        self._gpus_are_stale = True
+        # If a refresh fails midway, GPUs and columns can't know what they lack, so the next one copies all.
+        copy_all = self._copies_are_stale
+        self._copies_are_stale = True
         changed = self.follower.refresh(wait=False)
         if copy_all:
             changed = None
         view = self.follower.view
         self.remote.follow(view)
         if changed is None or len(changed) > 0:  # None means that any row may have changed
+            self.columns.update(view, changed)
             for gpu in self.gpus.values():
                 gpu.update(view, changed)
-        self._gpus_are_stale = False
+        self._copies_are_stale = False
 
     def _warm_cache(self) -> None:
         for table in self.view.tables:

@@ -8,6 +8,7 @@ from tierserve.serving.folder.manifest import Entry, FeaturePart
 from tierserve.serving.inputs.batch import Batch
 from tierserve.serving.inputs.values import Array
 from tierserve.serving.runtime.boundary import Arrivals
+from tierserve.tables.data import Column
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +38,7 @@ class Values(dict[str, Any]):
         super().__init__(batch.tensors)
         self.batch = batch
         self._parts = parts
+        self._columns: dict[str, Column] = {}
         self.shared = set(batch.shared)  # the values that hold one example, which stands for all
         for name in batch.shared:
             self.shared.update(parts.names_of.get(name, ()))
@@ -50,6 +52,20 @@ class Values(dict[str, Any]):
         if part is FeaturePart.LENGTHS:
             return lengths
         return weights
+
+    def add_column(self, name: str, column: Column) -> None:
+        """Make a whole data table one of the values, without a copy."""
+        self._columns[name] = column
+        self[name] = column.on_host()
+
+    def results(self, arrivals: Arrivals) -> list[Array]:
+        """These values as arrays that the caller may keep. A view of a column would change with a write."""
+        results = self.on_host(arrivals)
+        for column in self._columns.values():
+            for place, result in enumerate(results):
+                if np.may_share_memory(result, column.on_host()):
+                    results[place] = result.copy()
+        return results
 
     def on_host(self, arrivals: Arrivals, repeat_shared: bool = True) -> list[Array]:
         """These values as arrays. Those on a GPU come back in one copy."""
@@ -72,8 +88,15 @@ class Values(dict[str, Any]):
 
         values = [self[name] for name in arrivals.names]
         with device_errors():
-            sent = send([values[place] for place in arrivals.from_host], device)
-            for place, tensor in zip(arrivals.from_host, sent, strict=True):
+            to_send = []
+            for place in arrivals.from_host:
+                column = self._columns.get(arrivals.names[place])
+                if column is None:
+                    to_send.append(place)
+                else:
+                    values[place] = column.on_gpu(device)
+            sent = send([values[place] for place in to_send], device)
+            for place, tensor in zip(to_send, sent, strict=True):
                 values[place] = tensor
             for place in arrivals.from_gpu:
                 values[place] = values[place].to(device, non_blocking=True)

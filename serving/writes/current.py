@@ -15,7 +15,7 @@ from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.inputs.writes import parse_read
 from tierserve.serving.settings import Settings
 from tierserve.serving.writes.expiry import ExportSweep
-from tierserve.tables.formats import Floats
+from tierserve.tables.data_format import Array
 from tierserve.tables.lookup import read
 from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.lock import StateLock
@@ -102,7 +102,7 @@ class CurrentWriter:
             read(writer.view, table, no_ids)
             self._figures = self._live_tables.figures(writer.view)
 
-    def read(self, table_name: object, ids: object, max_bytes: int) -> tuple[Floats, int]:
+    def read(self, table_name: object, ids: object, max_bytes: int) -> tuple[Array, int]:
         """Returns the rows of these ids, and the version that they are from."""
         with self.lock:
             manifest, writer = self.get()

@@ -10,7 +10,7 @@ from tierserve.serving.settings import Settings
 from tierserve.serving.writes.current import CurrentWriter
 from tierserve.serving.writes.frames import PendingWrite, commit_frame, cut_into_frames
 from tierserve.serving.writes.sweeper import Sweeper
-from tierserve.tables.formats import Floats
+from tierserve.tables.data_format import Array
 from tierserve.tables.store.frame_builder import WriteResult
 
 _INTERRUPTED = "The write was interrupted, and may not have been applied. Send it again."
@@ -120,7 +120,7 @@ class WriteService:
                     writer.commit([write])
             return sweep.idle_s()
 
-    def read(self, table: object, ids: object, max_bytes: int = MAX_READ_BYTES) -> tuple[Floats, int]:
+    def read(self, table: object, ids: object, max_bytes: int = MAX_READ_BYTES) -> tuple[Array, int]:
         """Returns the rows of these ids, and the version that they are from."""
         return self._current.read(table, ids, max_bytes)
 

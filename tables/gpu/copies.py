@@ -56,6 +56,16 @@ def send(arrays: Sequence[Array], device: torch.device) -> list[torch.Tensor]:
 
 
 @device_errors()
+@torch.inference_mode()  # the tensor may have been made in that mode, on another thread
+def set_rows(tensor: torch.Tensor, rows: Array, values: Array) -> None:
+    """Do `tensor[rows] = values` on the tensor's device."""
+    sent_rows, sent_values = send([rows, values], tensor.device)
+    tensor[sent_rows] = sent_values
+    if tensor.is_cuda:  # the next batch may come from a thread with another stream
+        torch.cuda.current_stream(tensor.device).synchronize()
+
+
+@device_errors()
 def fetch(tensors: Sequence[torch.Tensor]) -> list[Array]:
     """Copy the tensors to the host. They are packed on the first one's device, for one copy and one wait."""
     device = tensors[0].device

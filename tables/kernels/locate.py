@@ -237,12 +237,17 @@ def _apply_tail_to_range(tail: Ints, first_key: int, addresses: Ints) -> None:
 def read_rows(layout: Layout, part_number: int, rows: Ints) -> Bytes:
     """Copy out the latest bytes of some rows of a part. It reads through the mappings, whatever the tier."""
     part = layout.parts[part_number]
-    row_bytes = part["row_bytes"]
     addresses = np.empty(len(rows), np.int64)
     locate_rows(layout, part, rows, addresses)
-    stored = np.empty((len(rows), row_bytes), np.uint8)
-    for i in range(len(rows)):
-        if i + _PREFETCH_AHEAD < len(rows):
+    return copy_rows(addresses, part["row_bytes"])
+
+
+@kernel
+def copy_rows(addresses: Ints, row_bytes: int) -> Bytes:
+    """Copy out the rows that start at these addresses."""
+    stored = np.empty((len(addresses), row_bytes), np.uint8)
+    for i in range(len(addresses)):
+        if i + _PREFETCH_AHEAD < len(addresses):
             prefetch(addresses[i + _PREFETCH_AHEAD])
         copy_bytes(address_of(stored) + i * row_bytes, addresses[i], row_bytes)
     return stored

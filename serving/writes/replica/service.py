@@ -14,7 +14,7 @@ from tierserve.serving.writes.replica.follower import InDoubtError, StreamFollow
 from tierserve.serving.writes.replica.rollback import rollback_write
 from tierserve.serving.writes.replica.stream import BrokerError, Stream, StreamInfo, public_addresses
 from tierserve.serving.writes.sweeper import Sweeper
-from tierserve.tables.formats import Floats
+from tierserve.tables.data_format import Array
 from tierserve.tables.store.frame_builder import WriteResult
 
 APPLY_S = 30  # How long a write that the broker has stored may take to come back.
@@ -135,7 +135,7 @@ class ReplicaWriteService:
                     raise result
         return sweep.idle_s()
 
-    def read(self, table: object, ids: object, max_bytes: int = MAX_READ_BYTES) -> tuple[Floats, int]:
+    def read(self, table: object, ids: object, max_bytes: int = MAX_READ_BYTES) -> tuple[Array, int]:
         """Returns this replica's rows of these ids, and the version that they are from."""
         return self._current.read(table, ids, max_bytes)
 

@@ -1,0 +1,63 @@
+"""The step that reads data tables: some ids' values, or a whole column."""
+
+import numpy as np
+
+from tierserve.serving.folder.manifest import DataStep, Submodule
+from tierserve.serving.inputs.features import checked_bags
+from tierserve.serving.inputs.values import for_kernel
+from tierserve.serving.runtime.boundary import Boundary
+from tierserve.serving.runtime.tiers import Tiers
+from tierserve.serving.runtime.values import Values
+from tierserve.tables.devices import DeviceKind
+from tierserve.tables.kernels.bags import join
+from tierserve.tables.lookup import Lookups
+from tierserve.tables.spec import Lookup, Table
+
+
+class DataReader:
+    """Every read of a data table at one depth of the model. It runs on the host."""
+
+    def __init__(self, step: DataStep, submodule: Submodule, boundary: Boundary, tiers: Tiers) -> None:
+        self.submodule = submodule.name
+        self._tiers = tiers
+        self._whole_reads = [read for read in step.reads if read.ids is None]
+        self._id_reads = [read for read in step.reads if read.ids is not None]
+        self._ids = []
+        self._formats = []
+        groups = []
+        for read in self._id_reads:
+            assert read.ids is not None
+            table = tiers.view.table(read.table)
+            self._ids.append(boundary.arrivals([read.ids], submodule.name))
+            self._formats.append(table.data_format)
+            groups.append([_lookup(table, read.feature)])
+        if groups:
+            self._lookups = Lookups(tiers.view, groups, range(len(groups)))
+
+    def run(self, values: Values) -> None:
+        for read in self._whole_reads:
+            values.add_column(read.output, self._tiers.columns.of(self._tiers.view, read.table))
+        if self._id_reads:
+            self._look_up(values)
+
+    def _look_up(self, values: Values) -> None:
+        shapes = []
+        bags = []
+        for read, arrival in zip(self._id_reads, self._ids, strict=True):
+            (ids,) = values.on_host(arrival, repeat_shared=False)
+            flat_ids = for_kernel(ids.astype(np.int64, copy=False).reshape(-1))
+            bags.append(checked_bags(read.feature, flat_ids, np.array([ids.size]), None))
+            shapes.append(ids.shape)
+
+        stored = self._tiers.host.copy_rows(self._tiers.view, self._lookups, join(bags))
+        for read, data_format, shape, rows in zip(self._id_reads, self._formats, shapes, stored, strict=True):
+            values[read.output] = data_format.decode(rows).reshape(shape + data_format.shape)
+            if read.ids in values.shared:
+                values.shared.add(read.output)
+
+
+def _lookup(table: Table, feature: str) -> Lookup:
+    """A data table lies on this host alone, so one lookup has all its shards."""
+    if table.bytes_on(DeviceKind.SSD):
+        return Lookup(table.name, feature, "none", shards=table.shards, kernel="ssd")
+    return Lookup(table.name, feature, "none", shards=table.shards)

@@ -1,0 +1,121 @@
+"""The trainer's side of data tables: find each one's tensor, and see which of its rows have changed.
+
+No module looks such a tensor up, so no hook can tell. It is compared with a copy instead.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from tierserve.common.errors import RequestError
+from tierserve.streaming.changes import ChangedRows
+from tierserve.streaming.discovery import ModulePath, TrainerShard, TrainerTable
+from tierserve.streaming.lookups import DeferredIds, LookupModule, to_ids
+from tierserve.streaming.matching import align, is_ignored, without_wrappers
+from tierserve.streaming.target import ServedTable
+
+
+class _TensorAttribute(LookupModule):
+    """A parameter or a buffer. It is found by its name each time, since a trainer may assign a new one."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__(module)
+        self._name = name
+
+    def weight(self, index: int) -> torch.Tensor:
+        tensor: torch.Tensor = getattr(self.module, self._name)
+        return tensor
+
+    def copy_ids(self, *_: object, **__: object) -> DeferredIds:
+        return list  # its module's arguments say nothing of its rows
+
+
+def match_data_tables(
+    model: nn.Module, served: Mapping[str, ServedTable], ignore: Sequence[str]
+) -> dict[str, TrainerTable]:
+    """Return the trainer's tensor for each served data table that can be written and has one.
+
+    Raises:
+        RequestError: Several tensors may be meant, or one differs from its served table.
+    """
+    attributes = dict(_tensor_attributes(model))
+    matches = {}
+    for name, served_table in served.items():
+        if served_table.shape is None or not served_table.writable:
+            continue
+        served_path = without_wrappers(served_table.weight.split("."))
+        candidates = []
+        for path, attribute in attributes.items():
+            if align(without_wrappers(path), served_path) is not None:
+                table = _trainer_table(name, path, attribute, served_table)
+                if not is_ignored(table, ignore):
+                    candidates.append(table)
+        same_path = [table for table in candidates if without_wrappers(table.paths[0]) == served_path]
+        candidates = same_path or candidates
+        if len(candidates) > 1:
+            paths = " or ".join(repr(".".join(table.paths[0])) for table in candidates[:5])
+            raise RequestError(f"Table {name!r} may be the trainer's {paths}. Name the others in `ignore`.")
+        if candidates:
+            _check_values(name, candidates[0], served_table)
+            matches[name] = candidates[0]
+    return matches
+
+
+def _tensor_attributes(model: nn.Module) -> Iterator[tuple[ModulePath, _TensorAttribute]]:
+    for module_path, module in model.named_modules():
+        parts = tuple(filter(None, module_path.split(".")))
+        for name, value in (module._parameters | module._buffers | vars(module)).items():
+            if isinstance(value, torch.Tensor) and value.dim() > 0:
+                yield (*parts, name), _TensorAttribute(module, name)
+
+
+def _trainer_table(
+    name: str, path: ModulePath, attribute: _TensorAttribute, served: ServedTable
+) -> TrainerTable:
+    tensor = attribute.weight(0)
+    table = TrainerTable([path], name, len(tensor), served.dim, [TrainerShard(attribute, 0)], is_data=True)
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta:
+        table.unreadable = "it is sharded, or on the meta device"
+    return table
+
+
+def _check_values(name: str, table: TrainerTable, served: ServedTable) -> None:
+    tensor = table.shards[0].weight
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if (dtype, tensor.shape[1:]) != (served.dtype, served.shape):
+        raise RequestError(
+            f"Table {name!r} has {dtype} values of shape {list(tensor.shape[1:])} in the trainer, and "
+            f"{served.dtype} of shape {list(served.shape or ())} on the server. Export the model that is "
+            f"being trained, or pass ignore=[{name!r}]."
+        )
+
+
+class DataWatcher:
+    """Marks the rows of one data table that differ from when it last looked."""
+
+    def __init__(self, changes: ChangedRows) -> None:
+        self._changes = changes
+        (self._shard,) = changes.table.shards
+        self._seen = _as_bytes(self._shard.weight).clone()
+
+    def look(self) -> None:
+        """Raises RequestError if the tensor has been replaced by one of another size."""
+        now = _as_bytes(self._shard.weight)
+        if now.shape != self._seen.shape:
+            raise RequestError(
+                f"Table {self._changes.table.label!r} has changed its size or type. Give it spare rows from "
+                "the start, or make a new Streamer."
+            )
+        self._seen = self._seen.to(now.device)
+        changed_bytes = to_ids((now != self._seen).reshape(-1).nonzero())
+        if len(changed_bytes):
+            self._changes.mark_updated(np.unique(changed_bytes // now.shape[1]))
+            self._seen.copy_(now)
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Bytes are compared, since NaN differs from itself."""
+    flat = tensor.detach().contiguous().reshape(-1)
+    return flat.view(torch.uint8).reshape(len(tensor), -1)
