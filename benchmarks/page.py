@@ -29,8 +29,7 @@ def write(machine: str, run: list[Results]) -> None:
             raise SystemExit(f"The table {name} has no place in {TEMPLATES / 'performance.md'}.")
 
     values = {work: ratio.value for work, ratio in ratios.items()}
-    (writes,) = rows["durable_writes"]
-    speed = (TEMPLATES / "speed.md").read_text().format(ratios=values, writes=writes)
+    speed = (TEMPLATES / "speed.md").read_text().format(ratios=values)
     readme, found = _SPEED_SECTION.subn(lambda _: speed + "\n", README.read_text())
     if found != 1:
         raise SystemExit(f'{README} needs one section "## Speed".')

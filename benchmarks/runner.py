@@ -27,6 +27,7 @@ ON_THE_PAGE = [
     "client",
     "ssd",
     "writes",
+    "updated_lookups",
     "streaming",
     "scale",
     "export_memory",

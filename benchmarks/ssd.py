@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 import rocksdict
 
-from benchmarks import workload
+from benchmarks import rocksdb_peer, workload
 from benchmarks.measure import Contender, in_turns
 from benchmarks.results import Results, Row, argument_parser
 from benchmarks.workload import TABLES, Zipf
 from tierserve.serving import Predictor
-from tierserve.serving.folder.generations import files_of, read_manifest
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.kernels.reads import DEPTH
 
@@ -50,44 +49,25 @@ def hit_rates(predictor: Predictor, requests: Sequence[object], best: float) -> 
     return {"Our hit rate": f"{1 - miss_rate:.1%}", "Best possible": f"{best:.1%}"}
 
 
-def row_files(folder: Path) -> list[Path]:
-    (table,) = read_manifest(folder).tables
-    return [files_of(folder).path(blob) for blob in table.data.files]
-
-
-def copy_to_rocksdb(folder: Path, path: Path) -> rocksdict.Rdict:
-    """The same rows in one sorted file: uncompressed, with small blocks and an index outside the cache."""
+def rocksdb_options() -> rocksdict.Options:
+    """Small blocks, direct reads, and an index outside the cache."""
     table_options = rocksdict.BlockBasedOptions()
     table_options.set_block_cache(rocksdict.Cache(CACHE_BYTES))
     table_options.set_block_size(1024)
-    options = rocksdict.Options(raw_mode=True)
+    options = rocksdb_peer.uncompressed_options()
     options.set_block_based_table_factory(table_options)
-    options.set_compression_type(rocksdict.DBCompressionType.none())
     options.set_use_direct_reads(True)
-
-    writer = rocksdict.SstFileWriter(options)
-    writer.open(f"{path}.sst")
-    row = 0
-    for file in row_files(folder):
-        data = file.read_bytes()
-        for start in range(0, len(data), ROW_BYTES):
-            writer[row.to_bytes(4)] = data[start : start + ROW_BYTES]
-            row += 1
-    writer.finish()
-
-    database = rocksdict.Rdict(str(path), options)
-    database.ingest_external_file([f"{path}.sst"])
-    return database
+    return options
 
 
 def beside_rocksdb(results: Results, folder: Path, path: Path) -> None:
     zipf = Zipf(ROWS, np.random.default_rng(0))
-    database = copy_to_rocksdb(folder, path)
+    database = rocksdb_peer.copy_to_rocksdb(folder, path, rocksdb_options())
 
     def run_peer(ids: np.ndarray) -> np.ndarray:
         """RocksDB's rows are not even dequantized."""
         distinct, places = np.unique(ids, return_inverse=True)
-        keys = distinct.astype(">u4").view("V4").tolist()
+        keys = rocksdb_peer.keys_of(distinct)
         rows = np.frombuffer(b"".join(database.get(keys)), np.uint8).reshape(-1, ROW_BYTES)
         return rows[places]
 
@@ -130,7 +110,7 @@ def our_reads_per_second(predictor: Predictor, rng: np.random.Generator) -> floa
 
 
 def fio_reads_per_second(folder: Path) -> float:
-    files = ":".join(map(str, row_files(folder)))
+    files = ":".join(map(str, rocksdb_peer.row_files(folder)))
     (job,) = json.loads(subprocess.check_output([*FIO, f"--filename={files}"]))["jobs"]
     return job["read"]["iops"]
 

@@ -1,38 +1,84 @@
-"""Durable writes in process, what endless writes leave behind, and lookups over updated rows."""
+"""Scattered, durable writes to a table on SSD, beside RocksDB, until twice its rows have been written."""
 
 import math
+import multiprocessing
+import os
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import psutil
+import rocksdict
 
-from benchmarks import workload
-from benchmarks.lookup import OurLookup, lookup_inputs
+from benchmarks import rocksdb_peer, workload
 from benchmarks.measure import Contender, in_turns, private_bytes
-from benchmarks.results import Results, argument_parser
-from benchmarks.workload import DIM, NAMES, TABLES
+from benchmarks.results import Results, Row, argument_parser
+from benchmarks.ssd import IDS_PER_CALL, INT8, ssd_reads
+from benchmarks.workload import DIM, Zipf
 from tierserve.common.sizes import format_size
 from tierserve.serving import Predictor
-from tierserve.tables.kernels.index import entry_count
+from tierserve.serving.folder.generations import read_manifest
+from tierserve.serving.folder.row_store import row_store
+from tierserve.serving.settings import Settings
+from tierserve.tables.store.follower import LogFollower
+from tierserve.tables.store.policy import Policy
 
-TABLE_ROWS = 4_000_000
+ROW_BYTES = INT8.row_bytes(DIM)
 REQUEST_ROWS = 10_000
-PASSES = 10  # each writes as many rows as the table has
-
-UPDATED_ROWS = 1_000_000
-LOG_ROWS = 500_000  # as many as the log holds before a compaction
-SHAPES = [(1, 1), (256, 1), (256, 20)]  # the batch size, and the ids in a bag
+VALUES = np.random.default_rng(0).random((REQUEST_ROWS, DIM), np.float32)
+STAGES = 5  # the worker is restarted after each
+WORKER_CACHE_BYTES = 16 << 20
 
 
-class WritePass(NamedTuple):
-    """The sizes are peaks, since each compaction brings them down."""
+@dataclass
+class Writes:
+    """Sends requests of uniform ids, and adds up what they cost, compaction included."""
 
-    seconds: float
-    state_bytes: int
-    private_bytes: int
-    restart_s: float
+    table_rows: int
+    folder: Path  # its size is watched
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(1))
+    rows: int = 0
+    seconds: float = 0
+    longest_s: float = 0
+    disk_bytes: int = 0
+    peak_bytes: int = 0
+    level_bytes: int = 0  # the peak after the first pass over the table
+
+    @contextmanager
+    def measured(self) -> Iterator[None]:
+        bytes_before = psutil.Process().io_counters().write_bytes
+        started = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - started
+        self.disk_bytes += psutil.Process().io_counters().write_bytes - bytes_before
+
+    def send(self, write: Callable[[np.ndarray], object], until_rows: float) -> None:
+        while self.rows < until_rows:
+            self.last_ids = self.rng.integers(self.table_rows, size=REQUEST_ROWS)
+            started = time.perf_counter()
+            write(self.last_ids)
+            self.longest_s = max(self.longest_s, time.perf_counter() - started)
+            self.rows += REQUEST_ROWS
+            if self.rows % (20 * REQUEST_ROWS) == 0:
+                self._watch_folder()
+
+    def _watch_folder(self) -> None:
+        size = folder_bytes(self.folder)
+        self.peak_bytes = max(self.peak_bytes, size)
+        if self.rows > self.table_rows:
+            self.level_bytes = max(self.level_bytes, size)
+
+    @property
+    def rate(self) -> float:
+        return self.rows / self.seconds
+
+    @property
+    def amplification(self) -> float:
+        return self.disk_bytes / (self.rows * ROW_BYTES)
 
 
 def folder_bytes(folder: Path) -> int:
@@ -43,100 +89,137 @@ def folder_bytes(folder: Path) -> int:
             continue
 
 
-def write_one_pass(predictor: Predictor, folder: Path, rng: np.random.Generator) -> WritePass:
-    values = rng.random((REQUEST_ROWS, DIM), np.float32)
-    state_bytes = 0
-    memory_bytes = 0
-    started = time.perf_counter()
-    for number in range(TABLE_ROWS // REQUEST_ROWS):
-        ids = rng.integers(TABLE_ROWS, size=REQUEST_ROWS)
-        predictor.write("table", ids, values)
-        if number % 20 == 0:
-            state_bytes = max(state_bytes, folder_bytes(folder / "state"))
-            memory_bytes = max(memory_bytes, private_bytes(psutil.Process()))
-    seconds = time.perf_counter() - started
-
-    started = time.perf_counter()
-    with Predictor(folder) as restarted:
-        restart_s = time.perf_counter() - started
-        np.testing.assert_allclose(restarted.read("table", ids[-1:]), values[-1:], atol=0.01)
-    return WritePass(seconds, state_bytes, memory_bytes, restart_s)
+def run_worker(folder: Path, table_rows: int, pipe: Connection) -> None:
+    """Predicts now and then. When asked, it reports its start-up time and peak memory, and starts anew."""
+    rng = np.random.default_rng(2)
+    Predictor(folder).close()  # so that no start-up below includes the imports
+    pipe.send(None)
+    while pipe.recv():
+        started = time.perf_counter()
+        with Predictor(folder, cache=WORKER_CACHE_BYTES, threads=1) as predictor:
+            start_s = time.perf_counter() - started
+            peak_bytes = 0
+            while not pipe.poll(0.1):
+                predictor.predict({"ids": rng.integers(table_rows, size=256)})
+                peak_bytes = max(peak_bytes, private_bytes(psutil.Process()))
+        pipe.send((start_s, peak_bytes))
 
 
-def endless_writes(results: Results, folder: Path) -> None:
-    """Uniform ids are the worst case for compaction, whose time is included."""
-    rng = np.random.default_rng(0)
-    workload.export_one_table(TABLE_ROWS, DIM, folder)
-    passes = []
+def index_bytes_a_row(folder: Path) -> float:
+    """The size of the latest snapshot's indexes, for each different row in its runs."""
+    view = LogFollower(row_store(read_manifest(folder), Settings(str(folder)))).view
+    index_bytes = sum(pack.blob.size - pack.index_start for pack in view.snapshot.packs)
+    updated_rows = sum(run.header.first_updates for runs in view.files.runs.values() for run in runs)
+    return index_bytes / max(1, updated_rows)
+
+
+def write_ours(results: Results, folder: Path, table_rows: int, name: str) -> Writes:
+    writes = Writes(table_rows, folder / "state")
+    pipe, workers_end = multiprocessing.Pipe()
+    spawn = multiprocessing.get_context("spawn")
+    spawn.Process(target=run_worker, args=(folder, table_rows, workers_end), daemon=True).start()
+    pipe.recv()
+
+    # After ln 2 times its rows, half of a table's rows have been written.
+    half_updated = math.log(2) * table_rows
+    ends = sorted([half_updated, *np.linspace(0, 2 * table_rows, STAGES + 1)[1:]])
+    index_sizes = []
+    for end in ends:
+        pipe.send(True)
+        # Closing waits for compaction, so all its time and bytes are counted.
+        with Predictor(folder) as predictor, writes.measured():
+            writes.send(lambda ids, predictor=predictor: predictor.write("table", ids, VALUES), end)
+            predictor.close()
+        print(f"  {writes.rows:,} rows: {writes.rate:,.0f}/s, {writes.amplification:.1f} bytes a byte")
+        index_sizes.append(index_bytes_a_row(folder))
+        if end == half_updated:
+            compare_lookups(results, folder, table_rows, name)
+    pipe.send(False)
+    starts_s, peaks_bytes = zip(*(pipe.recv() for _ in ends), strict=True)
+
     with Predictor(folder) as predictor:
-        for number in range(1, PASSES + 1):
-            done = write_one_pass(predictor, folder, rng)
-            passes.append(done)
-            print(
-                f"  Pass {number}: {TABLE_ROWS / done.seconds:,.0f} rows/s, "
-                f"{format_size(done.state_bytes)} of state, {format_size(done.private_bytes)} of memory",
-                flush=True,
-            )
-
-    rows_per_s = PASSES * TABLE_ROWS / sum(done.seconds for done in passes)
-    second_half = passes[PASSES // 2 :]
-    restarts_s = [done.restart_s for done in passes]
+        np.testing.assert_allclose(predictor.read("table", writes.last_ids[-1:]), VALUES[-1:], atol=0.01)
+    beyond_window = (writes.level_bytes - Policy().rollback_bytes) / (table_rows * ROW_BYTES)
     row = {
-        "Durable rows a second": f"{round(rows_per_s, -3):,.0f}",
-        "State on disk": size_range([done.state_bytes for done in second_half]),
-        "Private memory": size_range([done.private_bytes for done in second_half]),
-        "Restart": f"{min(restarts_s):.2f} to {max(restarts_s):.2f} s",
+        "Table": name,
+        "State at its peak": format_size(writes.peak_bytes),
+        "It levels off at": f"{beyond_window:.2f} tables",
+        "Index, an updated row": f"{max(index_sizes):.1f} bytes",
+        "Worker's private memory": f"{format_size(min(peaks_bytes))} to {format_size(max(peaks_bytes))}",
+        "Worker's start-up": f"{min(starts_s):.2f} to {max(starts_s):.2f} s",
     }
-    results.add_row("durable_writes", row)
+    results.add_row("write_state", row)
+    return writes
 
 
-def size_range(sizes: list[int]) -> str:
-    return f"{format_size(min(sizes))} to {format_size(max(sizes))}"
+def write_rocksdb(folder: Path, path: Path, table_rows: int) -> Writes:
+    """It is given rows that are quantized already."""
+    database = rocksdb_peer.copy_to_rocksdb(folder, path, rocksdb_peer.uncompressed_options())
+    rows = [row.tobytes() for row in INT8.quantize(VALUES)]
+    synced = rocksdict.WriteOptions()
+    synced.sync = True
+
+    def write(ids: np.ndarray) -> None:
+        batch = rocksdict.WriteBatch(raw_mode=True)
+        for key, row in zip(rocksdb_peer.keys_of(ids), rows, strict=True):
+            batch.put(key, row)
+        database.write(batch, synced)
+
+    os.sync()
+    writes = Writes(table_rows, path)
+    with writes.measured():
+        writes.send(write, 2 * table_rows)
+    assert database[rocksdb_peer.keys_of(writes.last_ids)[-1]] == rows[-1]
+    database.close()
+    return writes
 
 
-def lookups_over_updates(results: Results, folder: Path) -> None:
-    """The updates are spread evenly, so that no bucket has changed enough to be rewritten."""
-    rng = np.random.default_rng(0)
-    model = workload.exported(workload.dlrm(), folder / "model", format="torch")
-    rows_per_table = math.ceil(UPDATED_ROWS / TABLES)
-    with Predictor(model, folder / "state") as predictor:
-        for name in NAMES:
-            updated_ids = rng.permutation(workload.ROWS)[:rows_per_table]
-            for ids in np.array_split(updated_ids, 4):
-                predictor.write(name, ids, rng.random((len(ids), DIM), np.float32))
-    compare_lookups(results, folder, "half in the log", compacted_rows=UPDATED_ROWS - LOG_ROWS)
+def compare_lookups(results: Results, folder: Path, table_rows: int, name: str) -> None:
+    """The table as it is now, beside the same table with no updates."""
+    rng = np.random.default_rng(3)
+    with Predictor(folder, cache=0, threads=1) as uncached:
+        ids = np.unique(rng.integers(table_rows, size=100_000))
+        uncached.predict({"ids": ids})
+        cold: Row = {"Reads for a cold row": f"{ssd_reads(uncached) / len(ids):.2f}"}
 
-    with Predictor(model, folder / "state") as predictor:
-        predictor.write(
-            NAMES[-1], updated_ids[:1], np.zeros((1, DIM))
-        )  # it starts the compaction that is due
-    compare_lookups(results, folder, "compacted", compacted_rows=UPDATED_ROWS)
+    zipf = Zipf(table_rows, rng)
+    cache_rows = table_rows // 50
+    options = {"cache": cache_rows * ROW_BYTES, "threads": 1}
+    with Predictor(folder, **options) as updated, Predictor(folder, folder / "none", **options) as plain:
+        contenders = {}
+        for side, predictor in {"updated": updated, "plain": plain}.items():
+            while ssd_reads(predictor) < 2 * cache_rows:
+                predictor.predict({"ids": zipf.draw(IDS_PER_CALL)})
+            requests = [{"ids": ids} for ids in zipf.draw(1500, IDS_PER_CALL)]
+            contenders[side] = Contender(predictor.predict, requests)
+        times = in_turns(contenders, seconds=5)
+    rates = (IDS_PER_CALL / times["updated"], IDS_PER_CALL / times["plain"])
+    results.compare_rates("write_lookups", f"Zipf ids, half of {name} updated", *rates, cold)
 
 
-def compare_lookups(results: Results, folder: Path, case: str, compacted_rows: int) -> None:
-    updated = OurLookup(folder / "model", state=folder / "state")
-    plain = OurLookup(folder / "model", state=folder / "no-updates")
-
-    # The rows must lie where the name of the case says.
-    layout = updated.tiers.view.layout
-    assert entry_count(layout.tail) + entry_count(layout.delta) >= UPDATED_ROWS
-    assert 0 <= entry_count(layout.delta) - compacted_rows < 1000
-
-    for size, ids_per_bag in SHAPES:
-        inputs = lookup_inputs(workload.uniform_batches(size, ids_per_bag))
-        # In opposite orders, so that neither side finds its rows cached by the other.
-        contenders = {"updated": Contender(updated, inputs), "plain": Contender(plain, inputs[::-1])}
-        times = in_turns(contenders, seconds=2)
-        work = f"1M updated rows, {case}, {workload.batch_name(size, ids_per_bag)}"
-        results.compare_rates("updated_lookups", work, 1 / times["updated"], 1 / times["plain"])
+def measure(results: Results, table_rows: int) -> None:
+    name = format_size(table_rows * ROW_BYTES)
+    with workload.scratch() as folder:
+        workload.export_one_table(table_rows, DIM, folder / "table", placement="ssd")
+        os.sync()
+        ours = write_ours(results, folder / "table", table_rows, name)
+        peer = write_rocksdb(folder / "table", folder / "rocksdb", table_rows)
+    more = {
+        "Bytes written a byte": f"{ours.amplification:.1f}",
+        "RocksDB's": f"{peer.amplification:.1f}",
+        "Longest write": f"{ours.longest_s:.2f} s",
+        "RocksDB's longest": f"{peer.longest_s:.2f} s",
+    }
+    results.compare_rates("writes", f"Writes to {name} beside RocksDB", ours.rate, peer.rate, more)
 
 
 def main() -> None:
-    options = argument_parser(__doc__).parse_args()
+    parser = argument_parser(__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[6_000_000, 60_000_000], help="of each table")
+    options = parser.parse_args()
     results = Results()
-    with workload.scratch() as folder:
-        endless_writes(results, folder / "table")
-        lookups_over_updates(results, folder)
+    for table_rows in options.rows:
+        measure(results, table_rows)
     results.save(options.save)
 
 

@@ -56,6 +56,7 @@ class Predictor:
             require_gpu=require_gpu,
             ray=ray,
             rollback_bytes=parse_size(rollback_window),
+            max_request_bytes=_host_memory_bytes(),  # the memory is the caller's own to use
             updates=updates,
         )
         self._runner = Runner(settings)
@@ -185,6 +186,10 @@ class Predictor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _host_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:

@@ -11,7 +11,6 @@ from tierserve.serving.inputs.batch import Batch
 from tierserve.serving.runtime.formula import Formula
 from tierserve.tables.spec import Table
 
-MAX_REQUEST_BYTES = 1 << 30
 MAX_MERGED_BYTES = 256 << 20
 SMALL_BYTES = 4 << 20  # a request that surely needs less is counted as this, which saves working it out
 _EXAMPLES_OF_ROOM = 2  # a request may always need this many times what the export's example does
@@ -35,18 +34,21 @@ class Budget:
         entry: The entry.
         tables: The tables that it reads.
         on_gpu: The names of its submodules that run on a GPU. Their memory is not this host's.
+        limit_bytes: What one request may need.
     """
 
-    def __init__(self, entry: Entry, tables: Sequence[Table], on_gpu: Collection[str]) -> None:
+    def __init__(
+        self, entry: Entry, tables: Sequence[Table], on_gpu: Collection[str], limit_bytes: int
+    ) -> None:
         self._entry = entry
         self._table_rows = {f"{table.name}.rows": table.trained_rows for table in tables}
-        self._limit_bytes = MAX_REQUEST_BYTES
+        self._limit_bytes = limit_bytes
         self._formula = lru_cache(maxsize=64)(partial(Formula, entry, tables, on_gpu))
         self._is_small = lru_cache(maxsize=4096)(self._is_small_uncached)
 
     def allow(self, example: Batch) -> None:
         """Raise the limit if the export's example comes near it, since the model is then that large."""
-        self._limit_bytes = max(MAX_REQUEST_BYTES, _EXAMPLES_OF_ROOM * self.need(example).work_bytes)
+        self._limit_bytes = max(self._limit_bytes, _EXAMPLES_OF_ROOM * self.need(example).work_bytes)
 
     def check(self, need: Need) -> None:
         if need.work_bytes > self._limit_bytes:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import xxhash
 
-from tierserve.common.errors import RequestError
+from tierserve.common.errors import FolderError, RequestError
 from tierserve.serving.folder.generations import read_manifest
 from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.settings import Settings
@@ -38,13 +38,19 @@ def digest(settings: Settings, at: int | None = None) -> tuple[str, int]:
 def _view_at(follower: LogFollower, version: int) -> View:
     if version == follower.version:
         return follower.view
-    snapshots = follower.store.updates.snapshots()
-    oldest = snapshots[0].version
-    if not oldest <= version <= follower.version:
-        raise RequestError(
-            f"Can't digest version {version}: the versions kept are {oldest} to {follower.version}."
-        )
-    return past_view(follower.store, snapshots, min(version, follower.log.version))
+    updates = follower.store.updates
+    while True:
+        snapshots = updates.snapshots()
+        oldest = snapshots[0].version
+        if not oldest <= version <= follower.version:
+            raise RequestError(
+                f"Can't digest version {version}: the versions kept are {oldest} to {follower.version}."
+            )
+        try:
+            return past_view(follower.store, snapshots, min(version, follower.log.version))
+        except (FolderError, OSError):
+            if updates.snapshots() == snapshots:  # Otherwise a compaction has just replaced those files.
+                raise
 
 
 def _content(view: View, table: Table) -> Iterator[Bytes]:

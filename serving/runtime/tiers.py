@@ -34,6 +34,7 @@ class Tiers:
     ) -> None:
         """Without `preload`, RAM shards are read from their files only as their rows are used."""
         self.torch_devices = torch_devices
+        self.settings = settings
         self.follower = LogFollower(row_store(manifest, settings), preload)
         self.live_tables = LiveTables(self.follower.store.updates)
         self._manifest = manifest

@@ -23,8 +23,11 @@ class Blobs:
         self.folder = folder
         self._disk = disk or Disk()
 
-    def put(self, chunks: Iterable[Buffer], suffix: str) -> Blob:
-        """Store the chunks as one file. Its content is durable at once, and its name after `sync`."""
+    def put(self, chunks: Iterable[Buffer], suffix: str, direct: bool = False) -> Blob:
+        """Store the chunks as one file. Its content is durable at once, and its name after `sync`.
+
+        With `direct`, it is kept out of the page cache.
+        """
         digest = xxhash.xxh3_128()
 
         def hashed_chunks() -> Iterator[Buffer]:
@@ -33,7 +36,7 @@ class Blobs:
                 yield chunk
 
         draft = self.folder / f"{os.urandom(16).hex()}.tmp"
-        size = self._disk.write_file(draft, hashed_chunks())
+        size = self._disk.write_file(draft, hashed_chunks(), direct)
         blob = Blob(f"{digest.hexdigest()}.{suffix}", size)
         self._disk.rename(draft, self.folder / blob.name)
         return blob
@@ -65,14 +68,17 @@ class Blobs:
         Raises:
             FolderError: As `path` does; or, only after the last piece, because the checksum is wrong.
         """
-        path = self.path(blob)
+        with self.path(blob).open("rb", buffering=0) as file:
+            yield from self.checked(blob, iter(lambda: file.read(_READ_BYTES), b""))
+
+    def checked(self, blob: Blob, pieces: Iterable[Buffer]) -> Iterator[Buffer]:
+        """Pass on a blob's content, and raise FolderError after the last piece if the checksum is wrong."""
         digest = xxhash.xxh3_128()
-        with path.open("rb", buffering=0) as file:
-            while chunk := file.read(_READ_BYTES):
-                digest.update(chunk)
-                yield chunk
+        for piece in pieces:
+            digest.update(piece)
+            yield piece
         if not blob.name.startswith(digest.hexdigest()):
-            raise FolderError(f"{path} is damaged: its checksum is wrong. {RESTORE}")
+            raise FolderError(f"{self.folder / blob.name} is damaged: its checksum is wrong. {RESTORE}")
 
     def read(self, blob: Blob) -> bytes:
         """A blob's whole content, verified against its checksum."""

@@ -9,17 +9,20 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from tierserve.tables.formats import Bytes, Ints
+from tierserve.tables.formats import Bytes
+from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.pacing import Pacer
 from tierserve.tables.store.packs import NewRun, write_pack
 from tierserve.tables.store.policy import Policy
-from tierserve.tables.store.schedule import FileSizes, Task, schedule_step
+from tierserve.tables.store.retention import OlderSnapshot, Rewrite
+from tierserve.tables.store.row_set import RowSet, whole_rows
+from tierserve.tables.store.schedule import FileSizes, schedule_step
 from tierserve.tables.store.state import Snapshot, with_fewer_runs
-from tierserve.tables.store.updated_rows import count_first_updates, read_file_rows, tail_rows, union
+from tierserve.tables.store.updated_rows import count_first_updates, read_file_rows, tail_rows
 from tierserve.tables.store.view import View
 
-_PIECE_BYTES = 4 << 20  # progress is reported for each
+_PIECE_BYTES = 4 << 20  # a file is rewritten this much at a time
 _SMALLEST_CLASS_BITS = 16
 
 
@@ -36,10 +39,11 @@ class Compaction:
         self._sizes = self._measure_files(policy)
         self._schedule = schedule_step(self._sizes, policy)
         self.bytes_written: Counter[int] = Counter()  # by the part's number
-        self.changed_rows: dict[int, Ints] = {}  # for each file that it has rewritten, the rows put in
 
-    def write(self, snapshot: Snapshot) -> Snapshot:
+    def write(self, snapshot: Snapshot, older: list[OlderSnapshot]) -> Snapshot:
         """Writes the files. Returns the snapshot with those and the ones that it shares with the view's.
+
+        The older snapshots are moved onto each file that it rewrites.
 
         Raises:
             FolderError: A file that it copies rows from is damaged.
@@ -50,13 +54,13 @@ class Compaction:
         kept_runs = {number: task.kept_runs for number, task in tasks.items()}
         packs = with_fewer_runs(self._view.snapshot.packs, kept_runs)
         for numbers in self._group_into_packs():
-            packs += (write_pack(self._blobs, map(self._merged_run, numbers)),)
+            on_ssd = self._places[numbers[0]].is_on_ssd
+            packs += (write_pack(self._blobs, map(self._merged_run, numbers), on_ssd),)
 
         rewritten = dict(self._view.snapshot.rewritten)
         for number in sorted(tasks):
             if tasks[number].rewrites:
-                rewritten[number] = self._blobs.put(self._in_pieces(self._whole_file(number)), "rows")
-                self.bytes_written[self._places[number].part_number] += rewritten[number].size
+                rewritten[number] = self._rewrite(number, older)
 
         debts: Counter[int] = Counter()
         for number, debt in self._schedule.debts.items():
@@ -75,6 +79,7 @@ class Compaction:
                 runs=[run.size_with_index for run in runs],
                 new=len(self._new_rows.get(number, ())) * row_bytes,
                 first_to_move=[*in_wasteful_pack, True].index(True),
+                is_as_exported=number not in self._view.snapshot.rewritten,
             )
         return sizes
 
@@ -109,53 +114,65 @@ class Compaction:
         return sum(sizes.runs[task.kept_runs :]) + sizes.new
 
     def _group_into_packs(self) -> list[list[int]]:
-        """Runs within a factor of four share a pack, since they will be merged at about the same time."""
-        groups: dict[int, list[int]] = {}
+        """A tier's runs within a factor of four share a pack, since they will be merged at about one time."""
+        groups: dict[tuple[bool, int], list[int]] = {}
         for number, task in sorted(self._schedule.tasks.items()):
             if not task.rewrites:
                 bits = max(_SMALLEST_CLASS_BITS, self._bytes_to_write(number).bit_length())
-                groups.setdefault(bits // 2, []).append(number)
+                groups.setdefault((self._places[number].is_on_ssd, bits // 2), []).append(number)
         return list(groups.values())
 
     def _merged_run(self, number: int) -> NewRun:
-        task = self._schedule.tasks[number]
         place = self._places[number]
-        rows = self._load_updated_rows(number, task)
-        stored = read_file_rows(self._view, place, rows)
-        first_updates = count_first_updates(rows, self._runs.get(number, [])[: task.kept_runs])
-        self.bytes_written[place.part_number] += stored.nbytes
+        runs = self._runs.get(number, [])
+        kept_runs = self._schedule.tasks[number].kept_runs
+        merged = self._under_new_rows(number, [run.read() for run in runs[kept_runs:]])
+        self.bytes_written[place.part_number] += merged.stored.nbytes
         self._pacer.advance(self._bytes_to_write(number))
-        return NewRun(number, place, rows, stored, first_updates)
+        return NewRun(number, place, merged, count_first_updates(merged.rows, runs[:kept_runs]))
 
-    def _whole_file(self, number: int) -> Bytes:
-        """A file's rows with all its updates in place."""
-        place = self._places[number]
-        data = np.zeros(self._sizes[number].file, np.uint8)
-        source = self._view.files.open.get(number)
-        if source is not None:
-            # Reading by chunks checks the checksum, so damage is never copied into a file with a fresh one.
-            start = 0
-            for chunk in source.blobs.chunks(source.blob):
-                data[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
-                start += len(chunk)
-        rows = self._load_updated_rows(number, self._schedule.tasks[number])
-        self.changed_rows[number] = rows
-        whole_row = np.dtype((np.void, place.part.row_bytes))  # NumPy then copies a row at once
-        data.view(whole_row)[rows] = read_file_rows(self._view, place, rows).ravel().view(whole_row)
-        return data
-
-    def _load_updated_rows(self, number: int, task: Task) -> Ints:
-        """Loads and checks the runs that a task merges. Returns their rows and the new ones."""
-        row_lists = []
-        for run in self._runs.get(number, [])[task.kept_runs :]:
-            run.load()
-            row_lists.append(run.rows())
+    def _under_new_rows(self, number: int, runs: list[RowSet]) -> RowSet:
+        """Merges a file's latest runs and its rows in the log."""
         if number in self._new_rows:
-            row_lists.append(self._new_rows[number])
-        return union(row_lists)
+            runs = [*runs, read_file_rows(self._view, self._places[number], self._new_rows[number])]
+        return RowSet.overlay(runs)
 
-    def _in_pieces(self, data: Bytes) -> Iterator[Bytes]:
-        for start in range(0, len(data), _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
+    def _rewrite(self, number: int, older: list[OlderSnapshot]) -> Blob:
+        """Stores a file with all its updates in place."""
+        place = self._places[number]
+        runs = {run.pack.blob: run.read() for run in self._runs.get(number, [])}
+        after = self._under_new_rows(number, list(runs.values()))
+        before = RowSet(after.rows, np.empty_like(after.stored))
+        blob = self._blobs.put(self._updated_pieces(number, after, before), "rows", direct=place.is_on_ssd)
+        self.bytes_written[place.part_number] += blob.size
+
+        former = self._view.snapshot.rewritten.get(number)
+        rewrite = Rewrite(number, place, former, blob, before, after, runs)
+        for snapshot in older:
+            self.bytes_written[place.part_number] += snapshot.move_onto(rewrite)
+        return blob
+
+    def _updated_pieces(self, number: int, after: RowSet, before: RowSet) -> Iterator[Bytes]:
+        """A file's bytes with the rows of `after` put in. What those replace is saved in `before`."""
+        row_bytes = self._places[number].part.row_bytes
+        first_row = 0
+        for piece in self._former_pieces(number, max(1, _PIECE_BYTES // row_bytes) * row_bytes):
+            stored = whole_rows(piece, row_bytes)
+            start, end = np.searchsorted(after.rows, [first_row, first_row + len(stored)])
+            positions = after.rows[start:end] - first_row
+            before.stored[start:end] = stored[positions]
+            stored[positions] = after.stored[start:end]
             yield piece
             self._pacer.advance(len(piece))
+            first_row += len(stored)
+
+    def _former_pieces(self, number: int, piece_bytes: int) -> Iterator[Bytes]:
+        """Copies of a file's pieces, followed by zeros for the rows that it grows by."""
+        former_bytes = 0
+        former = self._view.files.open.get(number)
+        if former is not None:
+            former_bytes = former.size
+            yield from former.pieces(piece_bytes)  # It is checked, so damage never gets a fresh checksum.
+        new_bytes = self._sizes[number].file
+        for start in range(former_bytes, new_bytes, piece_bytes):
+            yield np.zeros(min(piece_bytes, new_bytes - start), np.uint8)

@@ -1,5 +1,8 @@
 """Every change to a named file passes through here, so that tests can cut the power at any step."""
 
+import contextlib
+import fcntl
+import mmap
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -61,16 +64,23 @@ class Disk:
         self.mkdir(folder)
         self.sync_folder(folder.parent)
 
-    def write_file(self, path: Path, chunks: Iterable[Buffer]) -> int:
-        """Write and sync a whole file, or leave none. Returns its size."""
+    def write_file(self, path: Path, chunks: Iterable[Buffer], direct: bool = False) -> int:
+        """Write and sync a whole file, or leave none. Returns its size.
+
+        With `direct`, it is kept out of the page cache, which also takes far less of the processor.
+        """
         self.remove(path)
         fd = self.open(path)
         size = 0
         try:
             for block in _in_blocks(chunks):
+                if direct:
+                    _set_direct(fd, len(block) == _BLOCK_BYTES)  # a direct write must be of whole sectors
                 self.write(fd, size, block)
                 self.sync(fd)  # one large sync at the end would hold up the log's syncs
                 size += len(block)
+            if direct:
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
         except BaseException:
             self.remove(path)
             raise
@@ -93,19 +103,27 @@ def _bytes_of(data: Buffer) -> memoryview:
     return view.cast("B")
 
 
-def _in_blocks(chunks: Iterable[Buffer]) -> Iterator[bytearray]:
+def _set_direct(fd: int, direct: bool) -> None:
+    with contextlib.suppress(OSError):  # some file systems have no direct I/O
+        fcntl.fcntl(fd, fcntl.F_SETFL, direct * os.O_DIRECT)
+
+
+def _in_blocks(chunks: Iterable[Buffer]) -> Iterator[memoryview]:
     """Regroup the chunks into blocks of equal size, then yield what is left, even if that is nothing.
 
     Large, aligned writes let the page cache hold a file in huge pages, which makes lookups faster.
+    Each block is overwritten by the next.
     """
-    block = bytearray()
+    block = memoryview(mmap.mmap(-1, _BLOCK_BYTES, mmap.MAP_PRIVATE))  # aligned, as direct I/O needs
+    filled = 0
     for chunk in chunks:
         rest = _bytes_of(chunk)
-        while len(block) + len(rest) >= _BLOCK_BYTES:
-            room = _BLOCK_BYTES - len(block)
-            block += rest[:room]
-            yield block
-            block = bytearray()
-            rest = rest[room:]
-        block += rest
-    yield block
+        while rest:
+            size = min(len(rest), _BLOCK_BYTES - filled)
+            block[filled : filled + size] = rest[:size]
+            filled += size
+            rest = rest[size:]
+            if filled == _BLOCK_BYTES:
+                yield block
+                filled = 0
+    yield block[:filled]

@@ -5,9 +5,13 @@ import mmap
 import os
 import resource
 import weakref
+from collections.abc import Iterator
+
+import numpy as np
 
 from tierserve.common.errors import FolderError
-from tierserve.tables.devices import CPU, SSD
+from tierserve.tables.devices import CPU
+from tierserve.tables.formats import Bytes
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.mapping import SECTOR_BYTES, DirectFile, Mapping, open_direct
@@ -21,15 +25,14 @@ _serials = itertools.count(1)
 class StoredFile(Mapping):
     """A file that holds rows. It is always mapped, and also open for direct reads if it has SSD rows."""
 
-    def __init__(self, blobs: Blobs, blob: Blob, in_ram: list[range], on_ssd: list[range]) -> None:
-        """`in_ram` and `on_ssd` are the ranges of its bytes that belong to those tiers."""
+    def __init__(self, blobs: Blobs, blob: Blob, in_ram: list[range], on_ssd: bool) -> None:
+        """`in_ram` has the ranges of its bytes in that tier, and `on_ssd` says if any are on SSD."""
         self.blobs = blobs
         self.blob = blob
         self.path = blobs.path(blob)
         self.serial = next(_serials)
         super().__init__(self.path, blob.size)
         self._to_preload = in_ram
-        self._on_ssd = on_ssd
         if on_ssd:
             _allow_many_descriptors()
             self.direct = open_direct(self.path)
@@ -45,13 +48,20 @@ class StoredFile(Mapping):
             span = self._to_preload.pop()
             self.advise(_POPULATE_READ, span.start, span.stop)
 
-    def evict_ssd_rows(self) -> None:
-        """Drop its SSD rows from the page cache, where writing or copying has left them."""
-        if self.direct.not_direct:
-            return  # lookups need that cache
-        for span in self._on_ssd:
-            self.advise(mmap.MADV_DONTNEED, span.start, span.stop)  # mapped pages would stay
-            os.posix_fadvise(self.direct.fd, span.start, len(span), os.POSIX_FADV_DONTNEED)
+    def read(self, offset: int, size: int) -> Bytes:
+        """A copy of some of its bytes, which is short if the file is. SSD rows stay out of the page cache."""
+        if self.direct is _NOT_ON_SSD:
+            return np.fromfile(self.path, np.uint8, count=size, offset=offset)
+        return self.direct.read(offset, size)
+
+    def pieces(self, piece_bytes: int) -> Iterator[Bytes]:
+        """Copies of all its bytes, in order.
+
+        Raises:
+            FolderError: Only after the last piece, because the checksum is wrong.
+        """
+        starts = range(0, self.size, piece_bytes)
+        return self.blobs.checked(self.blob, (self.read(start, piece_bytes) for start in starts))
 
 
 class RowFile(StoredFile):
@@ -66,8 +76,7 @@ class RowFile(StoredFile):
                 f"{blobs.path(blob)} doesn't have the size that its table needs. Export the model again."
             )
         in_ram = _byte_ranges(place.rows_on(CPU), row_bytes, blob.size)
-        on_ssd = _byte_ranges(place.rows_on(SSD), row_bytes, blob.size)
-        super().__init__(blobs, blob, in_ram, on_ssd)
+        super().__init__(blobs, blob, in_ram, place.is_on_ssd)
         self.place = place
         self.end_row = place.first_row + rows
         self.origin = self.address - place.first_row * row_bytes  # where the part's row 0 would lie

@@ -140,8 +140,11 @@ class LogFollower:
             return
         if wait or self._needs_snapshot(head):
             self._switch_to(_load_latest(self.store, head.version, self.view, self._preload))
-        else:
+            return
+        try:
             self._loader = _SnapshotLoader(self.store, head.version, self.view, self._preload)
+        except RuntimeError:  # the process may have no more threads
+            self._follow_snapshots(head, wait=True)
 
     def _is_ours(self, head: Head) -> bool:
         return head.export == self.store.updates.export
@@ -172,7 +175,8 @@ class LogFollower:
         self._replay = replay
         self._loader = None
         # The last to unmap a removed file may have to wait while the kernel frees it.
-        threading.Thread(target=former.clear, name="tierserve-unmap", daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # with no thread to be had, this one does it
+            threading.Thread(target=former.clear, name="tierserve-unmap", daemon=True).start()
 
 
 class _SnapshotLoader(threading.Thread):

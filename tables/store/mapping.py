@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import math
 import mmap
 import os
 import resource
@@ -60,6 +61,15 @@ class DirectFile(NamedTuple):
     fd: int
     block_bytes: int  # every read must be aligned to this
     not_direct: str | None  # why reads go through the page cache after all, if they do
+
+    def read(self, offset: int, size: int) -> np.typing.NDArray[np.uint8]:
+        """Read a range of any alignment, or as much of it as the file has."""
+        skipped = offset % PAGE_BYTES
+        pages = math.ceil((skipped + size) / PAGE_BYTES)
+        room = np.empty((pages + 1) * PAGE_BYTES, np.uint8)
+        aligned = room[-room.ctypes.data % PAGE_BYTES :][: pages * PAGE_BYTES]
+        read_bytes = os.preadv(self.fd, [aligned.data], offset - skipped)
+        return aligned[skipped : min(read_bytes, skipped + size)]
 
 
 def open_direct(path: Path) -> DirectFile:

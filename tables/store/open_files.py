@@ -69,7 +69,7 @@ class RowFiles:
         for number, runs in self.runs.items():
             for run in runs:
                 if run.place.table is None and run not in verified.runs.get(number, []):
-                    run.load()
+                    run.read()
 
     def preload(self) -> threading.Thread:
         """Bring the RAM shards into memory without holding up the start. Returns the thread that does it."""

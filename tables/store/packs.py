@@ -12,12 +12,13 @@ import numpy as np
 import xxhash
 
 from tierserve.common.errors import FolderError
-from tierserve.tables.devices import CPU, SSD
-from tierserve.tables.formats import Bytes, Ints
+from tierserve.tables.devices import CPU
+from tierserve.tables.formats import Bytes
 from tierserve.tables.store.blobs import RESTORE, Blobs
 from tierserve.tables.store.disk import Buffer
 from tierserve.tables.store.files import StoredFile
 from tierserve.tables.store.places import FilePlace, FilePlaces
+from tierserve.tables.store.row_set import RowSet, whole_rows
 from tierserve.tables.store.run_index import build_index, rows_in_index
 from tierserve.tables.store.state import Pack
 
@@ -43,8 +44,7 @@ class NewRun(NamedTuple):
 
     file: int
     place: FilePlace
-    rows: Ints  # distinct and in order, counting from the file's first
-    stored: Bytes  # their bytes
+    content: RowSet
     first_updates: int
 
 
@@ -68,20 +68,18 @@ class Run(NamedTuple):
     def index_address(self) -> int:
         return self.pack.address + self.pack.index_start + _WORD_BYTES * self.header.index_word
 
-    def rows(self) -> Ints:
-        """Which rows it has, counting from its file's first."""
-        indexes = self.pack.bytes()[self.pack.index_start :].view(np.int64)
-        index = indexes[self.header.index_word : self.header.index_word + self.header.index_words]
-        return rows_in_index(index, self.place.rows)
-
-    def load(self) -> None:
-        """Read its rows into the page cache, in order, and check them. Copying them is quick after that.
+    def read(self) -> RowSet:
+        """Its rows, once they have been checked.
 
         Raises:
             FolderError: They are damaged.
         """
-        if _checksum_of_file(self.pack.path, self.header.offset, self.size) != self.header.checksum:
+        stored = self.pack.read(self.header.offset, self.size)
+        if _checksum(stored) != self.header.checksum:
             raise _damage(self.pack.path)
+        indexes = self.pack.bytes()[self.pack.index_start :].view(np.int64)
+        index = indexes[self.header.index_word : self.header.index_word + self.header.index_words]
+        return RowSet(rows_in_index(index, self.place.rows), whole_rows(stored, self.place.part.row_bytes))
 
 
 class PackFile(StoredFile):
@@ -95,7 +93,7 @@ class PackFile(StoredFile):
         self.index_start = pack.index_start
         self.headers = _read_directory(blobs.path(pack.blob), pack)
         in_ram = [range(pack.index_start, pack.blob.size)]
-        on_ssd: list[range] = []
+        on_ssd = False
         for header in self.headers.values():
             if not _fits(header, places, pack):
                 raise FolderError(
@@ -103,20 +101,20 @@ class PackFile(StoredFile):
                 )
             place = places[header.file]
             span = range(header.offset, header.offset + header.row_count * place.part.row_bytes)
-            if place.rows_on(SSD):
-                _add_span(on_ssd, span)
+            if place.is_on_ssd:
+                on_ssd = True
             elif place.rows_on(CPU):
                 _add_span(in_ram, span)
         super().__init__(blobs, pack.blob, in_ram, on_ssd)
 
 
-def write_pack(blobs: Blobs, runs: Iterable[NewRun]) -> Pack:
+def write_pack(blobs: Blobs, runs: Iterable[NewRun], on_ssd: bool) -> Pack:
     """Store these runs, at most one for each file. Only one run's rows are in memory at a time."""
     contents = _PackContents()
-    blob = blobs.put(contents.chunks(runs), "runs")
+    blob = blobs.put(contents.chunks(runs), "runs", direct=on_ssd)
     index_start = blob.size - contents.ending.nbytes
     files = tuple(header.file for header in contents.headers)
-    return Pack(blob, index_start, _signed(xxhash.xxh3_64_intdigest(contents.ending.data)), files)
+    return Pack(blob, index_start, _checksum(contents.ending.view(np.uint8)), files)
 
 
 class _PackContents:
@@ -131,22 +129,24 @@ class _PackContents:
         offset = 0
         index_word = 0
         for run in runs:
-            index = build_index(run.rows, run.place.rows)
+            rows = run.content.rows
+            stored = run.content.stored.view(np.uint8)
+            index = build_index(rows, run.place.rows)
             header = RunHeader(
                 file=run.file,
-                row_count=len(run.rows),
+                row_count=len(rows),
                 first_updates=run.first_updates,
-                end_row=int(run.rows[-1]) + 1,
+                end_row=int(rows[-1]) + 1,
                 offset=offset,
-                checksum=_signed(xxhash.xxh3_64_intdigest(run.stored.data)),
+                checksum=_checksum(stored),
                 index_word=index_word,
                 index_words=len(index),
             )
             self.headers.append(header)
             indexes.append(index)
-            offset += run.stored.nbytes
+            offset += stored.nbytes
             index_word += len(index)
-            yield run.stored
+            yield stored
         yield bytes(-offset % _WORD_BYTES)
         directory = np.array(self.headers, np.int64).ravel()
         self.ending = np.concatenate([*indexes, directory, [len(self.headers)]])
@@ -178,6 +178,10 @@ def _add_span(spans: list[range], span: range) -> None:
     if spans and spans[-1].stop == span.start:
         span = range(spans.pop().start, span.stop)
     spans.append(span)
+
+
+def _checksum(data: Bytes) -> int:
+    return _signed(xxhash.xxh3_64_intdigest(data.data))
 
 
 def _checksum_of_file(path: Path, offset: int, size: int) -> int:

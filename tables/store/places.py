@@ -3,7 +3,7 @@
 import bisect
 from typing import NamedTuple
 
-from tierserve.tables.devices import Device
+from tierserve.tables.devices import SSD, Device
 from tierserve.tables.spec import Blob, Part, Table, parts_of
 
 
@@ -20,6 +20,11 @@ class FilePlace(NamedTuple):
     @property
     def rows(self) -> int:
         return self.end_row - self.first_row
+
+    @property
+    def is_on_ssd(self) -> bool:
+        """Whether any of its rows are."""
+        return bool(self.rows_on(SSD))
 
     def rows_on(self, device: Device) -> list[range]:
         """Those of its rows that lie in shards on this device, counting from its first."""

@@ -4,19 +4,19 @@ An older snapshot would keep a second copy of every file that is rewritten after
 new file, with one run that holds its own bytes for the rows that differ. It still has the very same rows.
 """
 
-from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
-from tierserve.tables.formats import Ints
+from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
-from tierserve.tables.store.packs import NewRun, write_pack
+from tierserve.tables.store.open_files import RowFiles
+from tierserve.tables.store.packs import NewRun, PackFile, Run, write_pack
+from tierserve.tables.store.places import FilePlace
 from tierserve.tables.store.policy import Policy
+from tierserve.tables.store.row_set import RowSet
 from tierserve.tables.store.state import Snapshot, Updates, with_fewer_runs
-from tierserve.tables.store.updated_rows import read_file_rows, union
-from tierserve.tables.store.view import View
 
 MAX_SNAPSHOTS = 16
 
@@ -44,60 +44,57 @@ def snapshots_to_keep(snapshots: list[Snapshot], updates: Updates, policy: Polic
     return kept[-MAX_SNAPSHOTS:]
 
 
-class Rebase:
-    """Moves older snapshots onto the files that one step of compaction has rewritten.
+class Rewrite(NamedTuple):
+    """How compaction has replaced one file."""
 
-    Args:
-        view: The rows that the step stored.
-        stored: The snapshot that it made of them.
-        changed_rows: For each file that it rewrote, the rows that it put in.
-        blobs: Where the snapshots' files lie.
+    number: int
+    place: FilePlace
+    former: Blob | None  # None for a file that is new
+    blob: Blob
+    before: RowSet  # the rows that it put in, with the bytes that the former file had for them
+    after: RowSet
+    runs: dict[Blob, RowSet]  # the file's runs that have been read so far, by their packs
+
+
+class OlderSnapshot:
+    """A snapshot that is kept for rollbacks, while one step of compaction moves it onto new files.
+
+    Attributes:
+        snapshot: As it is so far.
     """
 
-    def __init__(self, view: View, stored: Snapshot, changed_rows: dict[int, Ints], blobs: Blobs) -> None:
-        self._view = view
-        self._stored = stored
-        self._changed_rows = changed_rows
+    def __init__(self, blobs: Blobs, snapshot: Snapshot, open_files: RowFiles) -> None:
+        self.snapshot = snapshot
         self._blobs = blobs
-        self.bytes_written: Counter[int] = Counter()  # by the part's number
+        self._open_files = open_files
 
-    def replaced_files(self, older: Snapshot) -> list[int]:
-        """The numbers of the files that the step has replaced, and that this snapshot would keep."""
-        if older.delta is not None:
-            return []  # a snapshot of format 1 stays as it is, until it leaves the window
-        numbers = []
-        for number in self._changed_rows:
-            blob = older.rewritten.get(number)
-            if blob is not None and blob == self._view.snapshot.rewritten.get(number):
-                numbers.append(number)
-        return numbers
+    def move_onto(self, rewrite: Rewrite) -> int:
+        """Gives up its copy of the former file, if that saves space. Returns the bytes of rows written."""
+        number = rewrite.number
+        if self.snapshot.delta is not None:
+            return 0  # a snapshot of format 1 stays as it is, until it leaves the window
+        if rewrite.former is None or self.snapshot.rewritten.get(number) != rewrite.former:
+            return 0
 
-    def apply(self, older: View) -> Snapshot:
-        """Returns an older snapshot's rows as a snapshot over the new files, wherever that saves space."""
-        snapshot = older.snapshot
-        runs = list(self._differences(older))
-        moved = [run.file for run in runs]
-        packs = with_fewer_runs(snapshot.packs, dict.fromkeys(moved, 0))
-        runs_with_rows = [run for run in runs if len(run.rows)]
-        if runs_with_rows:
-            packs += (write_pack(self._blobs, runs_with_rows),)
-        rewritten = snapshot.rewritten | {number: self._stored.rewritten[number] for number in moved}
-        return msgspec.structs.replace(snapshot, rewritten=rewritten, packs=packs)
+        own_rows = RowSet.overlay([rewrite.before, *self._read_runs(rewrite)])
+        differences = own_rows.unlike(rewrite.after)
+        if 2 * differences.stored.nbytes >= rewrite.former.size:
+            return 0
+        packs = with_fewer_runs(self.snapshot.packs, {number: 0})
+        if len(differences.rows):
+            run = NewRun(number, rewrite.place, differences, first_updates=len(differences.rows))
+            packs += (write_pack(self._blobs, [run], rewrite.place.is_on_ssd),)
+        rewritten = self.snapshot.rewritten | {number: rewrite.blob}
+        self.snapshot = msgspec.structs.replace(self.snapshot, rewritten=rewritten, packs=packs)
+        return differences.stored.nbytes
 
-    def _differences(self, older: View) -> Iterator[NewRun]:
-        for number in self.replaced_files(older.snapshot):
-            place = older.files.places[number]
-            # Both have the same file under their updates, so they can differ only where either has one.
-            row_lists = [self._changed_rows[number]]
-            for run in older.files.runs.get(number, []):
-                run.load()
-                row_lists.append(run.rows())
-            rows = union(row_lists)
-            then = read_file_rows(older, place, rows)
-            now = read_file_rows(self._view, place, rows)
-            whole_row = np.dtype((np.void, place.part.row_bytes))
-            differs = then.ravel().view(whole_row) != now.ravel().view(whole_row)
-            stored = then[differs]
-            if 2 * stored.nbytes < older.files.open[number].size:
-                self.bytes_written[place.part_number] += stored.nbytes
-                yield NewRun(number, place, rows[differs], stored, first_updates=len(stored))
+    def _read_runs(self, rewrite: Rewrite) -> Iterator[RowSet]:
+        """Its own runs of the file, the oldest first. It shares most of them with other snapshots."""
+        for pack in self.snapshot.packs:
+            if rewrite.number not in pack.files:
+                continue
+            if pack.blob not in rewrite.runs:
+                places = self._open_files.places
+                file = self._open_files.packs.get(pack.blob) or PackFile(self._blobs, pack, places)
+                rewrite.runs[pack.blob] = Run(file, file.headers[rewrite.number], rewrite.place).read()
+            yield rewrite.runs[pack.blob]

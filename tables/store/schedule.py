@@ -12,6 +12,8 @@ from tierserve.tables.store.policy import Policy
 MAX_RUNS = 8  # of one file. A lookup searches them all.
 _NEWER_PER_RUN = 3  # a run is merged once the rows newer than it have this many times its size
 _MAX_OVERTIME = 2  # overdue work may take a step to this many times its budget
+_MAX_EARLINESS = 0.5  # of a file's first rewrite, as a part of the usual share
+_GOLDEN_RATIO = 1.618
 
 
 class FileSizes(NamedTuple):
@@ -21,6 +23,7 @@ class FileSizes(NamedTuple):
     runs: list[int]  # the oldest first
     new: int
     first_to_move: int  # the oldest run that keeps a mostly unused pack from being removed, or len(runs)
+    is_as_exported: bool  # it has never been rewritten
 
 
 class Task(NamedTuple):
@@ -53,7 +56,7 @@ def schedule_step(files: dict[int, FileSizes], policy: Policy) -> Schedule:
     free_bytes = policy.free_merge_bytes / max(1, len(tasks))
     due = {}
     for number, file in files.items():
-        due_task = _due_task(file, policy, free_bytes)
+        due_task = _due_task(file, _rewrite_share(number, file, policy), free_bytes)
         if due_task is not None:
             due[number] = due_task
 
@@ -71,9 +74,17 @@ def schedule_step(files: dict[int, FileSizes], policy: Policy) -> Schedule:
     return Schedule(tasks, debts)
 
 
-def _due_task(file: FileSizes, policy: Policy, free_bytes: float) -> _DueTask | None:
+def _rewrite_share(number: int, file: FileSizes, policy: Policy) -> float:
+    """Files that fill at one pace would all fall due at once. So first rewrites are spread out."""
+    if not file.is_as_exported:
+        return policy.rewrite_share
+    evenly_spread = number * _GOLDEN_RATIO % 1
+    return policy.rewrite_share * (1 - _MAX_EARLINESS * evenly_spread)
+
+
+def _due_task(file: FileSizes, rewrite_share: float, free_bytes: float) -> _DueTask | None:
     updated_bytes = sum(file.runs) + file.new
-    due_bytes = policy.rewrite_share * file.file
+    due_bytes = rewrite_share * file.file
     if updated_bytes >= due_bytes:
         return _DueTask(updated_bytes / max(1, due_bytes), file.file, Task(kept_runs=0, rewrites=True))
 

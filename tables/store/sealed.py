@@ -26,7 +26,7 @@ def encode_sealed(content: msgspec.Struct) -> bytes:
     fields = json.loads(msgspec.json.encode(content))
     fields["format"] = FORMAT
     fields["checksum"] = _checksum(fields)
-    return json.dumps(fields, indent=1).encode()
+    return msgspec.json.format(json.dumps(fields).encode(), indent=1)
 
 
 def decode_sealed(path: Path, data: bytes, kind: type[T]) -> T:

@@ -4,12 +4,13 @@ from collections import Counter
 
 import numpy as np
 
-from tierserve.tables.formats import Bytes, Ints
+from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.index import entries
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.kernels.runs import mark_rows_in_run
 from tierserve.tables.store.packs import Run
 from tierserve.tables.store.places import FilePlace
+from tierserve.tables.store.row_set import RowSet, whole_rows
 from tierserve.tables.store.view import View
 
 
@@ -51,14 +52,7 @@ def count_first_updates(rows: Ints, older_runs: list[Run]) -> int:
     return len(rows) - int(np.count_nonzero(is_in_a_run))
 
 
-def union(row_lists: list[Ints]) -> Ints:
-    """The rows that are in any of these lists, each once and in order."""
-    rows = np.concatenate(row_lists)
-    rows.sort()
-    distinct: Ints = rows[np.diff(rows, prepend=-1) != 0]
-    return distinct
-
-
-def read_file_rows(view: View, place: FilePlace, rows: Ints) -> Bytes:
-    """The latest bytes of some rows, which count from their file's first."""
-    return read_rows(view.layout, place.part_number, place.first_row + rows)
+def read_file_rows(view: View, place: FilePlace, rows: Ints) -> RowSet:
+    """Some rows, which count from their file's first, with their latest bytes."""
+    stored = read_rows(view.layout, place.part_number, place.first_row + rows)
+    return RowSet(rows, whole_rows(stored, place.part.row_bytes))

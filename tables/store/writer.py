@@ -174,7 +174,10 @@ class Writer:
         self._compactor = threading.Thread(
             target=self._run_compaction, args=arguments, name="tierserve-compact"
         )
-        self._compactor.start()
+        try:
+            self._compactor.start()
+        except RuntimeError as error:  # The process may have no more threads.
+            self._compaction_error = error
 
     def wait(self) -> None:
         """Waits until no compaction is running, and until the view has the latest snapshot."""

@@ -21,6 +21,7 @@ HEADLINES = {
     "REST, JSON, batch 1": 0.5,
     "REST, JSON, batch 256": 6,
     "SSD, Zipf ids beside RocksDB": 7,
+    "Writes to 3.8 GB beside RocksDB": 8,
 }
 
 
@@ -31,9 +32,8 @@ def made_up_results(name):
         return results
     for work, ratio in HEADLINES.items():
         results.compare_rates("lookup", work, ours=1000 * ratio, peer=1000)
-    results.add_row("durable_writes", {"Durable rows a second": "8,000"})
     for table in re.findall(r"^\{(\w+)\}$", (page.TEMPLATES / "performance.md").read_text(), re.MULTILINE):
-        if table not in ("machine", "lookup", "durable_writes"):
+        if table not in ("machine", "lookup"):
             results.add_row(table, {"Table": table})
     return results
 
@@ -80,9 +80,9 @@ def test_a_full_run_writes_the_page_the_chart_and_the_headlines(fakes):
 
     readme = page.README.read_text()
     assert readme.startswith("# Title\n\n## Speed\n\n")
-    assert readme.endswith(" 8,000 rows a second durable.\n\n## Limits\n\nKept.\n")
+    assert readme.endswith(" run at 8.0×.\n\n## Limits\n\nKept.\n")  # noqa: RUF001
     assert "Old figures" not in readme
-    assert re.findall(r"\d\.\d", readme) == ["1.0", "2.0", "3.0", "4.0", "0.5", "6.0", "7.0"]
+    assert re.findall(r"\d\.\d(?! GB)", readme) == ["1.0", "2.0", "3.0", "4.0", "0.5", "6.0", "7.0", "8.0"]
 
 
 def test_after_a_failure_only_that_benchmark_runs_again(fakes):

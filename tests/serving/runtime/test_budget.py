@@ -75,7 +75,8 @@ def endpoint(folder):
 
 
 @pytest.fixture
-def predictor(folder, tmp_path):
+def predictor(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("tierserve.serving.predictor._host_memory_bytes", lambda: 1024 * MB)
     with Predictor(folder, tmp_path) as predictor:
         yield predictor
 
@@ -126,7 +127,7 @@ def test_the_estimate_is_what_the_tensors_take(folder):
     batch = Parser(entry).parse(Query(body(20, 700)["inputs"]))
     rows = 20 * 700 * DIM * 4
     scores_and_softmax = 2 * 20 * 700 * 700 * 4
-    assert budget.Budget(entry, manifest.tables, ()).need(batch).work_bytes == pytest.approx(
+    assert budget.Budget(entry, manifest.tables, (), MB).need(batch).work_bytes == pytest.approx(
         rows + scores_and_softmax, rel=0.02
     )
 
@@ -138,13 +139,13 @@ def test_the_estimate_is_what_the_tensors_take(folder):
         submodules=tuple(replace(sub, steps=tuple(map(as_released, sub.steps))) for sub in entry.submodules),
         boundary=tuple(replace(crossing, size=()) for crossing in entry.boundary),
     )
-    assert budget.Budget(released, manifest.tables, ()).need(batch).work_bytes == pytest.approx(
+    assert budget.Budget(released, manifest.tables, (), MB).need(batch).work_bytes == pytest.approx(
         rows, rel=0.05
     )
 
 
 def test_a_model_whose_example_is_over_the_limit_takes_requests_of_that_size(folder, monkeypatch):
-    monkeypatch.setattr(budget, "MAX_REQUEST_BYTES", 1)
+    monkeypatch.setattr("tierserve.serving.predictor._host_memory_bytes", lambda: 1)
     with Predictor(folder) as predictor:
         predictor.predict(body(6, 5)["inputs"])
         with pytest.raises(LimitError):
@@ -155,12 +156,12 @@ def test_a_file_is_scored_in_batches_that_fit(folder, predictor, tmp_path, capsy
     records = [{"history": [7] * 1000, "gain": gain} for gain in range(7)]  # 9 MB each
     expected = predictor.predict(records).outputs["output"]
     (tmp_path / "long.json").write_text(json.dumps(records))
-    monkeypatch.setattr(budget, "MAX_REQUEST_BYTES", 20 * MB)
+    monkeypatch.setattr("tierserve.serving.predictor._host_memory_bytes", lambda: 20 * MB)
     status, output, error = tierserve(capsys, "predict", folder, tmp_path / "long.json")
     assert status == 0, error
     assert [json.loads(line)["output"] for line in output.splitlines()] == pytest.approx(expected.tolist())
 
-    monkeypatch.setattr(budget, "MAX_REQUEST_BYTES", 5 * MB)
+    monkeypatch.setattr("tierserve.serving.predictor._host_memory_bytes", lambda: 5 * MB)
     status, _, error = tierserve(capsys, "predict", folder, tmp_path / "long.json")
     assert status != 0 and "of memory to score" in error
 

@@ -112,7 +112,7 @@ def test_every_kept_version_has_its_rows_through_merges_rewrites_growth_and_roll
 
 
 def test_a_cold_updated_row_is_one_read_and_is_then_cached_until_it_changes(tmp_path):
-    table = Table(tmp_path, 6000, "ssd", **SMALL_STEPS)
+    table = Table(tmp_path, 6000, "ssd", rewrite_share=0.9, **SMALL_STEPS)
     for ids in (range(0, 6000, 10), range(0, 6000, 50), range(0, 6000, 200)):
         table.write(list(ids))
     assert set(table.writer.view.layout.files["runs"]) == {3}
@@ -140,6 +140,15 @@ def test_scattered_writes_cost_a_few_bytes_for_each_and_the_state_levels_off(tmp
     row_bytes = count * 4 * DIM
     assert sum(table.writer.view.snapshot.written_bytes.values()) < table.disk.bytes_written < 9 * row_bytes
     assert max(sizes) < 1.5 * row_bytes + 2 * window
+
+
+def test_files_of_ssd_rows_that_are_written_and_read_directly_keep_their_bytes(tmp_path):
+    table = Table(tmp_path, 700_001, "ssd", buckets=1, rollback_bytes=0, rewrite_share=0.9)
+    rng = np.random.default_rng(0)
+    for count in (300_000, 30_001, 500_000):  # a pack of more than one block, a second, then a rewrite
+        table.write(rng.permutation(700_001)[:count])
+        np.testing.assert_array_equal(rows(table.writer.view, "t", range(700_001)), table.history[-1])
+    assert table.writer.view.snapshot.rewritten and not table.writer.view.snapshot.packs
 
 
 def test_older_snapshots_keep_no_second_copy_of_a_rewritten_file(tmp_path):

@@ -1,0 +1,99 @@
+"""A state of format 1 becomes one of runs, whenever the power fails."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.power import NoSync, SimulatedDisk
+from tests.support.tables import rows
+from tierserve.serving.folder.generations import files_of, read_manifest
+from tierserve.tables.store.changes import Change, Write
+from tierserve.tables.store.follower import LogFollower
+from tierserve.tables.store.policy import Policy
+from tierserve.tables.store.replay import RowStore, past_view
+from tierserve.tables.store.state import Updates
+from tierserve.tables.store.writer import Writer
+
+RELEASED = Path(__file__).parents[2] / "released/format1/model"
+MANIFEST = read_manifest(RELEASED)
+IDS = {"users": range(400), "films": [3, 5, 6]}
+RELEASED_VERSION = 5
+
+
+def store_at(state, disk=None):
+    return RowStore(MANIFEST.tables, files_of(RELEASED), Updates(state, MANIFEST.export, disk))
+
+
+def contents(view):
+    return {name: rows(view, name, ids).tolist() for name, ids in IDS.items()}
+
+
+def set_user(writer, user):
+    users = writer.view.table("users")
+    stored = users.format.quantize(np.full((1, users.dim), user, np.float32))
+    return writer.commit([Write([Change("users", np.array([user]), stored)])])
+
+
+def with_user(before, user):
+    users = list(before["users"])
+    users[user] = [user] * len(users[user])
+    return before | {"users": users}
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(1, 20))])
+@pytest.mark.parametrize("rollback_bytes", [0, 1 << 20])
+def test_a_power_cut_at_any_step_of_the_migration_loses_nothing(tmp_path, seed, rollback_bytes):
+    policy, rng = Policy(rollback_bytes=rollback_bytes), random.Random(seed)
+    released = LogFollower(store_at(shutil.copytree(RELEASED / "state", tmp_path / "released")))
+    assert released.version == RELEASED_VERSION and released.view.snapshot.delta
+    snapshots = released.store.updates.snapshots()
+    history = [contents(past_view(released.store, snapshots, version)) for version in range(6)]
+    history.append(with_user(history[-1], 7))
+
+    cuts, acknowledged, watching = [], RELEASED_VERSION, False
+
+    def cut_the_power():
+        if watching:
+            after = tmp_path / f"cut-{len(cuts)}"
+            disk.tree.copy_after_cut(after, rng)
+            cuts.append((after / "state", acknowledged))
+
+    disk = SimulatedDisk(tmp_path / "disk", cut_the_power)
+    state = tmp_path / "disk/state"
+    for path in (RELEASED / "state").rglob("*"):
+        if path.is_file():
+            copy = state / path.relative_to(RELEASED / "state")
+            disk.make_folder(copy.parent)
+            disk.replace_file(copy, path.read_bytes())
+    watching = True
+    writer = Writer(store_at(state, disk), policy)
+    writer.compact()
+    writer.wait()
+    (acknowledged,) = set_user(writer, 7)
+    writer.close()
+    cut_the_power()
+
+    formats = set()
+    for after, at_least in cuts:
+        reader = LogFollower(store_at(after))
+        version = reader.version
+        formats.add(json.loads(reader.store.updates.catalog_path.read_text())["format"])
+        assert version >= at_least
+        assert contents(reader.view) == history[version]
+
+        writer = Writer(store_at(after, NoSync()), policy)
+        assert set_user(writer, 8) == [version + 1]  # it finishes the migration, if that is still to do
+        writer.wait()
+        assert writer.view.snapshot.delta is None and writer.view.snapshot.packs
+        assert contents(writer.view) == with_user(history[version], 8)
+        if rollback_bytes:
+            to = rng.randrange(version + 1)
+            writer.rollback(to)
+            assert contents(writer.view) == history[to]
+        writer.close()
+    assert len(cuts) > 25 and formats == {1, 2}
+    assert bool(list(state.rglob("*.delta"))) == bool(rollback_bytes)
