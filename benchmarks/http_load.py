@@ -9,6 +9,12 @@ from typing import NamedTuple
 
 CONNECTIONS = 32
 
+_SUMMARY = re.compile(
+    r" 50% +(?P<median>[\d.]+)(?P<unit>us|ms|s)\b.* (?P<answered>\d+) requests in (?P<seconds>[\d.]+)s",
+    re.DOTALL,
+)
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1}
+
 # wrk's script: it reads each body from one file, and sends the requests round and round.
 _SCRIPT = """
 file = io.open("{bodies}", "rb")
@@ -55,12 +61,7 @@ def wait_until_ready(url: str, post: Post, timeout_s: float = 120) -> None:
 
 def requests_per_second(url: str, posts: list[Post], folder: Path, seconds: int) -> float:
     """Return how many requests a second the server answers. wrk's files go into `folder`."""
-    script = _write_script(posts, folder)
-    arguments = ["wrk", "-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "--timeout=30s", "-s", str(script), url]
-    output = subprocess.check_output(arguments, text=True)
-    summary = re.search(r"(?P<answered>\d+) requests in (?P<seconds>[\d.]+)s", output)
-    if summary is None or "Non-2xx" in output or "Socket errors" in output:
-        raise SystemExit(f"Some requests failed:\n{output}")
+    summary = _run_wrk(url, posts, folder, seconds, CONNECTIONS)
 
     # wrk ends with a request under way on each connection. Leaving those out would wrong a server that
     # answers in large batches. They still run, and one more request is answered after them.
@@ -69,6 +70,22 @@ def requests_per_second(url: str, posts: list[Post], folder: Path, seconds: int)
     drain_s = time.perf_counter() - started
     answered = int(summary["answered"]) + CONNECTIONS + 1
     return answered / (float(summary["seconds"]) + drain_s)
+
+
+def lone_request_s(url: str, posts: list[Post], folder: Path, seconds: int) -> float:
+    """Return the median time of a request, when each is sent once the one before is answered."""
+    summary = _run_wrk(url, posts, folder, seconds, connections=1)
+    return float(summary["median"]) * _SECONDS[summary["unit"]]
+
+
+def _run_wrk(url: str, posts: list[Post], folder: Path, seconds: int, connections: int) -> re.Match[str]:
+    script = _write_script(posts, folder)
+    arguments = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "--latency"]
+    output = subprocess.check_output([*arguments, "-s", str(script), url], text=True)
+    summary = _SUMMARY.search(output)
+    if summary is None or "Non-2xx" in output or "Socket errors" in output:
+        raise SystemExit(f"Some requests failed:\n{output}")
+    return summary
 
 
 def _write_script(posts: list[Post], folder: Path) -> Path:

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from tierserve.serving.launcher import Server
-from tierserve.serving.servers.torchserve.address import LOOPBACK, free_address
+from tierserve.serving.servers.address import LOOPBACK, free_address
 from tierserve.serving.servers.torchserve.config import command, working_files
 from tierserve.serving.servers.torchserve.java import find_java
 
@@ -23,14 +23,12 @@ JVM_TUNING = ("-XX", "-Djava.util", "-Dlog4j")
 @contextlib.contextmanager
 def peer_server(ours: Server, model: Path, folder: Path, tuned: bool) -> Iterator[str]:
     """Start the peer in a changed copy of our server's working folder. Yields its URL before it is ready."""
-    config = ours.config._replace(
-        address=free_address(LOOPBACK, 0, ""), metrics_port=free_address(LOOPBACK, 0, "").port
-    )
-    for name, content in working_files(config).items():
+    config = ours.config._replace(address=free_address(LOOPBACK, 0, ""))
+    for name, content in working_files(config, metrics_port=free_address(LOOPBACK, 0, "").port).items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.replace(b"tierserve.handlers.predict", b"peer_handler"))
-    model_folder = folder / "store" / "predict"
+    model_folder = folder / "store" / "predict-0"
     shutil.copy(Path(__file__).with_name("peer_handler.py"), model_folder)
 
     properties_file = folder / "config.properties"
@@ -43,7 +41,7 @@ def peer_server(ours: Server, model: Path, folder: Path, tuned: bool) -> Iterato
         properties = [line for line in properties if NEEDED_PROPERTY.search(line)]
         arguments = [word for word in arguments if not word.startswith(JVM_TUNING)]
         (model_folder / "torchserve.yaml").write_text("minWorkers: 1\nmaxWorkers: 1\n")
-    properties_file.write_text("\n".join([*properties, "load_models=peer=predict"]))
+    properties_file.write_text("\n".join([*properties, "load_models=peer=predict-0"]))
 
     jvm = psutil.Popen(
         arguments, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

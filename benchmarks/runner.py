@@ -24,6 +24,7 @@ ON_THE_PAGE = [
     "lookup",
     "predict",
     "rest",
+    "servers",
     "client",
     "ssd",
     "writes",
@@ -35,7 +36,7 @@ ON_THE_PAGE = [
 ]
 OFF_THE_PAGE = ["gpu", "remote"]  # they need a GPU, or Ray
 
-PROGRAMS = {"rest": "wrk", "ssd": "fio"}  # what a benchmark needs beside Python's packages
+PROGRAMS = {"rest": "wrk", "servers": "wrk", "ssd": "fio"}  # what a benchmark needs beside Python's packages
 
 RUN_FOLDER = Path("build/bench/run")  # the last full run: its machine, and the results of each benchmark
 
@@ -111,7 +112,7 @@ def results_file(name: str) -> Path:
 def check_programs(names: list[str]) -> None:
     """Stop at the start, and not minutes into the run."""
     needed = [PROGRAMS[name] for name in names if name in PROGRAMS]
-    absent = [program for program in needed if not shutil.which(program)]
+    absent = [program for program in dict.fromkeys(needed) if not shutil.which(program)]
     if absent:
         sys.exit(f"Install {' and '.join(absent)} first. On Debian: apt-get install {' '.join(absent)}")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tierserve.cli.arguments.target import folder_settings
+from tierserve.serving.servers.granian import launch as granian
 from tierserve.serving.servers.torchserve import java
 
 TORCHSERVE_VERSION = "0.12.0"
@@ -46,6 +47,8 @@ def check_java() -> Finding:
     try:
         found = java.find_java()
     except java.NoJavaError as error:
+        if granian.is_installed():
+            return Finding("warn", f"{error.problem} Only --server granian works", java.INSTALL)
         return Finding("fault", error.problem, java.INSTALL)
     return Finding("ok", f"Java {found.version}")
 

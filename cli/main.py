@@ -1,7 +1,7 @@
 """The command's entry point: it lists the commands, and shows warnings and errors as plain text."""
 
-import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -18,16 +18,28 @@ from tierserve.cli.commands.rollback import rollback
 from tierserve.cli.commands.serve import serve
 from tierserve.cli.commands.write import write
 from tierserve.cli.demo.command import demo
-from tierserve.cli.output.text import printable
+from tierserve.cli.output import log
 from tierserve.common.errors import TierserveError
+from tierserve.common.version import installed_version
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tierserve {installed_version()}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
     """Serve recommendation models whose embedding tables span GPU, RAM and SSD, and update them live."""
 
 
@@ -47,20 +59,11 @@ app.command()(digest)
 app.command()(doctor)
 
 
-class _StderrHandler(logging.Handler):
-    """Prints a log record as `warning: ...`, with its control characters escaped."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"{record.levelname.lower()}: {printable(self.format(record))}", file=sys.stderr)
-
-
 def main() -> None:
     """Run the command line. An error that tierserve raises on purpose is printed without a traceback."""
-    logger = logging.getLogger("tierserve")
-    logger.addHandler(_StderrHandler(logging.WARNING))
-    logger.propagate = False  # Libraries add root handlers, which would print each warning again.
+    log.show_warnings()
     try:
         app(prog_name="tierserve")
     except TierserveError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        log.logger.error("%s", error)
         sys.exit(1)

@@ -1,8 +1,9 @@
 """The handler that a model folder names, so that one folder or .mar serves as both NAME and NAME-write."""
 
 from tierserve.handlers import predict, write
-from tierserve.handlers.worker import Endpoint, Handler, HandlerOptions
-from tierserve.serving.servers.torchserve.archive import WRITE_SUFFIX
+from tierserve.handlers.worker import Handler, HandlerOptions
+from tierserve.serving.messages import WRITE_SUFFIX
+from tierserve.serving.servers.worker import Endpoint
 
 
 def open_endpoint(options: HandlerOptions) -> Endpoint:

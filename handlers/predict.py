@@ -1,7 +1,8 @@
 """The TorchServe handler of the model NAME, which predicts."""
 
-from tierserve.handlers.worker import Endpoint, Handler, HandlerOptions
+from tierserve.handlers.worker import Handler, HandlerOptions
 from tierserve.serving.http.endpoints import PredictEndpoint
+from tierserve.serving.servers.worker import Endpoint
 
 
 def open_endpoint(options: HandlerOptions) -> Endpoint:

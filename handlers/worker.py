@@ -1,56 +1,51 @@
 """What every handler does in a TorchServe worker: open an endpoint, and pass batches between the two."""
 
-import gc
 import logging
 import os
-import traceback
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Protocol, TypedDict
+from typing import TYPE_CHECKING, Annotated, NamedTuple, TypedDict
 
 import msgspec
 
-from tierserve.common.errors import FolderError, TierserveError
-from tierserve.handlers.reporter import MetricsReporter
-from tierserve.serving.servers.torchserve import events
-from tierserve.serving.servers.torchserve.archive import CONFIG, WRITE_SUFFIX
-from tierserve.serving.servers.torchserve.events import EventKind
+from tierserve.common.errors import FolderError
+from tierserve.handlers.reporter import send_to_torchserve
+from tierserve.serving.messages import WRITE_SUFFIX
+from tierserve.serving.servers import events
+from tierserve.serving.servers.torchserve.archive import CONFIG
 from tierserve.serving.servers.torchserve.patches import stop_reading, take_over_reads
+from tierserve.serving.servers.worker import (
+    Endpoint,
+    MetricsReporter,
+    answer_batch,
+    failure_reported,
+    forward_log,
+    send_report,
+)
 from tierserve.serving.settings import Settings
-from tierserve.serving.wire.calls import HttpRequest, HttpResponse
-from tierserve.tables.gpu.process import gpu_has_failed
+from tierserve.serving.wire.calls import HttpRequest
 
 if TYPE_CHECKING:
     from ts.context import Context
 
 _STATUS_PHRASES = {status.value: status.phrase for status in HTTPStatus}
-_GPU_FAILED = (
-    "A worker's GPU has failed, so the worker ends once it has answered. The usual cause is an input that "
-    "takes an index out of range in the model's own code."
-)
-
-
-class Endpoint(Protocol):
-    """What a handler needs of `PredictEndpoint` and `WriteEndpoint`."""
-
-    def handle(self, requests: list[HttpRequest]) -> list[HttpResponse]: ...
-    def counters(self) -> dict[str, Any]: ...
-    def close(self) -> None: ...
 
 
 class HandlerOptions(NamedTuple):
     """A model's name in TorchServe, and the `handler:` section of its YAML."""
 
-    settings: Settings  # It takes all of that section but the two keys below.
+    settings: Settings  # It takes all of that section but the keys below.
     name: str
     require_read_key: bool = False
     max_response_bytes: int = 6_553_500  # TorchServe's default limit. A larger response kills its worker.
+    report_to_launcher: bool = False  # `tierserve serve` sets this, and serves the metrics itself.
 
 
 class _EndpointFields(TypedDict, total=False):
     require_read_key: bool
     max_response_bytes: Annotated[int, msgspec.Meta(gt=0)]
+    report_to_launcher: bool
 
 
 def read_options(context: "Context") -> HandlerOptions:
@@ -68,7 +63,7 @@ def read_options(context: "Context") -> HandlerOptions:
 
     section = dict(context.model_yaml_config.get("handler") or {})
     endpoint_fields = {}
-    for key in ("require_read_key", "max_response_bytes"):
+    for key in _EndpointFields.__annotations__:
         if key in section:
             endpoint_fields[key] = section.pop(key)
     settings_fields.update(section)
@@ -98,19 +93,11 @@ class Handler:
         requests = []
         for index, parameters in enumerate(batch):
             requests.append(_http_request(parameters, context.get_all_request_header(index)))
-        # Decoded JSON is thousands of lists with no cycle, which the collector would walk again and again.
-        gc.disable()
-        try:
-            responses = self._endpoint.handle(requests)
-        finally:
-            gc.enable()
+        responses = answer_batch(self._endpoint, requests, end_worker=stop_reading)
         for index, response in enumerate(responses):
             context.set_response_status(response.status, _STATUS_PHRASES[response.status], index)
             for name, value in response.headers.items():
                 context.set_response_header(index, name, value)
-        if any(response.status != HTTPStatus.OK for response in responses) and gpu_has_failed():
-            events.send(EventKind.WARNING, _GPU_FAILED)
-            stop_reading()
         return [response.body for response in responses]
 
     def close(self) -> None:
@@ -120,16 +107,12 @@ class Handler:
 
     def _load(self, context: "Context") -> None:
         take_over_process()
-        try:
-            self._endpoint = self._open_endpoint(read_options(context))
-        except TierserveError as error:
-            events.send(EventKind.FAILED, str(error))
-            raise
-        except Exception:
-            events.send(EventKind.FAILED, f"A worker failed:\n{traceback.format_exc()}")
-            raise
-        self._reporter = MetricsReporter(context.model_name, self._endpoint.counters)
-        events.send(EventKind.READY, str(os.getpid()))
+        with failure_reported():
+            options = read_options(context)
+            self._endpoint = self._open_endpoint(options)
+        send = send_report if options.report_to_launcher else send_to_torchserve
+        self._reporter = MetricsReporter(options.name, self._endpoint.counters, send)
+        events.send(events.Ready(os.getpid()))
 
 
 def _http_request(parameters: dict[str, bytes], headers: Mapping[str, object]) -> HttpRequest:
@@ -142,17 +125,8 @@ def _http_request(parameters: dict[str, bytes], headers: Mapping[str, object]) -
     return HttpRequest(body, true_headers)
 
 
-class _WarningForwarder(logging.Handler):
-    """Sends our log's warnings to the launcher, which shows them to whoever runs the server."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        events.send(EventKind.WARNING, self.format(record))
-
-
 def take_over_process() -> None:
     """Makes the changes that hold for a worker's whole process: to its reads, and to its logging."""
     take_over_reads()
     logging.getLogger().setLevel(logging.WARNING)  # TorchServe logs two lines for every batch.
-    our_logger = logging.getLogger("tierserve")
-    our_logger.addHandler(_WarningForwarder())
-    our_logger.propagate = False
+    forward_log()

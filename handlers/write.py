@@ -3,9 +3,10 @@
 from typing import Any
 
 from tierserve.common.errors import ConflictError
-from tierserve.handlers.worker import Endpoint, Handler, HandlerOptions
+from tierserve.handlers.worker import Handler, HandlerOptions
 from tierserve.serving.http.endpoints import WriteEndpoint
 from tierserve.serving.servers.torchserve.archive import PACKED
+from tierserve.serving.servers.worker import Endpoint
 from tierserve.serving.wire.calls import HttpRequest, HttpResponse, json_response
 
 _NO_STATE = (

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy.typing as npt
 
+WRITE_SUFFIX = "-write"  # The model NAME predicts, and the model NAME-write takes its writes.
+
 MAX_BODY_BYTES = 64 << 20  # of a request, and of a response
 MAX_EXAMPLES = 100_000
 MAX_IDS = 8_000_000  # in one request, after shared inputs are repeated

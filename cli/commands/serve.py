@@ -1,33 +1,46 @@
-"""tierserve serve: serve a model folder through TorchServe."""
+"""tierserve serve: serve model folders over HTTP."""
 
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
 from tierserve.cli.interrupts import raise_on_stop_signals
+from tierserve.cli.output.log import show_server_events
 from tierserve.common.sizes import parse_size
 
 if TYPE_CHECKING:
-    from tierserve.serving.servers.torchserve.server import Server
+    from tierserve.serving.servers.config import ServedModel
+    from tierserve.serving.servers.server import Server
 
 
 def serve(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A model folder.")],
+    folders: Annotated[list[Path], Argument(metavar="DIR", help="A model folder, or several.")],
+    server: Annotated[
+        Literal["torchserve", "granian"], Option(help="Granian is quicker and maintained, and needs no Java.")
+    ] = "torchserve",
     port: Annotated[int, Option(help="0 picks a free port.")] = 8080,
     workers: Annotated[
         int | None, Option(help="Processes that predict. Default: one a core, up to 8; one for a GPU plan.")
     ] = None,
-    name: Annotated[str | None, Option(help="The model's name in URLs. Default: the folder's.")] = None,
+    name: Annotated[
+        str | None, Option(help="The model's name in URLs; for several, A,B. Default: the folder's.")
+    ] = None,
     state: Annotated[
-        Path | None, Option(help="Where the update log, keys and server log lie. Default: DIR/state.")
+        Path | None,
+        Option(help="For the update log and keys; of several models, in STATE/NAME. Default: DIR/state."),
     ] = None,
     host: Annotated[str, Option(help="Off loopback, predictions need a key too.")] = "127.0.0.1",
     tls_cert: Annotated[Path | None, Option(help="A PEM certificate chain, to serve HTTPS.")] = None,
-    tls_key: Annotated[Path | None, Option(help="The certificate's PEM RSA key.")] = None,
-    metrics_port: Annotated[int, Option(help="Prometheus metrics, on loopback. 0 picks a free port.")] = 0,
+    tls_key: Annotated[
+        Path | None, Option(help="The certificate's PEM key. TorchServe takes only RSA.")
+    ] = None,
+    metrics_port: Annotated[int, Option(help="The port of Prometheus metrics. 0 picks a free one.")] = 0,
+    metrics_host: Annotated[str, Option(help="Where the metrics listen. They need no key.")] = "127.0.0.1",
+    log_format: Annotated[Literal["text", "json"], Option(help="Of the log on standard error.")] = "text",
     cache: Annotated[
         str | None, Option(metavar="SIZE", help="Each worker's SSD row cache, as 256MB. Default: the plan's.")
     ] = None,
@@ -49,12 +62,13 @@ def serve(
         str | None, Option(metavar="HOST:PORT", help="The head of the Ray cluster that holds remote shards.")
     ] = None,
 ) -> None:
-    """Serve a model folder through TorchServe, until Ctrl-C."""
-    from tierserve.serving.servers.torchserve.server import Server
+    """Serve model folders over HTTP, until Ctrl-C."""
+    from tierserve.serving.servers.server import Server
     from tierserve.serving.settings import Settings
 
-    settings = Settings(
-        str(folder),
+    show_server_events(as_json=log_format == "json")
+    settings_of = partial(
+        Settings,
         state=None if state is None else str(state),
         cache_bytes=None if cache is None else parse_size(cache),
         require_gpu=require_gpu,
@@ -62,37 +76,41 @@ def serve(
         rollback_bytes=parse_size(rollback_window),
         updates=updates,
     )
-    server = Server(settings, name, host, port, workers, tls_cert, tls_key, metrics_port)
+    models = [settings_of(str(folder)) for folder in folders]
+    launcher = Server(
+        models, name, host, port, workers, tls_cert, tls_key, metrics_port, metrics_host, server
+    )
     raise_on_stop_signals()
-    print(f"Loading {server.name} ...", flush=True)
-    with suppress(KeyboardInterrupt), server:
-        print(_summary(server), flush=True)
-        server.wait()
+    print(f"Loading {', '.join(model.name for model in launcher.models)} ...", flush=True)
+    with suppress(KeyboardInterrupt), launcher:
+        print(_summary(launcher), flush=True)
+        launcher.wait()
 
 
 def _summary(server: "Server") -> str:
+    lines = []
+    for model in server.models:
+        url = f"{server.url}/predictions/{model.name}"
+        read_key_hint = ""
+        if server.config.require_read_key:
+            read_key_hint = f"  (X-Read-Key: {_key_source(model, 'read')})"
+        lines += [
+            f"Ready: {model.name} answers on {server.url}, with {server.workers} worker(s). Ctrl-C stops it.",
+            f"  predict  {url}{read_key_hint}",
+            f"  write    {url}-write  (X-Write-Key: {_key_source(model, 'write')})",
+        ]
+    lines += [f"  metrics  {server.metrics_url}", f"  log      {server.log_path}"]
     address = server.config.address
-    url = f"{server.url}/predictions/{server.name}"
-    read_key_hint = ""
-    if not address.is_loopback:
-        read_key_hint = f"  (X-Read-Key: {_key_source(server, 'read')})"
-    lines = [
-        f"Ready: {server.name} answers on {server.url}, with {server.workers} worker(s). Ctrl-C stops it.",
-        f"  predict  {url}{read_key_hint}",
-        f"  write    {url}-write  (X-Write-Key: {_key_source(server, 'write')})",
-        f"  metrics  {server.metrics_url}",
-        f"  log      {server.log_path}",
-    ]
     if not address.is_loopback and not server.config.tls:
         lines.append(f"It listens on {address.ip} without TLS, so keys travel in the clear. See --tls-cert.")
     return "\n".join(lines)
 
 
-def _key_source(server: "Server", kind: Literal["read", "write"]) -> str:
+def _key_source(model: "ServedModel", kind: Literal["read", "write"]) -> str:
     """Say where the user finds a key, without printing the key."""
     from tierserve.serving.http.keys import AccessKeys
 
-    keys = AccessKeys(server.settings.state_path, kind)
+    keys = AccessKeys(model.settings.state_path, kind)
     if os.environ.get(keys.variable, "").strip():
         return f"${keys.variable}"
     return f"in {keys.path}"

@@ -33,7 +33,7 @@ def demo(
     ] = None,
 ) -> None:
     """Train a small model, export it, serve it, and update a row live."""
-    from tierserve.serving.servers.torchserve.address import LOOPBACK, free_address
+    from tierserve.serving.servers.address import LOOPBACK, free_address
     from tierserve.serving.servers.torchserve.java import find_java
 
     # Each of these raises if something is amiss, before any time goes into training.
@@ -102,7 +102,7 @@ def _check_folder(folder: Path) -> None:
 
 def _default_port(keep_serving: bool) -> int:
     """Return the usual port if the user will call the server and it is free. 0 picks any free port."""
-    from tierserve.serving.servers.torchserve.address import LOOPBACK, free_address
+    from tierserve.serving.servers.address import LOOPBACK, free_address
 
     if not keep_serving:
         return 0

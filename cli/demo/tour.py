@@ -25,8 +25,8 @@ from tierserve.serving import Client
 from tierserve.serving.http.keys import AccessKeys
 from tierserve.serving.messages import Prediction
 from tierserve.serving.runtime.tiers import stand_in_warning
-from tierserve.serving.servers.torchserve import jvm
-from tierserve.serving.servers.torchserve.server import Server
+from tierserve.serving.servers import monitor
+from tierserve.serving.servers.server import Server
 from tierserve.serving.settings import Settings
 
 PLACEMENT = {"users": "cuda=12.5%,cpu=25%,ssd", "films": "cpu", "genres": "cuda"}
@@ -85,7 +85,7 @@ def serve(folder: Path, port: int) -> Iterator[tuple[Server, Client]]:
         _say("There is no GPU here, so the GPU submodule and its shards run on the CPU.")
         # The worker is about to warn of the same. One mention is enough.
         repeated = stand_in_warning(lacking=["cuda:0"], present=0)
-        logging.getLogger(jvm.__name__).addFilter(lambda record: record.getMessage() != repeated)
+        logging.getLogger(monitor.__name__).addFilter(lambda record: record.getMessage() != repeated)
     settings = Settings(str(folder), threads=1)  # As in training, more threads gain nothing.
     with Server(settings, port=port) as server, Client(server.url, server.name, server.write_key) as client:
         _say(f"Ready on {server.url}/predictions/{server.name}")

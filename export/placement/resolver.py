@@ -31,7 +31,7 @@ from tierserve.export.placement.syntax import parse_budgeted_gpu, parse_dense_de
 from tierserve.export.placement.traffic import Traffic
 from tierserve.serving.folder.generations import files_of
 from tierserve.serving.folder.manifest import Manifest
-from tierserve.serving.servers.torchserve.server import MAX_WORKERS, worker_count
+from tierserve.serving.servers.config import MAX_WORKERS, worker_count
 from tierserve.serving.settings import Settings
 from tierserve.tables.devices import CPU, Device, DeviceKind
 from tierserve.tables.spec import Shard, Table

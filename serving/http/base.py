@@ -1,20 +1,20 @@
 """What every endpoint does with a batch of HTTP requests: read each, run them together, and answer each."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tierserve.common.errors import (
-    AuthError,
     RequestError,
     TierserveError,
     UnavailableError,
     choices,
     shown,
 )
-from tierserve.serving.http.keys import AccessKeys, matches
+from tierserve.serving.http.metrics import Histogram
 from tierserve.serving.runtime.answer_room import AnswerRoom
 from tierserve.serving.wire.calls import Call, HttpRequest, HttpResponse, json_response
 
@@ -35,6 +35,7 @@ class BaseEndpoint(ABC, Generic[Result]):
         self._max_response_bytes = max_response_bytes
         self._max_answer_bytes = max_response_bytes - _SPARE_BYTES
         self._refusals: Counter[int] = Counter()
+        self._latencies: defaultdict[str, Histogram] = defaultdict(Histogram)  # by entry
 
     def handle(self, requests: list[HttpRequest]) -> list[HttpResponse]:
         """Answer a batch of requests. It never raises: a request that fails gets an error response.
@@ -45,13 +46,20 @@ class BaseEndpoint(ABC, Generic[Result]):
         Returns:
             One response for each request, in order, and together within `max_response_bytes`.
         """
+        started_s = time.monotonic()
         room = AnswerRoom(self._max_answer_bytes, self._max_response_bytes - _SPARE_BYTES * len(requests))
         responses = []
         for portion in _portions(requests):
-            responses += self._handle_portion(portion, room)
+            responses += self._handle_portion(portion, room, started_s)
         return responses
 
-    def _handle_portion(self, requests: list[HttpRequest], room: AnswerRoom) -> list[HttpResponse]:
+    def counters(self) -> dict[str, Any]:
+        """The figures that a server exports as metrics."""
+        return {"refusals": dict(self._refusals), "latency": dict(self._latencies)}
+
+    def _handle_portion(
+        self, requests: list[HttpRequest], room: AnswerRoom, started_s: float
+    ) -> list[HttpResponse]:
         responses: dict[int, HttpResponse] = {}
         calls: dict[int, Call] = {}
         for number, request in enumerate(requests):
@@ -72,6 +80,10 @@ class BaseEndpoint(ABC, Generic[Result]):
                 room.take(len(response.body))
             except Exception as error:
                 response = self._refusal(error)
+            else:
+                if result is not None:
+                    arrived_s = requests[number].arrived_s or started_s
+                    self._latencies[self._entry_of(call)].observe(time.monotonic() - arrived_s)
             responses[number] = response
         return [responses[number] for number in range(len(requests))]
 
@@ -117,6 +129,10 @@ class BaseEndpoint(ABC, Generic[Result]):
         """Answer with a result of the main work, in the form that the call came in."""
 
     @abstractmethod
+    def _entry_of(self, call: Call) -> str:
+        """The label of the latency of a call whose main work has succeeded."""
+
+    @abstractmethod
     def _run_op(self, call: Call) -> HttpResponse:
         """Answer a call that has an "op"."""
 
@@ -133,22 +149,6 @@ def _portions(requests: list[HttpRequest]) -> Iterator[list[HttpRequest]]:
             size = len(request.body)
         portion.append(request)
     yield portion
-
-
-def admit(request: HttpRequest, headers: Sequence[str], accepted: Sequence[AccessKeys]) -> None:
-    """Raise unless one of these headers holds an accepted key. The first of each is named in the error."""
-    given = []
-    for header in headers:
-        if key := request.headers.get(header.lower()):
-            given.append(key)
-    for keys in accepted:
-        if any(matches(key, keys.current()) for key in given):
-            return
-    fault = "wrong" if given else "missing"
-    raise AuthError(
-        f"The {headers[0]} header is {fault}. The key is the server's "
-        f"{accepted[0].variable}, or else in {accepted[0].path.name} in its state folder."
-    )
 
 
 def op_of(call: Call, known: Collection[str]) -> str:

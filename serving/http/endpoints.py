@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tierserve.common.errors import RequestError, TierserveError, UnavailableError
+from tierserve.common.notices import notify
+from tierserve.serving.folder.describe import Description
+from tierserve.serving.folder.manifest import MAIN
 from tierserve.serving.folder.replica_status import check_following
-from tierserve.serving.http.base import BaseEndpoint, admit, check_fields, op_of
-from tierserve.serving.http.keys import AccessKeys
+from tierserve.serving.http.base import BaseEndpoint, check_fields, op_of
+from tierserve.serving.http.keys import check_for_reads, check_for_writes
 from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import MAX_BODY_BYTES, Prediction, Query
 from tierserve.serving.runtime.answer_room import AnswerRoom
@@ -36,14 +39,27 @@ class PredictEndpoint(BaseEndpoint[Prediction]):
     ) -> None:
         super().__init__(name or settings.folder_path.name, max_response_bytes)
         self._settings = settings
-        self._keys: list[AccessKeys] = []
-        if require_read_key:
-            self._keys = [AccessKeys(settings.state_path, "read"), AccessKeys(settings.state_path, "write")]
+        self._keys = check_for_reads(settings.state_path) if require_read_key else None
         self._runner = Runner(settings)
 
     def counters(self) -> dict[str, Any]:
         """The figures that a server exports as metrics."""
-        return {**self._runner.counters(), "refusals": dict(self._refusals)}
+        return {**self._runner.counters(), **super().counters()}
+
+    def describe(self) -> Description:
+        """Returns what the op "describe" answers."""
+        return self._runner.describe()
+
+    def check_ready(self) -> dict[str, object]:
+        """Returns the export and its version. Raises UnavailableError if the model can't predict."""
+        export, version = self._runner.export_and_version()
+        if self._settings.updates:
+            check_following(self._settings.state_path)
+        try:
+            self._runner.check()
+        except TierserveError as error:
+            raise UnavailableError(f"The model can't score its own example: {error}") from None
+        return {"export": export, "version": version}
 
     def close(self) -> None:
         """Stop following the folder, and let go of the model."""
@@ -51,7 +67,7 @@ class PredictEndpoint(BaseEndpoint[Prediction]):
 
     def _read(self, request: HttpRequest) -> Call:
         if self._keys:
-            admit(request, ("X-Read-Key", "X-Write-Key"), self._keys)
+            self._keys.admit(request.headers)
         call = calls.read_predict(request)
         if "upsert" in call.fields or "delete" in call.fields:
             raise RequestError(f"This model only predicts. Send writes to /predictions/{self._name}-write.")
@@ -76,22 +92,15 @@ class PredictEndpoint(BaseEndpoint[Prediction]):
             {"outputs": result.outputs, "version": result.version, "export": result.export}
         )
 
+    def _entry_of(self, call: Call) -> str:
+        return call.fields.get("entry") or MAIN
+
     def _run_op(self, call: Call) -> HttpResponse:
         op = op_of(call, ("describe", "ready"))
         check_fields(call, required=("op",))
         if op == "describe":
-            return calls.json_response(self._runner.describe())
-        export, version = self._runner.export_and_version()
-        self._check_ready()
-        return calls.json_response({"ready": True, "export": export, "version": version})
-
-    def _check_ready(self) -> None:
-        if self._settings.updates:
-            check_following(self._settings.state_path)
-        try:
-            self._runner.check()
-        except TierserveError as error:
-            raise UnavailableError(f"The model can't score its own example: {error}") from None
+            return calls.json_response(self.describe())
+        return calls.json_response({"ready": True, **self.check_ready()})
 
 
 class WriteEndpoint(BaseEndpoint[int]):
@@ -115,20 +124,21 @@ class WriteEndpoint(BaseEndpoint[int]):
         max_response_bytes: int = MAX_BODY_BYTES,
     ) -> None:
         super().__init__(name or f"{settings.folder_path.name}-write", max_response_bytes)
-        self._keys = [AccessKeys(settings.state_path, "write")]
+        self._state = settings.state_path
+        self._keys = check_for_writes(self._state)
         self._write_service = new_write_service(settings)
         self._write_service.open()
 
     def counters(self) -> dict[str, Any]:
         """The figures that a server exports as metrics."""
-        return {**self._write_service.counters(), "refusals": dict(self._refusals)}
+        return {**self._write_service.counters(), **super().counters()}
 
     def close(self) -> None:
         """Wait for any compaction, and give up the state folder's lock."""
         self._write_service.close()
 
     def _read(self, request: HttpRequest) -> Call:
-        admit(request, ("X-Write-Key",), self._keys)
+        self._keys.admit(request.headers)
         return calls.read_write(request)
 
     def _run(self, batch: list[Call]) -> Sequence[int | Exception]:
@@ -136,6 +146,9 @@ class WriteEndpoint(BaseEndpoint[int]):
 
     def _encode(self, call: Call, result: int) -> HttpResponse:
         return self._response(call, version=result, arrays={})
+
+    def _entry_of(self, call: Call) -> str:
+        return "write"
 
     def _run_op(self, call: Call) -> HttpResponse:
         op = op_of(call, ("read", "rollback", "describe"))
@@ -147,6 +160,9 @@ class WriteEndpoint(BaseEndpoint[int]):
         if op == "rollback":
             check_fields(call, required=("op", "to"), optional=("export",))
             version = self._write_service.rollback(fields["to"], fields.get("export"))
+            to = int(fields["to"])
+            message = f"A rollback made the rows of version {to} into version {version}."
+            notify("rollback", self._state, message, to=to, version=version)
             return self._response(call, version, arrays={})
         check_fields(call, required=("op",))
         return calls.json_response(self._write_service.describe())

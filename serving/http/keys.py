@@ -6,10 +6,14 @@ import logging
 import os
 import secrets
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from tierserve.common.errors import DiskFullError, FolderError, is_disk_full
+from tierserve.common.errors import AuthError, DiskFullError, FolderError, is_disk_full
+
+READ_HEADER = "X-Read-Key"
+WRITE_HEADER = "X-Write-Key"
 
 logger = logging.getLogger(__name__)
 
@@ -127,3 +131,34 @@ class AccessKeys:
             os.fsync(folder_fd)
         finally:
             os.close(folder_fd)
+
+
+class KeyCheck:
+    """Admits a request if one of some headers holds an accepted key. An error names the first of each."""
+
+    def __init__(self, header_names: Sequence[str], accepted: Sequence[AccessKeys]) -> None:
+        self._header_names = header_names
+        self._accepted = accepted
+
+    def admit(self, headers: Mapping[str, str]) -> None:
+        """Raises AuthError unless the request with these headers, named in lower case, is admitted."""
+        given = []
+        for name in self._header_names:
+            if key := headers.get(name.lower()):
+                given.append(key)
+        for keys in self._accepted:
+            if any(matches(key, keys.current()) for key in given):
+                return
+        fault = "wrong" if given else "missing"
+        raise AuthError(
+            f"The {self._header_names[0]} header is {fault}. The key is the server's "
+            f"{self._accepted[0].variable}, or else in {self._accepted[0].path.name} in its state folder."
+        )
+
+
+def check_for_reads(state: Path) -> KeyCheck:
+    return KeyCheck((READ_HEADER, WRITE_HEADER), [AccessKeys(state, "read"), AccessKeys(state, "write")])
+
+
+def check_for_writes(state: Path) -> KeyCheck:
+    return KeyCheck((WRITE_HEADER,), [AccessKeys(state, "write")])

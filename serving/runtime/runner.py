@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from tierserve.common.errors import FolderError, UnavailableError
+from tierserve.common.notices import notify
 from tierserve.common.threads import Repeater, check_threads
 from tierserve.serving.folder.describe import Description, describe
 from tierserve.serving.folder.generations import manifest_stamp, read_manifest
@@ -83,6 +84,7 @@ class Runner:
     def counters(self) -> dict[str, Any]:
         model = self._open_model()
         counters = {
+            "export": {model.manifest.export: 1},
             "batches": model.batches,
             "examples": model.examples,
             "ssd_hits": 0,
@@ -175,6 +177,10 @@ class Runner:
             _carry_counters(self._open_model(), model)
             self._model = model
             self._retry_at = None
+        export = model.manifest.export
+        generation = model.manifest.generation
+        message = f"A deploy took effect: export {export}, generation {generation}, is served."
+        notify("deploy", self._settings.state_path, message, export=export, generation=generation)
 
     def _release_gpus(self) -> None:
         if self._has_used_gpus:  # otherwise whatever torch has reserved is the caller's own

@@ -30,6 +30,7 @@ class HttpRequest(NamedTuple):
 
     body: bytes
     headers: Mapping[str, str]
+    arrived_s: float | None = None  # The `time.monotonic()` of its arrival, if the server knows it.
 
 
 class HttpResponse(NamedTuple):
@@ -152,14 +153,18 @@ def _check_body(request: HttpRequest) -> None:
         raise MediaTypeError(f"Content-Encoding {shown(encoding)} is not read. Send the body uncompressed.")
     if request.body:
         return
+    check_is_no_form(request.headers)  # TorchServe hands over a form without its body.
+    raise RequestError('The request has no body. POST a JSON object; {"op": "describe"} gives an example.')
 
-    media_type, _, _ = request.headers.get("content-type", "").partition(";")
+
+def check_is_no_form(headers: Mapping[str, str]) -> None:
+    """Raises MediaTypeError if a request's body is a form."""
+    media_type, _, _ = headers.get("content-type", "").partition(";")
     if media_type.strip().lower() in _FORM_TYPES:
         raise MediaTypeError(
-            "The body was sent as a form, which is curl's default, and was lost on the way. "
+            "The body was sent as a form, which is curl's default, and is not read. "
             f"Send it as JSON: curl -H 'Content-Type: {JSON}' -d ..."
         )
-    raise RequestError('The request has no body. POST a JSON object; {"op": "describe"} gives an example.')
 
 
 def _read_header(head: bytes, binary_bytes: int) -> InferRequest:

@@ -142,8 +142,12 @@ def split(body: bytes, header_length: str) -> tuple[bytes, memoryview]:
 
 def check_request_size(body: bytes) -> None:
     """Raises LimitError if a request's body, in any form, is too large."""
-    if len(body) > MAX_BODY_BYTES:
-        raise LimitError(f"The request has {len(body):,} bytes; the limit is {MAX_BODY_BYTES:,}. Split it.")
+    check_request_bytes(len(body))
+
+
+def check_request_bytes(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise LimitError(f"The request has {size:,} bytes; the limit is {MAX_BODY_BYTES:,}. Split it.")
 
 
 def check_tensors(tensors: list[WireTensor], binary_bytes: int) -> None:

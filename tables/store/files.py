@@ -34,7 +34,7 @@ class StoredFile(Mapping):
         super().__init__(self.path, blob.size)
         self._to_preload = in_ram
         if on_ssd:
-            _allow_many_descriptors()
+            allow_many_descriptors()
             self.direct = open_direct(self.path)
             weakref.finalize(self, os.close, self.direct.fd).atexit = False
             self.advise(mmap.MADV_RANDOM, 0, self.size)
@@ -86,7 +86,7 @@ def _byte_ranges(row_ranges: list[range], row_bytes: int, size: int) -> list[ran
     return [range(rows.start * row_bytes, min(rows.stop * row_bytes, size)) for rows in row_ranges]
 
 
-def _allow_many_descriptors() -> None:
+def allow_many_descriptors() -> None:
     """SSD shards keep a descriptor for each file, and the usual soft limit is 1,024."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from tierserve.common.errors import RequestError, TierserveError, UnavailableError
+from tierserve.common.notices import notify
 from tierserve.tables.store.catalog_writer import CatalogWriter
 from tierserve.tables.store.changes import Router, Write
 from tierserve.tables.store.follower import LogFollower
@@ -298,6 +299,7 @@ class Writer:
     def _run_compaction(self, snapshot: Snapshot, former: View, packed_requests: bytes, pacer: Pacer) -> None:
         with contextlib.suppress(OSError):
             os.nice(10)  # On Linux this lowers only this thread, so predictions get the cores first.
+        started = time.monotonic()
         try:
             self._store_snapshot(snapshot, former, packed_requests, self._policy, pacer)
             self._head.publish(snapshot=snapshot.version)
@@ -305,6 +307,10 @@ class Writer:
         except Exception as error:  # Whatever it is, writes must hear of it if the log outgrows its limit.
             self._compaction_error = error
             logger.warning("Compaction failed, and will be tried again: %s", error)
+        else:
+            seconds = round(time.monotonic() - started, 3)
+            message = f"A compaction up to version {snapshot.version} took {seconds} s."
+            notify("compaction", self._updates.state, message, version=snapshot.version, seconds=seconds)
         pacer.finish()
         self._remove_unneeded_files()
 

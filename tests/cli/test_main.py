@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -17,6 +19,11 @@ def test_help_loads_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "serve" in done.stdout and "typer" in imported
     assert not imported & {"torch", "numba", "onnxruntime", "torchrec"}
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert CliRunner().invoke(app, ["--version"]).output == f"tierserve {project['version']}\n"
 
 
 def test_a_mistake_is_plain_text_without_a_traceback(tmp_path):

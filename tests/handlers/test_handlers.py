@@ -13,9 +13,10 @@ from ts.model_loader import TsModelLoader
 from tests.support.server import DIM, export_rows, inputs, row_folder
 from tierserve.common.errors import FolderError
 from tierserve.handlers import by_name, worker
-from tierserve.handlers.reporter import MetricsReporter
-from tierserve.serving.servers.torchserve import events
+from tierserve.handlers.reporter import send_to_torchserve
+from tierserve.serving.servers import events
 from tierserve.serving.servers.torchserve.archive import pack_mar
+from tierserve.serving.servers.worker import MetricsReporter, _LogForwarder
 
 KEY = {"x-WRITE-key": "secret"}
 UPSERT = {"upsert": [{"table": "users", "ids": [7], "values": [[500.0] * DIM]}]}
@@ -130,8 +131,8 @@ def test_a_failed_load_is_told_to_the_launcher(load, folder, capsys):
     set_options(folder, cache="1GB")
     with pytest.raises(FolderError):
         load(folder, "rows")
-    kind, text = events.parse(capsys.readouterr().err.splitlines()[-1])
-    assert kind == "failed" and "torchserve.yaml" in text and "cache" in text
+    reason = events.parse(capsys.readouterr().err.splitlines()[-1]).reason
+    assert "torchserve.yaml" in reason and "cache" in reason
 
 
 def test_a_mar_takes_writes_only_with_a_state_outside(load, folder, tmp_path, monkeypatch):
@@ -167,12 +168,15 @@ def test_the_users_options_outlive_a_new_export(folder):
     assert yaml.safe_load((folder / "torchserve.yaml").read_text())["handler"] == {"require_read_key": True}
 
 
-def test_counters_go_out_as_increments_and_labels_stay_text():
-    reporter = MetricsReporter("m", dict)
+def test_counters_go_out_as_increments_and_labels_stay_text(capsys):
+    totals = {}
+    reporter = MetricsReporter("m", lambda: totals, send_to_torchserve)
     reporter.close()
 
     def lines(**counters):
-        return [line.partition("|#hostname")[0] for line in reporter._lines(counters)]
+        totals.update(counters)
+        reporter._report()
+        return [line.partition("|#hostname")[0] for line in capsys.readouterr().out.splitlines()]
 
     lines(batches=3, version=5)
     assert lines(batches=4, version=6, submodule_seconds={"a|#b:\n": 1e-7}) == [
@@ -183,10 +187,10 @@ def test_counters_go_out_as_increments_and_labels_stay_text():
 
 
 def test_a_warning_is_one_line_whatever_it_quotes(capsys):
-    text = 'bad\n[METRICS]x\u2028[tierserve] ready "1"\udc80'
-    worker._WarningForwarder().emit(logging.makeLogRecord({"msg": text}))
+    text = 'bad\n[METRICS]x\u2028[tierserve] ready {"pid": 1}\udc80'
+    _LogForwarder().emit(logging.makeLogRecord({"msg": text, "levelno": logging.WARNING}))
     assert [events.parse(line) for line in capsys.readouterr().err.splitlines() if line] == [
-        ("warning", text)
+        events.Message(logging.WARNING, text)
     ]
 
 

@@ -128,12 +128,12 @@ def test_what_a_predictor_returns(tmp_path):
     assert version == ANSWERS["version"]
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@pytest.fixture(scope="module", params=["torchserve", "granian"])
+def server(request, tmp_path_factory):
     folder = surface.copy_of_stored_model(tmp_path_factory.mktemp("served"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TIERSERVE_WRITE_KEY", WRITE_KEY)
-        with Server(folder, port=0, workers=1) as server:
+        with Server(folder, port=0, workers=1, server=request.param) as server:
             yield server
 
 
@@ -149,7 +149,7 @@ def test_what_a_client_returns(server):
         assert_kept("answers", surface.answer_fields(client))
 
 
-def test_routes_and_the_metrics_that_they_move(server):
+def test_routes_and_the_metrics_that_they_move(server, request):
     assert_kept("routes", surface.routes(server))
 
     _, text = surface.call(f"{server.url}/predictions/model", {"inputs": ANSWERS["inputs"]})
@@ -158,6 +158,8 @@ def test_routes_and_the_metrics_that_they_move(server):
     # The others need a replica or a failure.
     absent = {"tierserve_replica_lag_messages", "tierserve_replica_following", "Requests5XX"}
     awaited = RELEASED["metrics"].keys() - absent
+    if request.node.callspec.id == "granian":  # it lacks TorchServe's own
+        awaited = {name for name in awaited if name.startswith("tierserve_")}
     deadline = time.monotonic() + 60
     while awaited and time.monotonic() < deadline:
         time.sleep(0.2)  # workers report once a second

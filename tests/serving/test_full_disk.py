@@ -5,7 +5,7 @@ import gc
 import psutil
 import pytest
 
-from tests.support.server import Serve, call, inputs, row_folder, rows_of, scores, until
+from tests.support.server import SERVERS, Serve, call, inputs, row_folder, rows_of, scores, until
 from tests.support.shop import post
 from tests.support.small_disk import small_disk
 from tierserve.common.errors import UnavailableError
@@ -71,11 +71,12 @@ def test_a_first_start_makes_its_key_once_there_is_room(folder, disk, files_too)
 
 
 @pytest.mark.slow
-def test_a_server_restarts(folder, disk, monkeypatch):
+@pytest.mark.parametrize("kind", SERVERS)
+def test_a_server_restarts(folder, disk, monkeypatch, kind):
     state = used_state(folder, disk)
     disk.fill(files_too=True)
     monkeypatch.setenv("TMPDIR", str(disk.path))
-    with Serve(folder, "--workers", 1, state=state) as server:
+    with Serve(folder, "--workers", 1, state=state, server=kind) as server:
         server.ready()
         key = {"X-Write-Key": server.write_key}
         status, body = call(server.predict_url, {"inputs": inputs([1])})

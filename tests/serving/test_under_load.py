@@ -1,4 +1,4 @@
-"""A deploy, a compaction and a killed worker fail no request, on real TorchServe with two workers."""
+"""A deploy, a compaction and a killed worker fail no request, on each real server with two workers."""
 
 import subprocess
 
@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from tests.support.load import DIMS, Load, export_ledger, look, stamp, updates_of
-from tests.support.server import TIERSERVE, Serve, kill
+from tests.support.server import SERVERS_GRANIAN_SLOW, TIERSERVE, Serve, kill
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Serve(export_ledger(tmp_path_factory.mktemp("load") / "ledger"), "--workers", 2) as server:
+@pytest.fixture(scope="module", params=SERVERS_GRANIAN_SLOW)
+def server(request, tmp_path_factory):
+    folder = export_ledger(tmp_path_factory.mktemp("load") / "ledger")
+    with Serve(folder, "--workers", 2, server=request.param) as server:
         yield server.ready()
 
 
@@ -38,6 +39,7 @@ def test_a_compaction_fails_no_request(server, client):
     before = updates.snapshots()[-1]
     with Load(client) as load:
         load.until(lambda: updates.snapshots()[-1] != before)
+        load.until(lambda: "info: ledger: A compaction up to version" in server.output)
         load.go_on()
     load.check_history(client)
     snapshot = updates.snapshots()[-1]

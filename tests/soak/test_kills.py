@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.support.load import Load, export_ledger, updates_of
-from tests.support.server import Serve, kill, running, until
+from tests.support.server import SERVERS, Serve, kill, running, until
 from tierserve.serving import Predictor
 from tierserve.serving.folder.checksums import check_folder
 from tierserve.serving.settings import Settings
@@ -25,13 +25,14 @@ VICTIMS = {
     "writer": lambda server, rng: server.workers("write"),
     "a worker": lambda server, rng: [rng.choice(until(server.workers))],
     "all workers": lambda server, rng: server.workers(),
-    "JVM": lambda server, rng: [server.jvm()],
+    "main process": lambda server, rng: [server.main()],
     "everything": lambda server, rng: server.family(),
 }
-TURNS = ["writer"] * 4 + ["a worker"] * 3 + ["all workers", "JVM", "JVM", "everything"]
+TURNS = ["writer"] * 4 + ["a worker"] * 3 + ["all workers", "main process", "main process", "everything"]
 
 
-def test_random_kills_lose_no_write_and_mix_no_versions(tmp_path, capsys):
+@pytest.mark.parametrize("kind", SERVERS)
+def test_random_kills_lose_no_write_and_mix_no_versions(tmp_path, capsys, kind):
     rng, started_s = random.Random(SEED), time.monotonic()
     folder = export_ledger(tmp_path / "ledger")
     updates, snapshots, kills, in_compaction = updates_of(folder), set(), Counter(), 0
@@ -42,7 +43,7 @@ def test_random_kills_lose_no_write_and_mix_no_versions(tmp_path, capsys):
         return max(segments(updates.folder), default=0) > latest
 
     with ExitStack() as stack:
-        server = stack.enter_context(Serve(folder, *OPTIONS)).ready()
+        server = stack.enter_context(Serve(folder, *OPTIONS, server=kind)).ready()
         port = urlsplit(server.url).port
         client = stack.enter_context(server.client(retries=1000, timeout_s=180))  # outlasts a restart
         with Load(client) as load:
@@ -54,9 +55,9 @@ def test_random_kills_lose_no_write_and_mix_no_versions(tmp_path, capsys):
                 in_compaction += compacting()
                 kill(victims)
                 kills[victim] += 1
-                if victim in ("JVM", "everything"):
+                if victim in ("main process", "everything"):
                     until(lambda family=family: not running(family))
-                    server = stack.enter_context(Serve(folder, *OPTIONS, "--port", port)).ready()
+                    server = stack.enter_context(Serve(folder, *OPTIONS, "--port", port, server=kind)).ready()
             load.go_on()
 
     with Predictor(folder) as recovered:

@@ -47,7 +47,7 @@ def test_memory_and_disk_are_flat_under_mixed_reads_and_writes(tmp_path, capsys)
         workers = dict(
             zip(("worker 1", "worker 2", "writer"), server.workers() + server.workers("write"), strict=True)
         )
-        processes = {"command": server.process, "JVM": server.jvm(), **workers}
+        processes = {"command": server.process, "JVM": server.main(), **workers}
         with Load(client) as load:
             start_s = time.monotonic()
             for number in range(1, SAMPLES + 1):

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.server import DIM, RowModel, Serve, rows_of, scores
+from tests.support.server import DIM, SERVERS, RowModel, Serve, rows_of, scores
 from tierserve.common.errors import UnavailableError
 from tierserve.export import export
-from tierserve.serving.servers.torchserve.archive import BATCH_REQUESTS, QUEUE_REQUESTS
+from tierserve.serving.servers.config import BATCH_REQUESTS, QUEUE_REQUESTS
 
 pytestmark = pytest.mark.soak
 
 SECONDS = float(os.environ.get("TIERSERVE_SOAK_OVERLOAD_SECONDS", 30))
 WORKERS = 2
-CALLERS = QUEUE_REQUESTS + WORKERS * BATCH_REQUESTS + 200
+CALLERS = WORKERS * (QUEUE_REQUESTS + BATCH_REQUESTS) + 200  # on Granian, each worker has a queue
 IDS = list(range(16))
 
 
@@ -41,7 +41,7 @@ def timed(client):
     try:
         assert scores(client, IDS) == IDS
     except UnavailableError as error:
-        assert "answered 503" in str(error)
+        assert "answered 503" in str(error) or "is overloaded" in str(error)
         return False, time.monotonic() - start_s
     return True, time.monotonic() - start_s
 
@@ -54,9 +54,13 @@ def call_until(client, end_s):
     return calls
 
 
-def test_overload_gets_quick_refusals_and_recovers(tmp_path, capsys):
+@pytest.mark.parametrize("kind", SERVERS)
+def test_overload_gets_quick_refusals_and_recovers(tmp_path, capsys, kind):
     export(SlowModel(), (torch.tensor([1, 2, 3]), torch.ones(3)), tmp_path / "slow", format="torch")
-    with Serve(tmp_path / "slow", "--workers", WORKERS) as server, server.ready().client(retries=0) as client:
+    with (
+        Serve(tmp_path / "slow", "--workers", WORKERS, server=kind) as server,
+        server.ready().client(retries=0) as client,
+    ):
         workers, before = server.workers(), [timed(client) for _ in range(50)]
         end_s = time.monotonic() + SECONDS
         with ThreadPoolExecutor(CALLERS) as pool:

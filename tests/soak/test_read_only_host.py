@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import server as support
-from tests.support.server import Serve, inputs, row_folder, rows_of, scores
+from tests.support.server import SERVERS, Serve, inputs, row_folder, rows_of, scores
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ["cli", "common", "export", "handlers", "serving", "streaming", "tables"]
@@ -62,8 +62,9 @@ with Predictor("rows") as model:
     assert json.loads(run(*AS_USER, sys.executable, "-c", program)) == [7, 8]
 
 
-def test_a_server_predicts_and_takes_writes(image, tmp_path):
-    with Serve(image / "rows", "--workers", 1, state=tmp_path / "state") as server:
+@pytest.mark.parametrize("kind", SERVERS)
+def test_a_server_predicts_and_takes_writes(image, tmp_path, kind):
+    with Serve(image / "rows", "--workers", 1, state=tmp_path / "state", server=kind) as server:
         with server.ready().client() as client:
             client.write("users", [7], rows_of([500]))
             assert scores(client, [7, 70_008]) == [500, 8]

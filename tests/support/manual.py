@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 
 from tests.support.server import Serve, until
 from tierserve.cli.main import app
-from tierserve.serving.servers.torchserve.address import free_address
+from tierserve.serving.servers.address import free_address
 
 ROOT = Path(__file__).parents[2]
 ADDRESS = re.compile(r"(?:127\.0\.0\.1|localhost):(\d+)")

@@ -9,12 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
+import pytest
 import torch
 
 from tierserve.export import export
@@ -22,6 +23,8 @@ from tierserve.serving import Client
 
 ROWS, DIM = 100_000, 32
 TIERSERVE = [sys.executable, "-m", "tierserve.cli"]
+SERVERS = ["torchserve", "granian"]
+SERVERS_GRANIAN_SLOW = ["torchserve", pytest.param("granian", marks=pytest.mark.slow)]
 
 
 class RowModel(torch.nn.Module):
@@ -109,10 +112,32 @@ def kill(processes):
     until(lambda: not running(processes))
 
 
+@contextmanager
+def paused(processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def certificate(folder, *kind):
+    cert, key = folder / f"{kind[0][:2]}.crt", folder / f"{kind[0][:2]}.key"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-nodes", *subject, "-out", cert, "-keyout", key, "-newkey", *kind]
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, key
+
+
 class Serve:
     """`tierserve serve FOLDER` on a free port, ended on leaving the `with` block."""
 
-    def __init__(self, folder, *options, state=None):
+    def __init__(self, folder, *options, state=None, server="torchserve"):
+        self.kind = server
+        if server != "torchserve":
+            options = [*options, "--server", server]
         self.folder, self.state = folder, state or folder / "state"
         self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         command = [*TIERSERVE, "serve", folder, "--port", 0, *options, *(["--state", state] if state else [])]
@@ -138,6 +163,7 @@ class Serve:
         self.name, self.url = found.groups()
         self.predict_url = f"{self.url}/predictions/{self.name}"
         self.metrics_url = re.search(r"metrics +(\S+)", self.output)[1]
+        self.state = Path(re.search(r"log +(.*)/server.log", self.output)[1])  # the first model's
         self.write_key = (self.state / "write.key").read_text().strip()
         return self
 
@@ -147,11 +173,23 @@ class Serve:
     def family(self):
         return [self.process, *self.process.children(recursive=True)]
 
-    def jvm(self):
-        return next(child for child in self.process.children() if child.name() == "java")
+    def main(self):
+        """TorchServe's JVM, or Granian's main process. The other child is the guard."""
+        return next(child for child in self.process.children() if "tierserve-guard" not in child.cmdline())
 
     def workers(self, handler="predict"):
-        return [worker for worker in running(self.jvm().children()) if Path(worker.cwd()).name == handler]
+        found = []
+        for worker in running(self.main().children()):
+            with suppress(psutil.NoSuchProcess):
+                if self.kind == "granian":
+                    has_role = (
+                        worker.name() == {"predict": "tierserve-infer", "write": "tierserve-write"}[handler]
+                    )
+                else:
+                    has_role = Path(worker.cwd()).name.startswith(f"{handler}-")
+                if has_role:
+                    found.append(worker)
+        return found
 
     def metrics(self):
         """Values by name and first labels, as in 'tierserve_refusals_total rows 400'."""

@@ -10,14 +10,12 @@ import yaml
 
 from tierserve.common.errors import FolderError
 from tierserve.serving.folder.generations import CURRENT, files_of, read_manifest
+from tierserve.serving.servers.config import BATCH_REQUESTS, BATCH_TIMEOUT_S, QUEUE_REQUESTS
 from tierserve.serving.servers.torchserve.metrics import metrics_yaml
 from tierserve.tables.store.sealed import encode_sealed
 
 CONFIG = "torchserve.yaml"
 PACKED = "MAR-INF/packed"  # This file marks a folder as TorchServe's temporary copy of a .mar.
-WRITE_SUFFIX = "-write"  # The model NAME predicts, and the model NAME-write takes its writes.
-BATCH_REQUESTS = 64  # The most that a worker is handed at once.
-QUEUE_REQUESTS = 256  # The most that wait for one model. More are refused at once with 503.
 
 
 def model_files(handler: str, workers: int, options: Mapping[str, object]) -> dict[str, bytes]:
@@ -44,7 +42,7 @@ def model_files(handler: str, workers: int, options: Mapping[str, object]) -> di
         "maxBatchDelay": 1,  # In milliseconds. TorchServe takes 0 to mean 100.
         "jobQueueSize": QUEUE_REQUESTS,
         "startupTimeout": 24 * 3600,  # A load that is cut short would only start again.
-        "responseTimeout": 120,
+        "responseTimeout": BATCH_TIMEOUT_S,
         "maxRetryTimeoutInSec": 7 * 24 * 3600,  # A worker that dies is restarted for this long.
         "deviceType": "cpu",  # Our plan assigns the GPUs, so TorchServe must not.
         "handler": options,

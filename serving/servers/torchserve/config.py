@@ -4,30 +4,39 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from tierserve.common.errors import UnavailableError
-from tierserve.serving.messages import MAX_BODY_BYTES
+from tierserve.serving.messages import MAX_BODY_BYTES, WRITE_SUFFIX
+from tierserve.serving.servers.address import LOOPBACK
+from tierserve.serving.servers.config import ServerConfig, cores, worker_environment
 from tierserve.serving.servers.torchserve import patches
-from tierserve.serving.servers.torchserve.address import LOOPBACK, Address, Tls
-from tierserve.serving.servers.torchserve.archive import WRITE_SUFFIX, model_files
+from tierserve.serving.servers.torchserve.archive import model_files
 from tierserve.serving.servers.torchserve.metrics import metrics_yaml
-from tierserve.serving.settings import Settings
+from tierserve.serving.servers.torchserve.tls import read_pem_blocks
 
+REFUSAL_PREFIX = "[refused] "  # It begins the line of the JVM's output for a request that the JVM refuses.
 _GPUS = "CUDA_VISIBLE_DEVICES"
 
 # By default TorchServe logs every request several times over. We keep only its warnings, the workers' own
-# output (MODEL_LOG), and the line that tells of a worker's end.
+# output (MODEL_LOG), the line that tells of a worker's end, and one line for each request that it refuses.
 _LOG4J = f"""<Configuration>
   <Appenders>
     <Console name="out"><PatternLayout pattern="%m%n" charset="UTF-8"/></Console>
+    <Console name="refusals">
+      <PatternLayout alwaysWriteExceptions="false" charset="UTF-8"
+        pattern="{REFUSAL_PREFIX}%enc{{%ex{{short.message}}}}{{CRLF}}%n"/>
+    </Console>
   </Appenders>
   <Loggers>
     <Logger name="MODEL_LOG" level="info"/>
     <Logger name="{patches.WORKER_EXIT_LOGGER}" level="info">
       <RegexFilter regex="{patches.WORKER_EXIT_PREFIX} .*-stderr" onMatch="ACCEPT" onMismatch="DENY"/>
+    </Logger>
+    <Logger name="{patches.REFUSAL_LOGGER}" level="trace" additivity="false">
+      <AppenderRef ref="refusals"/>
+      <AppenderRef ref="out" level="warn"/>
     </Logger>
     <Root level="warn"><AppenderRef ref="out"/></Root>
   </Loggers>
@@ -35,63 +44,44 @@ _LOG4J = f"""<Configuration>
 """
 
 
-class ServerConfig(NamedTuple):
-    """A server's options, checked and with their defaults filled in."""
-
-    settings: Settings
-    name: str
-    workers: int  # that predict; there is one more, which writes
-    address: Address
-    metrics_port: int
-    tls: Tls | None
-
-    @property
-    def scheme(self) -> str:
-        if self.tls:
-            return "https"
-        return "http"
-
-
-def cores() -> int:
-    """Returns the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0))
-
-
-def working_files(config: ServerConfig) -> dict[str, bytes]:
+def working_files(config: ServerConfig, metrics_port: int) -> dict[str, bytes]:
     """Returns the files of TorchServe's working folder, by relative path.
 
-    Its model store has two models, one that predicts and one that writes. Both only point to the model
-    folder, which may be read-only.
+    For each model folder its store has two models, one that predicts and one that writes. Both only point to
+    the folder, which may be read-only.
     """
-    property_lines = [f"{name}={value}\n" for name, value in _properties(config).items()]
-    files = {
-        "config.properties": "".join(property_lines).encode(),
-        "log4j2.xml": _LOG4J.encode(),
-        "metrics.yaml": metrics_yaml(),
-    }
+    files = {"log4j2.xml": _LOG4J.encode(), "metrics.yaml": metrics_yaml()}
     if config.tls:
-        files["cert.pem"] = config.tls.certificates
-        files["key.pem"] = config.tls.key
-    options = msgspec.to_builtins(config.settings)
-    options["require_read_key"] = not config.address.is_loopback
-    options["max_response_bytes"] = MAX_BODY_BYTES
-    workers_by_handler = {"predict": config.workers, "write": 1}
-    for handler, workers in workers_by_handler.items():
-        for path, content in model_files(handler, workers, options).items():
-            files[f"store/{handler}/{path}"] = content
+        blocks = read_pem_blocks(config.tls)
+        files["cert.pem"] = blocks.certificates
+        files["key.pem"] = blocks.key
+
+    loads = []
+    for number, model in enumerate(config.models):
+        options = msgspec.to_builtins(model.settings)
+        options["require_read_key"] = config.require_read_key
+        options["max_response_bytes"] = MAX_BODY_BYTES
+        options["report_to_launcher"] = True
+        for handler, suffix, workers in [("predict", "", config.workers), ("write", WRITE_SUFFIX, 1)]:
+            stored_as = f"{handler}-{number}"
+            loads.append(f"{model.name}{suffix}={stored_as}")
+            for path, content in model_files(handler, workers, options).items():
+                files[f"store/{stored_as}/{path}"] = content
+
+    properties = _properties(config, metrics_port) | {"load_models": ",".join(loads)}
+    files["config.properties"] = "".join(f"{name}={value}\n" for name, value in properties.items()).encode()
     return files
 
 
-def _properties(config: ServerConfig) -> dict[str, object]:
+def _properties(config: ServerConfig, metrics_port: int) -> dict[str, object]:
     properties: dict[str, object] = {
         "inference_address": f"{config.scheme}://{config.address.ip}:{config.address.port}",
-        "metrics_address": f"http://{LOOPBACK}:{config.metrics_port}",
+        "metrics_address": f"http://{LOOPBACK}:{metrics_port}",
         # These three can't be turned off. On port 0 they never collide with another server's.
         "management_address": f"http://{LOOPBACK}:0",
         "grpc_inference_port": 0,
         "grpc_management_port": 0,
         "model_store": "store",
-        "load_models": f"{config.name}=predict,{config.name}{WRITE_SUFFIX}=write",
         "enable_model_api": "false",  # It would run any code that a local user registers.
         "disable_token_authorization": "true",  # The handlers check our keys, which outlive a restart.
         # These lie above our own limit, so that a handler's refusal can name that limit.
@@ -100,7 +90,7 @@ def _properties(config: ServerConfig) -> dict[str, object]:
         "max_response_size": 2 * MAX_BODY_BYTES,
         "number_of_gpu": 0,
         "number_of_netty_threads": max(1, cores() // 2),
-        "netty_client_threads": config.workers + 1,
+        "netty_client_threads": len(config.models) * (config.workers + 1),
         "disable_system_metrics": "true",
         "metrics_mode": "prometheus",
         "metrics_config": "metrics.yaml",
@@ -150,12 +140,11 @@ def _worker_program() -> str:
 def environment(config: ServerConfig) -> dict[str, str]:
     """Returns the environment variables of the JVM, which its workers inherit."""
     variables = {}
-    for name, value in os.environ.items():
+    for name, value in worker_environment(config).items():
         # TS_CONFIG_FILE would replace our settings, and a worker with a LOCAL_RANK never answers.
         if name.startswith("TS_") or name == "LOCAL_RANK":
             continue
         variables[name] = value
-    variables["OMP_NUM_THREADS"] = str(config.settings.threads)
     if _GPUS in variables:  # The JVM takes only numbers, and fails on a GPU's or a MIG instance's UUID.
         variables["TIERSERVE_WORKER_GPUS"] = variables.pop(_GPUS)
         variables["TIERSERVE_WORKER_PYTHON"] = sys.executable

@@ -4,6 +4,7 @@ TorchServe promises none of this, so pyproject.toml pins it to `CHECKED_VERSION`
 this file against the new version: tests/serving/servers/torchserve/test_patches.py does most of that.
 """
 
+import re
 import signal
 import socket
 import struct
@@ -21,6 +22,10 @@ SERVER_MAIN_CLASS = "org.pytorch.serve.ModelServer"
 # The JVM tells of a worker's end only in its log: this logger writes a line that begins with this text.
 WORKER_EXIT_LOGGER = "org.pytorch.serve.wlm.WorkerLifeCycle"
 WORKER_EXIT_PREFIX = "Stopped Scanner"
+
+# Nor does it tell in any other way that a queue is full: this logger traces the exception of each refusal.
+REFUSAL_LOGGER = "org.pytorch.serve.http.HttpRequestHandler"
+FULL_QUEUE_MESSAGE = re.compile(r'Model "(?P<model>[\w.-]+)".* has no worker to serve inference request')
 
 # The JVM takes a line of a worker's output that begins with this text for a metric.
 METRIC_LINE_PREFIX = "[METRICS]"

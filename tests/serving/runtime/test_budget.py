@@ -11,7 +11,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.support.server import Serve, call
+from tests.support.server import SERVERS, Serve, call
 from tests.support.shop import post, request, tierserve
 from tierserve.common.errors import LimitError, RequestError
 from tierserve.export import export
@@ -262,8 +262,9 @@ def test_json_stops_at_the_limit(monkeypatch):
 
 
 @pytest.mark.slow
-def test_twelve_oversized_requests_at_once_are_refused_by_a_server_under_a_memory_cap(folder, tmp_path):
-    with Serve(folder, "--workers", 1, state=tmp_path) as server:
+@pytest.mark.parametrize("kind", SERVERS)
+def test_twelve_oversized_requests_at_once_are_refused_by_a_server_under_a_memory_cap(folder, tmp_path, kind):
+    with Serve(folder, "--workers", 1, state=tmp_path, server=kind) as server:
         server.ready()
         workers = server.workers() + server.workers("write")
         for worker in workers:

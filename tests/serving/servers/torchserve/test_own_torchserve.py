@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.server import ROWS, call, inputs, kill, row_folder, rows_of, scores, until
 from tierserve.serving import Client, TierserveError
-from tierserve.serving.servers.torchserve.address import free_address
+from tierserve.serving.servers.address import free_address
 from tierserve.serving.servers.torchserve.archive import pack_mar
 from tierserve.serving.servers.torchserve.java import find_java
 

@@ -34,6 +34,7 @@ def test_torchserve_has_the_private_names_that_we_use():
 
     with zipfile.ZipFile(Path(ts.__file__).parent / patches.SERVER_JAR) as jar:
         assert class_file(patches.SERVER_MAIN_CLASS) in jar.namelist()
+        assert class_file(patches.REFUSAL_LOGGER) in jar.namelist()
         output_reader = jar.read(class_file(patches.WORKER_EXIT_LOGGER + "$ReaderThread"))
     assert patches.WORKER_EXIT_PREFIX.encode() in output_reader
     assert patches.METRIC_LINE_PREFIX in inspect.getsource(service.emit_metrics)

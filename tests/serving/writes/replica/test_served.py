@@ -1,4 +1,4 @@
-"""Two `tierserve serve` replicas under concurrent writes, while one and then the broker are killed."""
+"""Two replicas, one on each server, under concurrent writes, while one and the broker die."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,8 @@ def test_replicas_agree_after_one_and_then_the_broker_are_killed(broker, folder,
 
     def start(name):
         options = "--workers", 1, "--updates", broker.url
-        return stack.enter_context(Serve(folder, *options, state=tmp_path / name))
+        kind = {"a": "torchserve", "b": "granian"}[name]
+        return stack.enter_context(Serve(folder, *options, state=tmp_path / name, server=kind))
 
     def connect(name, server):
         clients[name] = stack.enter_context(server.ready().client(retries=0))

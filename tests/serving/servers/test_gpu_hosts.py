@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from tests.support.server import Serve, call, inputs, row_folder, running, scores, until
+from tests.support.server import SERVERS_GRANIAN_SLOW, Serve, call, inputs, row_folder, running, scores, until
 
 GPUS = "GPU-8f6c1d2e-0b7a-4c55-9e31-5a1f0c9d7b42,MIG-41b3c0de-77aa-5f10-8c2d-93e6a4b5d801"
 
 FAKE_CUDA = """
 import os, sys
 
-if sys.argv[0].endswith("model_service_worker.py"):
+if any(word.endswith(("model_service_worker.py", ".granian")) for word in sys.orig_argv):
     import torch
 
     def synchronize(gpu):
@@ -33,13 +33,13 @@ def site(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def server(site, tmp_path_factory):
+@pytest.fixture(scope="module", params=SERVERS_GRANIAN_SLOW)
+def server(request, site, tmp_path_factory):
     folder = row_folder(tmp_path_factory.mktemp("gpus"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", GPUS)
         patch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-        server = Serve(folder, "--workers", 1)
+        server = Serve(folder, "--workers", 1, server=request.param)
     with server:
         yield server.ready()
 
@@ -51,7 +51,7 @@ def test_gpus_named_by_uuid_reach_the_workers(server):
 
 def test_a_worker_whose_gpu_has_failed_answers_ends_and_is_replaced(server, site):
     (worker,) = server.workers()
-    with server.client() as client:
+    with server.client(retries=100) as client:
         assert call(server.predict_url, {"inputs": inputs([-1])})[0] == 400
         assert scores(client, [7]) == [7]
         assert server.workers() == [worker]

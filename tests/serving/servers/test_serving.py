@@ -1,4 +1,4 @@
-"""One real TorchServe with two workers, used as an operator would."""
+"""One real server of each kind with two workers, used as an operator would."""
 
 import select
 import subprocess
@@ -10,29 +10,34 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import (
     DIM,
     ROWS,
+    SERVERS,
     TIERSERVE,
     Serve,
     answer,
     call,
     export_rows,
     inputs,
+    paused,
     row_folder,
     rows_of,
     scores,
     send,
     until,
 )
+from tierserve.serving import Client, TierserveError
 from tierserve.serving.messages import MAX_BODY_BYTES
-from tierserve.serving.servers.torchserve.archive import BATCH_REQUESTS, QUEUE_REQUESTS
+from tierserve.serving.servers.config import BATCH_REQUESTS, QUEUE_REQUESTS
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Serve(row_folder(tmp_path_factory.mktemp("serving")), "--workers", 2, "--cache", "1MB") as serve:
+@pytest.fixture(scope="module", params=SERVERS)
+def server(request, tmp_path_factory):
+    folder = row_folder(tmp_path_factory.mktemp("serving"))
+    with Serve(folder, "--workers", 2, "--cache", "1MB", server=request.param) as serve:
         yield serve.ready()
 
 
@@ -40,17 +45,6 @@ def server(tmp_path_factory):
 def client(server):
     with server.client() as client:
         yield client
-
-
-@contextmanager
-def paused(processes):
-    for process in processes:
-        process.suspend()
-    try:
-        yield
-    finally:
-        for process in processes:
-            process.resume()
 
 
 @contextmanager
@@ -118,17 +112,47 @@ def test_curls_default_form_is_explained(server):
     assert status == 415 and "application/json" in body["error"]
 
 
-def test_overload_is_refused_at_once_and_passes(server):
-    request = {"inputs": inputs([90_005])}
+def test_an_unknown_model_is_not_found(server):
+    with Client(server.url, "other") as client, pytest.raises(TierserveError, match="model's name"):
+        scores(client, [1])
+
+
+def flood_torchserve(server, request):
     with paused(server.workers()):
         sent = [send(server.predict_url, request) for _ in range(QUEUE_REQUESTS + 2 * BATCH_REQUESTS + 10)]
         poll = select.poll()
         for connection in sent:
             poll.register(connection.sock, select.POLLIN)
         until(lambda: len(poll.poll(0)) >= 10)  # answered while no worker runs
-    statuses = [answer(connection)[0] for connection in sent]
+    return [answer(connection)[0] for connection in sent]
+
+
+def flood_granian(server, request):
+    """Its workers hold the queues. A request for a version that never comes holds up its batch."""
+    sent, brakes = [], []
+    with paused(server.workers()):
+        for _ in range(50):
+            brakes.append(send(server.predict_url, request | {"min_version": 10**9}))
+            sent += [send(server.predict_url, request) for _ in range(16)]
+    assert call(f"{server.url}/v2/health/ready") == (200, {"live": True, "ready": True})
+    answers = [answer(connection) for connection in sent]
+    assert all("is overloaded" in body["error"] for status, body in answers if status != 200)
+    overloaded = [status for status, body in map(answer, brakes) if "is overloaded" in body["error"]]
+    return [status for status, _ in answers] + overloaded
+
+
+def test_overload_is_refused_counted_and_logged_and_passes(server):
+    request = {"inputs": inputs([90_005])}
+    flood = {"torchserve": flood_torchserve, "granian": flood_granian}[server.kind]
+    statuses = until(lambda: 503 in (found := flood(server, request)) and found)
     assert set(statuses) == {200, 503} and statuses.count(200) >= QUEUE_REQUESTS
     assert call(server.predict_url, request)[0] == 200
+
+    until(
+        lambda: f"rows: The overload is over. {statuses.count(503)} request(s)" in server.output, timeout_s=30
+    )
+    assert server.output.count("warning: rows: An overload began") == 1
+    assert server.metrics()["tierserve_overload_refusals_total rows"] == statuses.count(503)
 
 
 def test_metrics_add_up_and_move_while_idle(server, client):
@@ -147,6 +171,9 @@ def test_metrics_add_up_and_move_while_idle(server, client):
     wanted = {
         "tierserve_examples_total rows": 20,
         "tierserve_batches_total rows": 10,
+        "tierserve_request_duration_seconds_count rows main": 10,
+        "tierserve_request_duration_seconds_bucket rows main +Inf": 10,
+        "tierserve_request_duration_seconds_count rows-write write": 1,
         "tierserve_rows_written_total rows-write": 3,
         "tierserve_refusals_total rows-write 401": 1,
     }
@@ -159,6 +186,18 @@ def test_metrics_add_up_and_move_while_idle(server, client):
     assert min(risen("tierserve_ssd_reads_total rows"), risen("tierserve_ssd_hits_total rows")) > 0
     assert server.metrics()["tierserve_log_bytes rows-write"] > 0
     assert any(risen(name) > 0 for name in before if name.startswith("tierserve_submodule_seconds_total"))
+
+    families = list(text_string_to_metric_families(call(server.metrics_url)[1]))
+    assert len({family.name for family in families}) == len(families)
+    (latency,) = [family for family in families if family.type == "histogram"]
+    buckets = [s.value for s in latency.samples if "le" in s.labels and s.labels["entry"] == "main"]
+    assert buckets == sorted(buckets) and buckets[0] < buckets[-1]
+
+
+def test_a_rollback_is_logged(server, client):
+    version = client.rollback(client.write("users", [4], rows_of([44])) - 1)
+    line = f"info: rows: A rollback made the rows of version {version - 2} into version {version}.\n"
+    until(lambda: line in server.output, timeout_s=30)
 
 
 def test_keys_rotate_without_a_restart_and_are_never_logged(server):
@@ -178,11 +217,12 @@ def test_every_port_is_local_and_no_model_can_be_registered(server):
         c.laddr for p in server.family() for c in p.net_connections() if c.status == psutil.CONN_LISTEN
     ]
     assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
-    assert "enable_model_api=false\n" in Path(server.jvm().cwd(), "config.properties").read_text()
+    if server.kind == "torchserve":
+        assert "enable_model_api=false\n" in Path(server.main().cwd(), "config.properties").read_text()
 
 
 def test_a_second_server_on_the_same_state_is_refused(server, client):
-    command = [*TIERSERVE, "serve", server.folder, "--port", "0", "--workers", "1"]
+    command = [*TIERSERVE, "serve", server.folder, "--port", "0", "--workers", "1", "--server", server.kind]
     second = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert second.returncode == 1 and "writer" in second.stderr and "Traceback" not in second.stderr
     client.write("users", [5], rows_of([55]))
@@ -202,7 +242,7 @@ def test_a_killed_worker_fails_no_request_and_comes_back_with_the_writes(server,
     assert {score for (score,) in seen} == {88}
     client.write("users", [9], rows_of([99]))
     assert [scores(client, [8, 9]) for _ in range(6)] == [[88, 99]] * 6
-    assert server.output.count("warning: A worker ended") == 1
+    assert server.output.count("warning: A worker ended") == 2
 
 
 def test_a_new_export_is_taken_up_under_load(server, client):
@@ -213,3 +253,12 @@ def test_a_new_export_is_taken_up_under_load(server, client):
     assert {tuple(pair) for pair in seen} <= {(1, 2), (1001, 1002)}
     client.write("users", [90_001], [[7.0] * DIM])
     assert scores(client, ids) == [7, 1002]
+
+    export = client.describe()["export"]
+    until(
+        lambda: (
+            [name for name in server.metrics() if "export_info" in name]
+            == [f"tierserve_export_info rows {export}"]
+        )
+    )
+    assert server.output.count(f"info: rows: A deploy took effect: export {export},") == 1

@@ -1,0 +1,111 @@
+"""`tierserve serve --server granian` beside the default, TorchServe: a lone request, throughput and memory.
+
+Each has one worker and its writer. The load comes from the same cores.
+"""
+
+import contextlib
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from benchmarks import http_load, workload
+from benchmarks.http_load import Post
+from benchmarks.rest import BATCH_SIZES, ROUND_S, ROUNDS, WARM_UP_S, in_binary, in_json, scores
+from benchmarks.results import Ratio, Results, argument_parser
+from tierserve.serving import Client
+from tierserve.serving.http.keys import write_key
+
+SMALL_ROWS = 1000
+
+Measure = Callable[[str, list[Post], Path, int], float]
+
+
+class Served(NamedTuple):
+    process: psutil.Process
+    url: str
+    state: Path
+
+    @property
+    def predict_url(self) -> str:
+        return f"{self.url}/predictions/model"
+
+
+@contextlib.contextmanager
+def served(model: Path, server: str) -> Iterator[Served]:
+    state = model.with_name(f"{model.name}-{server}")
+    command = [sys.executable, "-m", "tierserve.cli", "serve", str(model), "--server", server]
+    command += ["--name", "model", "--port", "0", "--workers", "1", "--state", str(state)]
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            process.stdout.readline()  # "Loading ..."
+            ready = re.search(r"answers on (\S+),", process.stdout.readline())
+            if ready is None:
+                raise SystemExit(f"{server} didn't start.")
+            yield Served(process, ready[1], state)
+        finally:
+            process.terminate()
+
+
+def in_turns(measure: Measure, servers: list[Served], posts: list[Post], folder: Path) -> list[float]:
+    """Return each server's mean figure. They take turns, so that noise falls on both alike."""
+    for server in servers:
+        http_load.requests_per_second(server.predict_url, posts, folder, WARM_UP_S)
+    rounds = []
+    for _ in range(ROUNDS):
+        rounds.append([measure(server.predict_url, posts, folder, ROUND_S) for server in servers])
+    return [statistics.mean(figures) for figures in zip(*rounds, strict=True)]
+
+
+def speed(results: Results, model: Path, folder: Path) -> None:
+    with served(model, "granian") as granian, served(model, "torchserve") as torchserve:
+        servers = [granian, torchserve]
+        for size in BATCH_SIZES:
+            batches = workload.uniform_batches(size)[:1000]
+            text = [in_json(batch) for batch in batches]
+            assert scores(granian.predict_url, text[0]) == scores(torchserve.predict_url, text[0])
+            for form, posts in {"JSON": text, "binary": [in_binary(batch) for batch in batches]}.items():
+                rates = in_turns(http_load.requests_per_second, servers, posts, folder)
+                results.compare_rates("servers", f"Granian, {form}, batch {size}", *rates)
+            if size == 1:
+                times = in_turns(http_load.lone_request_s, servers, text, folder)
+                results.compare_times("servers", "Granian, a lone request", *times)
+
+
+def memory_bytes(model: Path, server: str) -> int:
+    """Return the PSS of all the server's processes. It runs alone, so it shares no page with the other."""
+    batch = workload.uniform_batch(1, np.random.default_rng(0), rows=SMALL_ROWS)
+    with served(model, server) as running:
+        with Client(running.url, "model", write_key(running.state)) as client:
+            client.write(workload.NAMES[0], [0], np.ones((1, workload.DIM), np.float32))
+        http_load.requests_per_second(running.predict_url, [in_json(batch)], model.parent, WARM_UP_S)
+        family = [running.process, *running.process.children(recursive=True)]
+        return sum(process.memory_full_info().pss for process in family)
+
+
+def memory(results: Results, model: Path) -> None:
+    ours = memory_bytes(model, "granian")
+    peer = memory_bytes(model, "torchserve")
+    ratio = Ratio(ours / peer, lower_is_better=True)
+    results.compare(
+        "servers", "Granian, a small model's memory", f"{ours >> 20} MB", f"{peer >> 20} MB", ratio
+    )
+
+
+def main() -> None:
+    options = argument_parser(__doc__).parse_args()
+    results = Results()
+    with workload.scratch() as folder:
+        speed(results, workload.exported(workload.dlrm(), folder / "dlrm"), folder)
+        memory(results, workload.exported(workload.dlrm(SMALL_ROWS), folder / "small"))
+    results.save(options.save)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+"""JSON Schemas of the bodies that one model takes and gives, from its description.
+
+They have the usual form of each input. docs/serving.md lists the other forms, which are read too.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from tierserve.serving.folder.describe import Description
+from tierserve.serving.folder.manifest import MAIN
+from tierserve.serving.http.metadata import input_tensors
+
+Schema = dict[str, Any]
+
+_TEXT: Schema = {"type": "string"}
+_FLAG: Schema = {"type": "boolean"}
+_NUMBER: Schema = {"type": "number"}
+_INTEGER: Schema = {"type": "integer", "format": "int64"}
+COUNT: Schema = {"type": "integer", "minimum": 0}
+_OBJECT: Schema = {"type": "object"}
+
+
+def array(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+def record(required: dict[str, Schema], optional: dict[str, Schema] | None = None) -> Schema:
+    """Returns an object that has these fields, and perhaps others."""
+    return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+
+
+def _closed(required: dict[str, Schema], optional: dict[str, Schema] | None = None) -> Schema:
+    return record(required, optional) | {"additionalProperties": False}
+
+
+def _one_of(names: Collection[str]) -> Schema:
+    return {"type": "string", "enum": list(names)}
+
+
+ERROR = {"anyOf": [record({"error": _TEXT}), record({"message": _TEXT})]}
+LIVE = record({"live": _FLAG})
+READY = record({"ready": _FLAG}, {"name": _TEXT})
+SERVER_METADATA = record({"name": _TEXT, "version": _TEXT, "extensions": array(_TEXT)})
+_TENSOR_METADATA = record({"name": _TEXT, "datatype": _TEXT, "shape": array({"type": "integer"})})
+MODEL_METADATA = record(
+    {"name": _TEXT, "platform": _TEXT, "inputs": array(_TENSOR_METADATA), "outputs": array(_TENSOR_METADATA)},
+    {"versions": array(_TEXT)},
+)
+_OUTPUT_TENSOR = record({"name": _TEXT, "datatype": _TEXT, "shape": array(COUNT)}, {"data": array({})})
+INFER_RESPONSE = record(
+    {"model_name": _TEXT, "outputs": array(_OUTPUT_TENSOR)},
+    {"id": _TEXT, "parameters": record({"version": COUNT}, {"export": _TEXT})},
+)
+WRITE_RESPONSE = record({"version": COUNT}, {"values": array({})})
+
+
+def predict_request(description: Description, options: dict[str, Schema]) -> Schema:
+    """Returns a request for each entry, without shared inputs and with them; and the two ops."""
+    forms = []
+    for name, entry in _entries(description).items():
+        required: dict[str, Schema] = {}
+        optional = dict(options)
+        if name == MAIN:
+            optional["entry"] = _one_of([name])
+        else:
+            required["entry"] = _one_of([name])
+        inputs = {described["name"]: _input(described) for described in entry["inputs"]}
+        forms.append({"title": name} | _closed({"inputs": record(inputs), **required}, optional))
+        parted = {"inputs": record({}, inputs), "shared": record({}, _shared_inputs(entry))}
+        forms.append({"title": f"{name}, with shared inputs"} | _closed(parted | required, optional))
+    forms.append({"title": "an op"} | _closed({"op": _one_of(["describe", "ready"])}))
+    return {"anyOf": forms}
+
+
+def predict_response(description: Description) -> Schema:
+    forms = []
+    for name, entry in _entries(description).items():
+        outputs = {}
+        for described in entry["outputs"]:
+            item = _item(described["dtype"])
+            if item is _NUMBER:
+                item = {"type": ["number", "null"]}  # JSON has no NaN or infinity.
+            outputs[described["name"]] = _tensor(described["shape"], item)
+        answer = record({"outputs": record(outputs), "version": COUNT, "export": _TEXT})
+        forms.append({"title": name} | answer)
+    forms.append({"title": "ready"} | record({"ready": _FLAG, "version": COUNT, "export": _TEXT}))
+    forms.append({"title": "describe"} | record({"inputs": array(_OBJECT), "tables": _OBJECT}))
+    return {"anyOf": forms}
+
+
+def infer_request(description: Description, options: dict[str, Schema]) -> Schema:
+    tensors = []
+    output_names: set[str] = set()
+    for entry in _entries(description).values():
+        output_names.update(output["name"] for output in entry["outputs"])
+        for tensor in input_tensors(entry):
+            rank = len(tensor["shape"])
+            fields = {
+                "name": _one_of([tensor["name"]]),
+                "datatype": _one_of([tensor["datatype"]]),
+                "shape": array(COUNT) | {"maxItems": rank},  # A shared input lacks the first axis.
+                "data": array({"type": ["number", "boolean", "string"]}),
+            }
+            if record(fields) not in tensors:
+                tensors.append(record(fields))
+    parameters = {"entry": _one_of(_entries(description)), "shared": _TEXT, **options}
+    optional = {
+        "id": _TEXT,
+        "parameters": record({}, parameters),
+        "outputs": array(record({"name": _one_of(sorted(output_names))})),
+    }
+    return _closed({"inputs": array({"anyOf": tensors})}, optional)
+
+
+def write_request(description: Description) -> Schema:
+    upserts = []
+    selections = []
+    for name, table in description["tables"].items():
+        id_dtype = (table.get("vocabulary") or {}).get("dtype", "int64")
+        selection = {"table": _one_of([name]), "ids": array(_item(id_dtype))}
+        selections.append(selection)
+        if table["writable"]:
+            row = _tensor(table.get("shape", [table["dim"]]), _NUMBER)
+            upserts.append(record(selection | {"values": array(row)}))
+
+    write = {"id": _TEXT, "export": _TEXT, "delete": array({"anyOf": [record(each) for each in selections]})}
+    if upserts:
+        write["upsert"] = array({"anyOf": upserts})
+    forms = [{"title": "write"} | _closed({}, write)]
+    for selection in selections:
+        forms.append({"title": "read"} | _closed({"op": _one_of(["read"]), **selection}))
+    forms.append(
+        {"title": "rollback"} | _closed({"op": _one_of(["rollback"]), "to": COUNT}, {"export": _TEXT})
+    )
+    forms.append({"title": "describe"} | _closed({"op": _one_of(["describe"])}))
+    return {"anyOf": forms}
+
+
+def _entries(description: Description) -> dict[str, Description]:
+    return {MAIN: description, **description["entries"]}
+
+
+def _input(described: Description) -> Schema:
+    item = _item(described.get("dtype", "int64"))
+    if described["kind"] == "tensor":
+        return _tensor(described["shape"], item)
+    if described["weighted"]:
+        return record({"values": array(item), "lengths": array(COUNT), "weights": array(_NUMBER)})
+    return array(array(item)) | {"description": "A bag of ids for each example."}
+
+
+def _shared_inputs(entry: Description) -> dict[str, Schema]:
+    """Returns the inputs that may be given once for all examples, each as one example's part."""
+    shared = {}
+    for described in entry["inputs"]:
+        item = _item(described.get("dtype", "int64"))
+        if described["kind"] == "tensor":
+            if described["batch"] == "example":
+                shared[described["name"]] = _tensor(described["shape"][1:], item)
+        elif described["weighted"]:
+            shared[described["name"]] = record({"values": array(item), "weights": array(_NUMBER)})
+        else:
+            shared[described["name"]] = array(item)
+    return shared
+
+
+def _tensor(shape: list[int | str], item: Schema) -> Schema:
+    schema = item
+    for axis in reversed(shape):
+        schema = array(schema)
+        if isinstance(axis, int):
+            schema |= {"minItems": axis, "maxItems": axis}
+    return schema
+
+
+def _item(dtype: str) -> Schema:
+    if dtype == "str":
+        return _TEXT
+    if dtype == "bool":
+        return _FLAG
+    if "int" in dtype:
+        return _INTEGER
+    return _NUMBER

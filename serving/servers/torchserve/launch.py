@@ -1,0 +1,136 @@
+"""Starts TorchServe's JVM, reads what only its own log tells, and drains it."""
+
+import http.client
+import os
+import shutil
+import tempfile
+import time
+from contextlib import closing, suppress
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+from urllib.parse import urlencode
+
+from tierserve.common.errors import UnavailableError
+from tierserve.serving.http.metrics import samples
+from tierserve.serving.messages import WRITE_SUFFIX
+from tierserve.serving.servers import events
+from tierserve.serving.servers.address import LOOPBACK, free_address
+from tierserve.serving.servers.config import DRAIN_S, ServedModel, ServerConfig
+from tierserve.serving.servers.monitor import Monitor
+from tierserve.serving.servers.processes import ProcessGroup
+from tierserve.serving.servers.readiness import ask_ready
+from tierserve.serving.servers.torchserve.config import REFUSAL_PREFIX, command, environment, working_files
+from tierserve.serving.servers.torchserve.java import find_java
+from tierserve.serving.servers.torchserve.metrics import OWN_METRICS
+from tierserve.serving.servers.torchserve.patches import FULL_QUEUE_MESSAGE, WORKER_EXIT_PREFIX
+from tierserve.serving.servers.torchserve.tls import read_pem_blocks
+
+_MAX_TEMP_PATH_BYTES = 60  # The workers' sockets lie below this folder, and a socket's path holds 107 bytes.
+_MIN_TEMP_BYTES = 8 << 20  # The JVM unpacks its native libraries there.
+_METRICS_TIMEOUT_S = 5
+_ONE_OVERLOAD = list(samples({"overloads": 1, "refusals": {HTTPStatus.SERVICE_UNAVAILABLE.value: 1}}))
+
+
+class TorchServe:
+    """Each model has its own workers, and one more that writes.
+
+    Raises:
+        RequestError: TorchServe can't use the TLS key.
+    """
+
+    title = "TorchServe"
+
+    def __init__(self, config: ServerConfig) -> None:
+        if config.tls:
+            read_pem_blocks(config.tls)
+        self.all_workers = len(config.models) * (config.workers + 1)
+        self._config = config
+        self._metrics_port: int | None = None  # The JVM's own, which only the launcher reads.
+
+    def start(self, monitor: Monitor) -> ProcessGroup:
+        java = find_java()
+        self._metrics_port = _port_other_than(self._config.address.port)
+        folder = _make_working_folder(working_files(self._config, self._metrics_port))
+        take_line = partial(_take_line, monitor)
+        return ProcessGroup(command(java.command, folder), environment(self._config), take_line, folder)
+
+    def drain(self, processes: ProcessGroup) -> None:
+        """TorchServe itself would drop the requests that have arrived."""
+        deadline = time.monotonic() + DRAIN_S
+        with suppress(OSError, http.client.HTTPException):
+            for model in self._config.models:
+                self._wait_for_queue(model, "", deadline)
+                self._wait_for_queue(model, WRITE_SUFFIX, deadline)
+        processes.terminate_workers(deadline - time.monotonic())
+
+    def own_metrics(self) -> str:
+        if self._metrics_port is None:
+            return ""
+        query = urlencode([("name[]", metric["name"]) for metric in OWN_METRICS])
+        connection = http.client.HTTPConnection(LOOPBACK, self._metrics_port, timeout=_METRICS_TIMEOUT_S)
+        with suppress(OSError, http.client.HTTPException), closing(connection):
+            connection.request("GET", f"/metrics?{query}")
+            response = connection.getresponse()
+            if response.status == HTTPStatus.OK:
+                return response.read().decode(errors="replace")
+        return ""  # The JVM is starting or stopping.
+
+    def _wait_for_queue(self, model: ServedModel, suffix: str, deadline: float) -> None:
+        """Waits until the requests that are in the queue of a model, or of its writer, have reached a worker.
+
+        A queue keeps its order, so they all have once a request that we add to it is answered.
+        """
+        while True:
+            left_s = deadline - time.monotonic()
+            if left_s <= 0:
+                return
+            status, _ = ask_ready(self._config, model, left_s, suffix)
+            if status != HTTPStatus.SERVICE_UNAVAILABLE:
+                return
+            time.sleep(0.05)  # The queue is full.
+
+
+def _take_line(monitor: Monitor, line: str) -> None:
+    if line.startswith(REFUSAL_PREFIX):  # There is one for each request, so the log file isn't given them.
+        full_queue = FULL_QUEUE_MESSAGE.match(line.removeprefix(REFUSAL_PREFIX))
+        if full_queue:
+            monitor.take_event(events.Report(full_queue["model"], _ONE_OVERLOAD))
+        return
+    monitor.take_line(line)
+    if line.startswith(WORKER_EXIT_PREFIX):
+        monitor.take_event(events.Ended())
+
+
+def _port_other_than(reserved: int) -> int:
+    """Returns a free port. The server's own port is free too, until the JVM has started."""
+    while True:
+        port = free_address(LOOPBACK, 0, "--metrics-port").port
+        if port != reserved:
+            return port
+
+
+def _make_working_folder(files: dict[str, bytes]) -> Path:
+    """Makes it in the first temporary folder that has room. /dev/shm has some when the disk has none."""
+    parents = ["/tmp", "/dev/shm"]
+    if os.environ.get("TMPDIR"):
+        parents.insert(0, os.path.abspath(os.environ["TMPDIR"]))  # noqa: PTH100
+    for parent in parents:
+        with suppress(OSError):
+            if (
+                len(parent.encode()) <= _MAX_TEMP_PATH_BYTES
+                and shutil.disk_usage(parent).free >= _MIN_TEMP_BYTES
+            ):
+                return _fill(Path(tempfile.mkdtemp(prefix="tierserve-", dir=parent)), files)
+    raise UnavailableError(
+        f"TorchServe needs a working folder, and can't write one in {', '.join(parents)}. Set TMPDIR to a "
+        f"writable folder with some room, whose path has at most {_MAX_TEMP_PATH_BYTES} bytes."
+    )
+
+
+def _fill(folder: Path, files: dict[str, bytes]) -> Path:
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    return folder
