@@ -23,6 +23,7 @@ from benchmarks.results import Results
 ON_THE_PAGE = [
     "lookup",
     "predict",
+    "scan",
     "rest",
     "servers",
     "client",

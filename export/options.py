@@ -7,7 +7,7 @@ from tierserve.common.durations import parse_duration
 from tierserve.common.errors import ExportError, RequestError, choices, shown
 from tierserve.export.capture.data_tables import matches
 from tierserve.export.capture.table_source import TableSource
-from tierserve.export.capture.usage import Usage
+from tierserve.export.capture.usage import REWRITE_ADVICE, Usage
 from tierserve.export.engines.choice import ENGINE_CHOICES, ONNX_ENGINES, EngineChoice
 from tierserve.serving.folder.manifest import MAIN
 from tierserve.tables.data_format import DataFormat
@@ -119,6 +119,35 @@ def by_embedding_table(
     return values | by_table(option, narrow_globs, data_tables)
 
 
+def is_matched(table: str, given: object) -> bool:
+    """Return whether a per-table option has a glob for a table. One value for all tables is no glob."""
+    return isinstance(given, Mapping) and any(matches(table, str(glob)) for glob in given)
+
+
+def check_dense_tables(sources: Mapping[str, TableSource], **options: object) -> None:
+    """Raise ExportError if one of these per-table options is aimed at tables that stay in the dense part."""
+    for option, given in options.items():
+        if not isinstance(given, Mapping):
+            continue
+        for glob, value in given.items():
+            matched = [source for name, source in sources.items() if matches(name, str(glob))]
+            is_as_it_stays = str(value).removeprefix("torch.") in ("fp32", "float32", "cpu")
+            if (
+                glob != "*"
+                and matched
+                and not is_as_it_stays
+                and all(each.used_as_matrix for each in matched)
+            ):
+                raise _stays_dense(option, matched[0])
+
+
+def _stays_dense(option: str, source: TableSource) -> ExportError:
+    return ExportError(
+        f"{option}: table '{source.name}' is used as a matrix, {source.used_as_matrix}, so it stays in the "
+        f"dense part as it was trained. Name only the other tables in `{option}`. {REWRITE_ADVICE}"
+    )
+
+
 class Storage(NamedTuple):
     """How one table is to be stored, wherever it is placed."""
 
@@ -149,6 +178,9 @@ def checked_storage(
         read_only = [read_only]
     data_tables = [name for name, source in sources.items() if source.data_format]
     dtypes = by_embedding_table("dtype", dtype, sources, data_tables, "int8")
+    for name, source in sources.items():
+        if source.is_scanned and not is_matched(name, dtype):
+            dtypes[name] = "fp32"
     capacities = by_table("key_value", key_value, sources)
     periods = by_table("expire", expire, sources)
     policies = by_table("missing", missing, sources)
@@ -161,6 +193,8 @@ def checked_storage(
             capacity = True  # only a key-value table has ids to delete
         lasting = _storage(source, dtypes[name], capacity, policies[name], is_read_only[name])
         storage[name] = lasting._replace(expire_s=_checked_expiry(name, lasting, periods[name]))
+        if source.is_scanned and storage[name].key_value:
+            raise ExportError(f"key_value: the model scans table '{name}', so its ids are its rows.")
         if name in usage and usage[name].whole and storage[name].key_value:
             raise ExportError(
                 f"key_value: the model reads table '{name}' whole, so its ids must be its row numbers. Name "
@@ -177,6 +211,8 @@ def _storage(
         capacity = None
     rows = _checked_rows(source, capacity)
     if source.used_as_matrix:
+        if capacity is not None:
+            raise _stays_dense("key_value", source)
         # Its lookups must agree with the matrix, which the dense part holds as it was trained.
         return Storage(
             format=FORMATS["fp32"],

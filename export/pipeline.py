@@ -1,6 +1,6 @@
-"""Export, from top to bottom: capture, quantize, place, batch, shard, swap, split, write, verify, publish.
+"""Export's passes: capture, quantize, place, batch, scan, shard, swap, split, write, verify, publish.
 
-`export` runs the passes in this order. The six from batch to verify work on one entry's graph. They stand
+`export` runs the passes in this order. The seven from batch to verify work on one entry's graph. They stand
 together in `build_entry`, because a reshard runs them too, and a failed verification runs them again.
 """
 
@@ -17,11 +17,11 @@ from msgspec.structs import replace
 from tierserve.common.errors import ExportError
 from tierserve.export import progress
 from tierserve.export.capture.caches import check_reads_no_cache
-from tierserve.export.capture.capture_pass import capture
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.data_tables import checked_globs
 from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.prepare import Prepared, prepare
+from tierserve.export.capture.scans import capture_all
 from tierserve.export.capture.usage import check_globs_are_used, check_usage, find_usage
 from tierserve.export.checkpoints import CheckpointSource
 from tierserve.export.engines.choice import AUTO, ONNX_INT8, TORCH
@@ -31,6 +31,7 @@ from tierserve.export.options import (
     Entries,
     PerTable,
     Recipe,
+    check_dense_tables,
     checked_entries,
     checked_recipe,
     checked_storage,
@@ -38,6 +39,7 @@ from tierserve.export.options import (
 from tierserve.export.passes.batch import batch_lookups
 from tierserve.export.passes.keep_tables import keep_tables
 from tierserve.export.passes.quantize import QuantizationLoss, blank_table, quantize
+from tierserve.export.passes.scan.rewrite import add_scans
 from tierserve.export.passes.shard import shard
 from tierserve.export.passes.split import split
 from tierserve.export.passes.swap import swap
@@ -104,10 +106,12 @@ def export(
         checkpoint: The trained weights, if they aren't the model's own. See docs/checkpoints.md.
         device: Where the dense part runs: "cpu", "cuda" or "cuda:N". By default it is the CPU, unless
             `plan` or `gpu_memory` names a GPU.
-        dtype: Per table, the format of the stored rows: "fp32", "fp16", "int8", "int4" or "int2".
+        dtype: Per table, the format of the stored rows: "fp32", "fp16", "int8", "int4" or "int2". A table
+            that the model scans, as in `x @ weight.T`, stays in "fp32" unless a glob matches it.
         buckets: Per table, the number of buckets. A shard is whole buckets on one device.
         placement: Per table, its tiers, such as "ssd" or "cuda=10%,cpu=20%,ssd". By default a table lies in
-            RAM, or where the planner puts it if there is a budget.
+            RAM, or where the planner puts it if there is a budget. A scanned table lies on the dense part's
+            device, unless there is a budget or a glob matches it.
         entries: More ways into the model, as `{name: (function, example_inputs)}`. Each function is called
             as `function(model, *inputs)`, and a request picks one by its name.
         format: What runs the dense part: "torch", "torchscript", "onnx" or "onnx-int8". With "auto" it is
@@ -166,7 +170,7 @@ def export(
                 kept_data=kept_data,
             )
             entry_points = _entry_points(prepared, example_inputs, checked_entries(entries))
-            captured = {entry_point.name: capture(entry_point) for entry_point in entry_points}
+            captured = capture_all(entry_points, prepared.sources.values())
             graphs = [each.graph() for each in captured.values()]
             for graph in graphs:
                 check_reads_no_cache(graph, prepared.stale)
@@ -182,6 +186,7 @@ def export(
             final_plan = _kept_plan(manifest)
         else:
             storage = checked_storage(sources, usage, dtype, key_value, missing, read_only, expire)
+            check_dense_tables(sources, dtype=dtype, placement=placement, buckets=buckets)
             blanks = []
             for name, source in sources.items():
                 if name in usage:
@@ -193,7 +198,7 @@ def export(
             manifest = _new_manifest(stored, recipe)
             manifest, final_plan = resolver.place(manifest, captured, Settings(str(draft.folder)), unused)
 
-        # Batch, shard, swap, split, write and verify: each graph becomes an entry that a server can run.
+        # Batch, scan, shard, swap, split, write and verify: each graph becomes an entry for a server to run.
         built_entries = {}
         measured = {}
         overlap: dict[str, float] = {}
@@ -236,7 +241,7 @@ def export(
 
 class BuiltEntry(NamedTuple):
     entry: Entry  # ready to publish
-    notes: list[Note]  # of what fell back to torch
+    notes: list[Note]  # of what fell back to torch, or isn't fused with its scan
     verified: LoadedEntry  # the build that the verifier accepted, which is never in int8
 
 
@@ -269,6 +274,7 @@ def build_entry(
     while True:
         graph = captured.graph()
         batch_lookups(graph)
+        scan_notes = add_scans(graph)
         shard(graph, tables)
         swap(graph)
         pieces = split(graph, recipe.device, recipe.branches)
@@ -288,7 +294,7 @@ def build_entry(
     entry = verdict.entry
     if recipe.engine == ONNX_INT8:  # only after verification, since int8's error would hide a wrong graph
         entry = in_int8(entry, draft.files)
-    return BuiltEntry(entry, written.notes + fallback_notes, verdict.loaded)
+    return BuiltEntry(entry, scan_notes + written.notes + fallback_notes, verdict.loaded)
 
 
 def _entry_points(prepared: Prepared, example_inputs: object, entries: Entries) -> list[EntryPoint]:

@@ -30,6 +30,7 @@ class ChangedRows:
         # The weight's count of in-place changes when a row last got a gradient; None while no row awaits.
         self.version_at_backward: int | None = None
         self.was_looked_up = False
+        self.gradient_has_all_rows = False  # in the latest backward pass, as a softmax over the table gives
         self.updater = Updater.UNKNOWN
 
     def mark_updated(self, rows: Ids) -> None:

@@ -53,6 +53,7 @@ def match_tables(
         if served[name].writable:
             _check_pair(name, matches[name], served[name])
             writable[name] = matches[name]
+            writable[name].is_scanned |= served[name].scanned
     if not writable:
         raise RequestError("There is nothing to stream: the trainer has no table that the server can write.")
     return writable

@@ -25,6 +25,7 @@ class ServedTable(NamedTuple):
     dtype: str
     id_rule: IdRule
     writable: bool
+    scanned: bool = False  # whether the model multiplies by its rows
 
 
 class TargetDescription(NamedTuple):
@@ -54,4 +55,5 @@ def _served_table(fields: Mapping[str, Any]) -> ServedTable:
         dtype=fields["dtype"],
         id_rule=id_map["rule"],
         writable=fields["writable"],
+        scanned=fields.get("scanned", False),  # a server of the first release doesn't say
     )

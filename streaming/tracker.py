@@ -9,6 +9,7 @@ import warnings
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +58,11 @@ class Tracker:
                 self._unfused.extend(shards.values())
             hook = _LookupHook(lookup, shards)
             self._hook_handles.append(lookup.module.register_forward_hook(hook, with_kwargs=True))
+        for tracked in self._unfused:
+            weight = tracked.shard.weight
+            if tracked.changes.table.is_scanned and weight.is_leaf and weight.requires_grad:
+                handle = weight.register_post_accumulate_grad_hook(partial(_after_gradient, tracked))
+                self._hook_handles.append(handle)
         self._hook_handles.append(register_optimizer_step_post_hook(self._after_optimizer_step))
 
     def close(self) -> None:
@@ -111,7 +117,7 @@ class Tracker:
             self._warn_once(changes.table, "has a gradient from no lookup that the Streamer saw")
             return
         cause = _why_other_rows_move(group, tracked.shard.lookup)
-        if cause is not None:
+        if cause is not None and not changes.gradient_has_all_rows:
             self._warn_of_other_rows(changes.table, cause)
 
     def _warn_of_other_rows(self, table: TrainerTable, cause: str) -> None:
@@ -135,6 +141,18 @@ def _warn_of_cache(table: TrainerTable) -> None:
         "back to host memory while training waits. Raise every_steps, or use the fused or fused_uvm kernel.",
         stacklevel=2,
     )
+
+
+def _after_gradient(tracked: _TrackedShard, weight: torch.Tensor) -> None:
+    """A product with a table trains rows that no lookup has touched. Only the gradient tells which."""
+    if weight.grad is None or weight.grad.is_sparse:  # a product's gradient is dense
+        return
+    shard, changes = tracked
+    rows = weight.grad.any(dim=1).nonzero().flatten().cpu().numpy()
+    changes.awaiting.add(rows + shard.first_row)
+    changes.version_at_backward = weight._version
+    changes.was_looked_up = True
+    changes.gradient_has_all_rows = len(rows) == len(weight)
 
 
 def _address(tracked: _TrackedShard) -> int:

@@ -13,6 +13,7 @@ from tierserve.serving.folder.manifest import (
     GraphStep,
     LookupStep,
     Manifest,
+    ScanStep,
     Step,
     Tensor,
 )
@@ -52,7 +53,22 @@ def _step_summary(step: Step) -> str:
         return _graph_summary(step)
     if isinstance(step, DataStep):
         return _data_summary(step)
+    if isinstance(step, ScanStep):
+        return _scan_summary(step)
     return _lookup_summary(step)
+
+
+def _scan_summary(step: ScanStep) -> str:
+    scan = step.scan
+    details = [scan.table]
+    if scan.first_row:
+        details.append(f"from row {scan.first_row:,}")
+    if scan.norm is not None:
+        details.append("normalized")
+    for adjustment in scan.adjustments:
+        details.append(adjustment.op if adjustment.where is None else "mask")
+    details.append("all scores" if scan.k is None else f"top {scan.k:,}")
+    return f"scan: {', '.join(details)}"
 
 
 def _data_summary(step: DataStep) -> str:

@@ -2,7 +2,7 @@
 
 Requires: A model that `prepare.py` has copied, with its trained weights and a stand-in for each table.
 Ensures: The batch size, each feature's number of ids, and any other axis that the model allows are dynamic.
-    The graph has no in-place op, no FBGEMM op and no table. A data table is one more input.
+    The graph has no in-place op, no FBGEMM op and no table. A data table or a scanned one is one more input.
 """
 
 import torch
@@ -14,6 +14,7 @@ from tierserve.export.capture.captured import Captured, Interface
 from tierserve.export.capture.data_tables import Substitution
 from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.signature import Sample
+from tierserve.export.capture.table_source import TableSource
 from tierserve.export.patches.quiet import quiet
 from tierserve.export.patches.tracing import Tracing
 from tierserve.serving.folder.manifest import FeaturePart
@@ -54,6 +55,7 @@ def capture(entry_point: EntryPoint) -> Captured:
         features=entry_point.signature.features,
         outputs=recorder.output_names,
         tables=recorder.tables,
+        scanned=[name for name in recorder.tables if entry_point.prepared.sources[name].is_scanned],
     )
     return Captured(program, interface)
 
@@ -73,8 +75,7 @@ class _Recorder:
         inputs = tuple(self._sample.values())
         shapes = tuple(self._dynamic_shape(name, inner_axes_are_free) for name in self._sample)
         for name in self.tables:
-            stored = self._entry_point.prepared.sources[name].stored
-            inputs += (torch.empty(stored.shape, dtype=stored.dtype),)  # it is never touched, so it is free
+            inputs += (_stand_in(self._entry_point.prepared.sources[name]),)
             shapes += ({0: Dim.AUTO},)  # so that the table can grow, unless the model's code fixes its size
         # Without gradients, nn.Transformer takes a fused path that no engine has.
         with quiet(), torch.enable_grad():
@@ -137,6 +138,13 @@ class _Recorder:
             ids = inputs[feature.part_name(FeaturePart.VALUES)]
             sizes[f"the number of ids in '{feature.name}'"] = ids.shape[0]
         return {words: size for words, size in sizes.items() if isinstance(size, torch.SymInt)}
+
+
+def _stand_in(source: TableSource) -> Tensor:
+    """Return a tensor like a whole table. It is never touched, so it takes no memory."""
+    if source.is_scanned:
+        return torch.empty(source.rows, source.dim, dtype=source.whole_dtype)
+    return torch.empty(source.stored.shape, dtype=source.stored.dtype)
 
 
 class _FlatModule(torch.nn.Module):

@@ -23,6 +23,7 @@ class Interface(msgspec.Struct, frozen=True):
     features: list[Feature]
     outputs: list[str]
     tables: list[str] = []  # those that the program takes whole, after its inputs
+    scanned: list[str] = []  # the embedding tables among those
 
 
 @dataclass
@@ -36,7 +37,12 @@ class Captured:
         """Return a new copy of the program's graph, which the passes may rewrite."""
         interface = self.interface
         return ModelGraph.of(
-            self.program, interface.inputs, interface.batched, interface.features, interface.tables
+            self.program,
+            interface.inputs,
+            interface.batched,
+            interface.features,
+            interface.tables,
+            interface.scanned,
         )
 
     @property

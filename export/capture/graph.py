@@ -9,8 +9,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.fx.node import Argument, map_arg
+from torch.fx.node import Argument
 
+from tierserve.export.capture.aten_ops import add_op
 from tierserve.export.capture.axes import (
     AxisKind,
     FeatureInput,
@@ -20,6 +21,7 @@ from tierserve.export.capture.axes import (
     find_row_axes,
 )
 from tierserve.export.capture.data_reads import add_data_reads
+from tierserve.export.capture.matrices import MatrixUses, add_whole_tables
 from tierserve.serving.folder.manifest import Axis, Feature, FeaturePart, Tensor
 from tierserve.tables.spec import Lookup
 
@@ -54,6 +56,7 @@ class ModelGraph:
         batched: Collection[str],
         features: list[Feature],
         tables: Sequence[str] = (),
+        scanned: Collection[str] = (),
     ) -> "ModelGraph":
         """Copy the graph of a captured program.
 
@@ -63,6 +66,7 @@ class ModelGraph:
             batched: The names of the inputs that have a row for each example.
             features: The sparse features whose parts are among the inputs.
             tables: The tables that it takes whole, after those inputs.
+            scanned: The embedding tables among those. The others are data tables.
         """
         graph = _copy_graph(program)
         stored = {**program.state_dict, **program.constants}
@@ -82,7 +86,10 @@ class ModelGraph:
         table_inputs = dict(zip(tables, input_nodes[len(names) :], strict=True))
         feature_inputs = find_feature_inputs(inputs, features)
         axes = find_row_axes(table_inputs) | find_free_axes(inputs, batched, feature_inputs)
+        matrices = {name: table_inputs.pop(name) for name in scanned}
         add_data_reads(graph, table_inputs)
+        if matrices:
+            add_whole_tables(graph, matrices)
         return cls(graph, inputs, feature_inputs, weights, axes)
 
     @property
@@ -123,10 +130,17 @@ class ModelGraph:
 
     def add(self, target: Callable[..., object], *args: Argument) -> Node:
         """Insert a call of an ATen op, and work out the shape of its result."""
-        node = self.graph.call_function(target, args)
-        fake_args = map_arg(args, lambda argument: argument.meta["val"])
-        node.meta["val"] = target(*fake_args)
-        return node
+        return add_op(self.graph, target, *args)
+
+    def matrix_uses(self) -> MatrixUses:
+        """Return what the results need done with whole embedding tables."""
+        needed = ancestors([self.graph.output_node()])
+        nodes = [node for node in self.graph.nodes if node in needed]
+        varying = set(self.inputs)
+        for node in nodes:
+            if not is_size(node) and not varying.isdisjoint(node.all_input_nodes):
+                varying.add(node)
+        return MatrixUses(nodes, varying)
 
     def prune(self) -> None:
         """Remove what no result depends on. A check of sizes stays if the tensors that it checks do."""

@@ -27,7 +27,8 @@ class TableSource:
         features: The keys that TorchRec looks up in it.
         quantized: The format of `stored`, if that holds FBGEMM's rows rather than floats.
         id_map: How raw ids find their rows, if it is a managed-collision table.
-        used_as_matrix: Whether the model has used its weight for anything but a lookup.
+        whole_dtype: The dtype of its weight, once the model has used that for anything but a lookup.
+        used_as_matrix: If that use is no scan, so that the weight stays dense: words that say what it is.
         data_format: The type and shape of its values, if it is a data table.
     """
 
@@ -38,13 +39,19 @@ class TableSource:
     features: list[str] = field(default_factory=list)
     quantized: RowFormat | None = None
     id_map: IdMap | None = None
-    used_as_matrix: bool = False
+    whole_dtype: torch.dtype | None = None
+    used_as_matrix: str | None = None
     data_format: DataFormat | None = None
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether the model multiplies by its rows. Until capture is over, that is only presumed."""
+        return self.whole_dtype is not None and self.used_as_matrix is None
 
     @property
     def is_graph_input(self) -> bool:
         """Whether a captured program takes the whole table as one more input."""
-        return self.data_format is not None
+        return self.data_format is not None or self.is_scanned
 
     @property
     def rows(self) -> int:

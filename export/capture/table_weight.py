@@ -24,6 +24,8 @@ from tierserve.tables.formats import Floats, Ints
 # Given a table and some distinct ids, it returns their rows, and which of them are dropped from their bags.
 RowsOf = Callable[[TableSource, Ints], tuple[Floats, npt.NDArray[np.bool_]]]
 
+_CHUNK_VALUES = 1 << 20  # of a whole table are read at a time
+
 
 def made_up_rows(source: TableSource, ids: Ints) -> tuple[Floats, npt.NDArray[np.bool_]]:
     """Return rows that look random but depend only on their ids, and drop no id.
@@ -43,6 +45,8 @@ class LookupState:
     Attributes:
         tracing: The recording that is under way, if any. Lookups then go into its graph.
         rows_of: Where rows come from at other times.
+        rows_label: It changes when `rows_of` gives other rows. Until it is set, a whole table is as trained.
+        row_counts: How many rows `rows_of` has for each table.
         offset_storages: The addresses of the tensors that lookups were given as their bags' offsets.
         counts: How many lookups each table has answered outside a recording, by its name.
         symbolic: While a graph is recorded, its input for each table that is one, by the table's name.
@@ -51,6 +55,8 @@ class LookupState:
     def __init__(self) -> None:
         self.tracing: Tracing | None = None
         self.rows_of: RowsOf = made_up_rows
+        self.rows_label: object = None
+        self.row_counts: dict[str, int] = {}
         self.offset_storages: set[int] = set()
         self.counts = Counter[str]()
         self.symbolic: dict[str, Tensor] = {}
@@ -66,7 +72,8 @@ def _matrix_operator(name: str) -> Callable[..., object]:
 class TableWeight:
     """Takes the place of a table's weight. It is not a tensor, so that any use but a lookup is noticed.
 
-    Such a use, as in `x @ table.weight.T`, reads the whole table, which then stays in the dense part.
+    Such a use, as in `x @ table.weight.T`, reads the whole table. A graph then takes it as an input if it is
+    scanned, and as a dense weight otherwise.
 
     Args:
         source: The table.
@@ -84,9 +91,18 @@ class TableWeight:
     def __init__(self, source: TableSource, dtype: torch.dtype, state: LookupState) -> None:
         self.source = source
         self.dtype = dtype
-        self.shape = torch.Size((source.rows, source.dim))
         self._state = state
         self._matrix: Tensor | None = None
+        self._matrix_label: object = None
+
+    @property
+    def shape(self) -> torch.Size:
+        source = self.source
+        if not source.is_scanned:
+            return torch.Size((source.rows, source.dim))
+        if self._state.tracing is not None:
+            return self._state.symbolic[source.name].shape
+        return torch.Size((self._state.row_counts.get(source.name, source.rows), source.dim))
 
     def size(self, axis: int | None = None) -> torch.Size | int:
         if axis is None:
@@ -127,6 +143,8 @@ class TableWeight:
             raise AttributeError(name)
         if name.startswith("new_"):  # `new_zeros` and its like need only the dtype
             return getattr(torch.empty(0, dtype=self.dtype), name)
+        if name == "data":  # which torch can't record
+            return self.as_matrix().detach()
         return getattr(self.as_matrix(), name)
 
     # Python looks operators up on the class, so they never reach `__getattr__`.
@@ -148,13 +166,35 @@ class TableWeight:
         Raises:
             ExportError: The first such use comes while a graph is recorded, and not when the example ran.
         """
-        if self._matrix is None:
-            if self._state.tracing is not None:
-                raise ExportError(f"Table '{self.source.name}' is used as a matrix for some inputs only.")
-            rows = self.source.take(np.arange(self.source.rows))
-            self._matrix = torch.from_numpy(rows).to(self.dtype)
-            self.source.used_as_matrix = True
+        source = self.source
+        state = self._state
+        if state.tracing is not None:
+            if source.whole_dtype is None:
+                raise ExportError(f"Table '{source.name}' is used as a matrix for some inputs only.")
+            if source.is_scanned:
+                return state.symbolic[source.name]
+
+        source.whole_dtype = self.dtype
+        if source.id_map is not None:
+            source.used_as_matrix = "though its rows are a managed-collision table's slots"
+        label = state.rows_label if source.is_scanned else None
+        if self._matrix is None or self._matrix_label != label:
+            self._matrix = None  # so that memory never holds two
+            self._matrix = self._read_matrix(is_trained=label is None)
+            self._matrix_label = label
         return self._matrix
+
+    def _read_matrix(self, is_trained: bool) -> Tensor:
+        matrix = torch.empty(self.shape, dtype=self.dtype)
+        chunk_rows = max(1, _CHUNK_VALUES // self.source.dim)
+        for start in range(0, len(matrix), chunk_rows):
+            numbers = np.arange(start, min(start + chunk_rows, len(matrix)))
+            if is_trained:
+                rows = self.source.take(numbers)
+            else:
+                rows, _ = self._state.rows_of(self.source, numbers)
+            matrix[start : start + chunk_rows] = torch.from_numpy(rows)
+        return matrix
 
     def _look_up(self, function: Callable[..., Tensor], arguments: Mapping[str, object]) -> Tensor:
         call = EmbeddingCall.of(self.source, arguments)

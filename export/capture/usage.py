@@ -12,9 +12,15 @@ from tierserve.export.capture.data_tables import matches
 from tierserve.export.capture.graph import ModelGraph, ancestors
 from tierserve.export.capture.id_path import id_path, shifts_ids
 from tierserve.export.capture.lookup_op import LOOKUP, LookupArguments
+from tierserve.export.capture.matrices import Matrix, is_whole_table
 from tierserve.export.capture.table_source import TableSource
 
 _EXACT_IN_FLOAT32 = 2**24
+
+REWRITE_ADVICE = (
+    "To make it live, rewrite the model so that it only looks rows up, as in `table(ids)`, or multiplies by "
+    "them, as in `x @ weight.T`, `x @ weight[1:].T` or `x @ F.normalize(weight, dim=1).T`."
+)
 
 
 @dataclass
@@ -28,7 +34,8 @@ class Usage:
         through_float32: Whether ids from a request are float32 on their way to a lookup.
         as_sequence: Whether some lookup gives a row for each id, without pooling.
         whole: Whether the model reads a data table whole.
-        fixed_rows: Whether it does so in a graph that works for the trained number of rows only.
+        scanned: Whether it multiplies by an embedding table's rows.
+        fixed_rows: Whether it does either in a graph that works for the trained number of rows only.
     """
 
     id_inputs: list[str] = field(default_factory=list)
@@ -37,6 +44,7 @@ class Usage:
     through_float32: bool = False
     as_sequence: bool = False
     whole: bool = False
+    scanned: bool = False
     fixed_rows: bool = False
 
 
@@ -51,7 +59,16 @@ def find_usage(graphs: Iterable[ModelGraph]) -> dict[str, Usage]:
                 _add_lookup(usage.setdefault(lookup.table, Usage()), lookup, model)
             elif is_data_read(node) and node in needed:
                 _add_data_read(usage.setdefault(DataReadArguments.of(node).table, Usage()), node, model)
+        for product in model.matrix_uses().products.values():
+            _add_scan(usage.setdefault(product.matrix.table, Usage()), product.matrix, model)
     return usage
+
+
+def _add_scan(usage: Usage, matrix: Matrix, model: ModelGraph) -> None:
+    usage.scanned = True
+    rows, _ = model.shape_of(matrix.whole)
+    if isinstance(rows, int) or matrix.end_row is not None:
+        usage.fixed_rows = True
 
 
 def _add_lookup(usage: Usage, lookup: LookupArguments, model: ModelGraph) -> None:
@@ -84,7 +101,7 @@ def _add_ids(usage: Usage, ids: Node, model: ModelGraph) -> None:
 
 
 def _is_table_read(node: Node) -> bool:
-    return node.target is LOOKUP or is_data_read(node)
+    return node.target is LOOKUP or is_data_read(node) or is_whole_table(node)
 
 
 def check_globs_are_used(
@@ -124,7 +141,8 @@ def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) 
         table_usage = usage.get(name, Usage())
         if source.used_as_matrix:
             notes.append(
-                f"Table '{name}' is also used as a matrix, so it stays in the dense part and refuses writes."
+                f"Table '{name}' is also used as a matrix, {source.used_as_matrix}, so it stays in the dense "
+                f"part and refuses writes. {REWRITE_ADVICE}"
             )
         elif name not in usage:
             notes.append(f"Table '{name}' is left out, since no output depends on it.")

@@ -14,6 +14,7 @@ from typing import NamedTuple, cast
 import torch
 from torch.fx import Node
 
+from tierserve.export.capture.aten_ops import COPIES
 from tierserve.export.capture.graph import ModelGraph, is_tbe, lookups_of
 from tierserve.export.capture.lookup_op import LOOKUP, LookupArguments
 from tierserve.export.passes.nodes import (
@@ -32,7 +33,6 @@ from tierserve.export.passes.nodes import (
 from tierserve.tables.spec import Lookup, Pooling
 
 aten = torch.ops.aten
-_COPIES = (aten.alias.default, aten.clone.default, aten.detach.default, aten._to_copy.default, aten.to.dtype)
 _COLUMN_AXES = (1, -1)  # the two ways to name a matrix's columns
 
 
@@ -59,7 +59,7 @@ def _rewrite(model: ModelGraph, rule: Callable[[ModelGraph, Node], Node | None])
 
 def _skip_copy(model: ModelGraph, node: Node) -> Node | None:
     """Replace a copy, or a cast to the same dtype, with its source. Nothing changes either in place."""
-    if node.target in _COPIES:
+    if node.target in COPIES:
         source = operand_of(node)
     elif node.target is aten.cat.default:
         source, *others = arguments_of(node, CatArguments).tensors

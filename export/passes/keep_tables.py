@@ -41,7 +41,11 @@ def keep_tables(
     for name, table_usage in usage.items():
         _check_can_be_kept(sources[name], served_tables.get(name))
         if table_usage.whole:
-            _check_can_be_read_whole(sources[name], served_tables[name], table_usage)
+            _check_can_be_read_whole(sources[name], served_tables[name])
+        if table_usage.scanned:
+            _check_can_be_scanned(served_tables[name])
+        if table_usage.fixed_rows:
+            _check_rows_are_equal(sources[name], served_tables[name])
     lost = served.entries.keys() - entry_names
     if lost:
         raise ExportError(
@@ -72,13 +76,24 @@ def _form(dim: int, data_format: DataFormat | None) -> str:
     return f"{data_format.name} values of shape {list(data_format.shape)}"
 
 
-def _check_can_be_read_whole(source: TableSource, served: Table, usage: Usage) -> None:
+def _check_can_be_read_whole(source: TableSource, served: Table) -> None:
     if served.keys or served.bytes_on(DeviceKind.SSD):
         raise ExportError(
             f"The model reads table '{source.name}' whole, but the served one is key-value or lies on SSD. "
             "Export in full."
         )
-    if usage.fixed_rows and served.data.addressable_rows != source.rows:
+
+
+def _check_can_be_scanned(served: Table) -> None:
+    if served.keys or served.bytes_on(DeviceKind.REMOTE):
+        raise ExportError(
+            f"The model scans table '{served.name}', but the served one is key-value or has a remote shard. "
+            "Export in full."
+        )
+
+
+def _check_rows_are_equal(source: TableSource, served: Table) -> None:
+    if served.data.addressable_rows != source.rows:
         raise ExportError(
             f"The model works only if table '{source.name}' has exactly {source.rows:,} rows, and the served "
             "one may have another number. Export in full."

@@ -1,8 +1,8 @@
 """Split: partition the graph into pieces, each on one device, in the order that they run.
 
 Requires: Every TBE node has a device, as the shard pass leaves it.
-Ensures: A piece holds TBE nodes, reads of data tables or ATen nodes, and needs only the inputs and earlier
-    pieces. The graph itself is unchanged.
+Ensures: A piece holds TBE nodes, reads of data tables, one scan or ATen nodes, and needs only the inputs and
+    earlier pieces. The graph itself is unchanged.
 
 Ids are checked on the host, so whatever computes them runs on the CPU, before their lookups. All else
 follows on the dense part's device, so data goes to a GPU once and comes back once. A heavy branch that
@@ -19,6 +19,7 @@ from tierserve.export.capture.data_reads import is_data_read
 from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_tbe
 from tierserve.export.passes.branches import InputsRead, find_branches, inputs_read
 from tierserve.export.passes.nodes import device_of
+from tierserve.export.passes.scan.nodes import is_scan, is_scan_result
 from tierserve.tables.devices import CPU, Device
 
 
@@ -27,7 +28,7 @@ class Piece:
     """The nodes of one step."""
 
     location: Device
-    nodes: list[Node]  # TBE nodes, reads of data tables, or ATen nodes that no other piece computes
+    nodes: list[Node]  # TBE nodes, data reads, a scan and its results, or ATen nodes of no other piece
     once: bool = False  # whether it may run once for a request that shares all its inputs
 
     @property
@@ -43,22 +44,33 @@ class Piece:
     def is_data(self) -> bool:
         return all(map(is_data_read, self.nodes))
 
+    @property
+    def is_scan(self) -> bool:
+        return any(map(is_scan, self.nodes))
+
 
 def split(model: ModelGraph, dense_device: Device, branches: bool) -> list[Piece]:
     """Return the pieces in running order. Without `branches`, none of them is a run-once branch."""
     reads = inputs_read(model)
     taken = {*model.inputs, *filter(_reads_a_table, model.graph.nodes)}
+    taken.update(filter(is_scan_result, model.graph.nodes))
     pieces = []
 
     for table_reads in _lookup_rounds(model):
         arguments = []
         for node in table_reads:
-            arguments += node.all_input_nodes
+            if not is_scan(node):
+                arguments += node.all_input_nodes
         id_nodes = _nodes_to_compute(model, arguments, taken, reads)
         taken.update(id_nodes)
         pieces.append(Piece(CPU, id_nodes))
         pieces.append(Piece(CPU, list(filter(is_data_read, table_reads))))
         pieces += _lookup_pieces(list(filter(is_tbe, table_reads)), dense_device)
+
+        for scan in filter(is_scan, table_reads):
+            query_nodes = _nodes_to_compute(model, scan.all_input_nodes, taken, reads)
+            taken.update(query_nodes)
+            pieces += [Piece(dense_device, query_nodes), Piece(CPU, [scan, *scan.users])]
 
     dense_nodes = _nodes_to_compute(model, model.results, taken, reads)
     if branches:
@@ -70,7 +82,7 @@ def split(model: ModelGraph, dense_device: Device, branches: bool) -> list[Piece
 
 
 def _reads_a_table(node: Node) -> bool:
-    return is_tbe(node) or is_data_read(node)
+    return is_tbe(node) or is_data_read(node) or is_scan(node)
 
 
 def _lookup_rounds(model: ModelGraph) -> list[list[Node]]:

@@ -22,7 +22,8 @@ from tierserve.export.notes import Note, NoteKind
 from tierserve.export.passes.declare import declare_entry
 from tierserve.export.passes.extract import extract
 from tierserve.export.passes.memory import peak_of
-from tierserve.export.passes.nodes import sources_of
+from tierserve.export.passes.nodes import GetItemArguments, arguments_of, sources_of
+from tierserve.export.passes.scan.nodes import ScanCall
 from tierserve.export.passes.split import Piece
 from tierserve.serving.folder.manifest import (
     DataRead,
@@ -32,8 +33,10 @@ from tierserve.serving.folder.manifest import (
     GraphStep,
     Group,
     LookupStep,
+    ScanStep,
     Source,
     Step,
+    StoredArray,
     Submodule,
 )
 from tierserve.tables.devices import Device, DeviceKind
@@ -77,6 +80,8 @@ def write(
         for piece in neighbours:
             if piece.is_lookup:
                 steps.append(_lookup_step(model, piece))
+            elif piece.is_scan:
+                steps.append(_scan_step(model, piece, files))
             elif piece.is_data:
                 steps.append(_data_step(model, piece))
             else:
@@ -122,6 +127,18 @@ def _data_step(model: ModelGraph, piece: Piece) -> DataStep:
             DataRead(table, _optional_name(model, ids), model.name_of_ids(ids, table), model.name_of(node))
         )
     return DataStep(tuple(reads))
+
+
+def _scan_step(model: ModelGraph, piece: Piece, files: Blobs) -> ScanStep:
+    node, *results = piece.nodes
+    call = ScanCall.of(node)
+    constants = {}
+    for name, array in call.constants.items():
+        constants[name] = StoredArray(files.put([array.tobytes()], "array"), array.dtype.name, array.shape)
+    outputs = [f"{model.name_of(node)}.unused"] * len(node.meta["val"])
+    for result in results:
+        outputs[arguments_of(result, GetItemArguments).position] = model.name_of(result)
+    return ScanStep(call.scan, model.name_of(call.queries), constants, tuple(outputs))
 
 
 def _optional_name(model: ModelGraph, node: Node | None) -> str | None:

@@ -3,11 +3,12 @@
 1. Cut each table into buckets that are small beside the budgets.
 2. Group neighbouring buckets that are about equally busy into runs.
 3. Take the runs of all tables, busiest first, and put each on the fastest devices that still have room.
+   Those of scanned tables come before all others, since every batch reads all their rows.
 """
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
@@ -49,11 +50,13 @@ class Planner:
         tables: Sequence[Table],
         asked_buckets: Mapping[str, int | None],
         traffic: Traffic | None,
+        scanned: Collection[str] = (),
     ) -> None:
         self._budget = budget
         self._tables = tables
         self._asked_buckets = asked_buckets
         self._traffic = traffic
+        self._scanned = scanned
         self.devices = _fastest_first(budget)
 
         needs = budget.needs(tables, cache_bytes=0)
@@ -65,7 +68,7 @@ class Planner:
             if not table.shards:
                 self._buckets[table.name] = self._fine_bucket_count(table)
                 self._runs += self._runs_of(table)
-        self._runs.sort(key=lambda run: -run.lookups_per_byte)
+        self._runs.sort(key=lambda run: (run.table.name not in scanned, -run.lookups_per_byte))
 
     def affordable_cache_bytes(self, most_bytes: int) -> int:
         """Return a size of SSD cache, up to `most_bytes`, that the RAM budget affords for every worker."""
@@ -164,7 +167,7 @@ class Planner:
         buckets_before = np.unique(np.arange(_MAX_PIECES + 1) * buckets // _MAX_PIECES)
         rows_before = buckets_before * table.data.rows // buckets
         lookups_before = np.zeros(len(buckets_before), dtype=np.int64)
-        if self._traffic is not None:
+        if self._traffic is not None and table.name not in self._scanned:  # a scan reads all rows alike
             lookups_before[1:] = self._traffic.lookups_between(table.name, rows_before).cumsum()
 
         assumed_per_byte = _ASSUMED_LOOKUPS * max(1, len(table.features)) / table.data.size

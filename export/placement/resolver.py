@@ -6,9 +6,10 @@ For each table, the first of these that says anything decides:
 2. the plan file;
 3. the planner, if there is a memory budget;
 4. where the table lies already, in a reshard;
-5. RAM.
+5. RAM, or for a scanned table the dense part's device.
 
-The planner leaves data tables alone, and so does a placement that also applies to an embedding table.
+The planner leaves data tables alone, and so does a placement that also applies to an embedding table. One
+placement for all tables leaves out the scanned ones.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -19,7 +20,7 @@ from tierserve.common.errors import ExportError, RequestError, shown
 from tierserve.common.sizes import parse_size
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.usage import find_usage
-from tierserve.export.options import by_embedding_table, by_table
+from tierserve.export.options import by_embedding_table, by_table, is_matched
 from tierserve.export.placement.buckets import ALL_IN_RAM, Tier, bucket_count, cut, shares_of
 from tierserve.export.placement.budget import MemoryBudget, dense_bytes
 from tierserve.export.placement.options import PlacementOptions, Size
@@ -57,6 +58,8 @@ class PlacementResolver:
         if former is not None:
             self.dense_device = Device.parse(former.device)
             self._default_cache_bytes = former.cache_bytes
+
+        self._former_device = self.dense_device
 
         asked_device = _asked_device(options, self._plan_file)
         if asked_device is not None:
@@ -127,6 +130,12 @@ class PlacementResolver:
         )
         file_buckets = by_table(str(self._options.plan), self._plan_file.buckets, names)
 
+        usage = find_usage(each.graph() for each in captured.values())
+        scanned = {name for name in usage if usage[name].scanned}
+        for name in scanned:
+            if not is_matched(name, self._options.placement):
+                placements[name] = None
+
         pinned = []
         for table in tables:
             name = table.name
@@ -137,6 +146,8 @@ class PlacementResolver:
                 shards = _in_other_buckets(table, shards, buckets[name])
             elif self._limits and not table.is_data:
                 shards = ()  # The planner places the tables that have no shards.
+            elif name in scanned and self._follows_dense_part(table):
+                shards = self._beside_dense_part(table, buckets[name])
             elif table.shards:
                 shards = _in_other_buckets(table, table.shards, buckets[name])
             else:
@@ -144,10 +155,11 @@ class PlacementResolver:
             _check_room_to_grow(table, shards)
             pinned.append(replace(table, shards=shards))
 
-        usage = find_usage(each.graph() for each in captured.values())
         column_bytes = 0
         for table in pinned:
             is_read_whole = table.name in usage and usage[table.name].whole
+            if table.name in scanned:
+                _check_scanned_table_tiers(table)
             if table.is_data:
                 _check_data_table_tiers(table, is_read_whole)
             if is_read_whole:
@@ -157,7 +169,7 @@ class PlacementResolver:
         budget = MemoryBudget(
             self._limits, workers, self.dense_device, dense_bytes(captured.values()), column_bytes
         )
-        return self._complete(pinned, budget, buckets, traffic)
+        return self._complete(pinned, budget, buckets, traffic, scanned)
 
     def _complete(
         self,
@@ -165,9 +177,10 @@ class PlacementResolver:
         budget: MemoryBudget,
         buckets: Mapping[str, int | None],
         traffic: Traffic | None,
+        scanned: Collection[str],
     ) -> Plan:
         """Have the planner place the tables that have no shards. Check the whole, and explain it."""
-        planner = Planner(budget, tables, buckets, traffic)
+        planner = Planner(budget, tables, buckets, traffic, scanned)
         cache_bytes = self._cache_bytes(planner)
         placed = planner.place(cache_bytes)
         needs = budget.needs(placed, cache_bytes)
@@ -177,6 +190,8 @@ class PlacementResolver:
         for before, after in zip(tables, placed, strict=True):
             if not before.shards:
                 reasons[after.name] = explain_table(after, planner.devices, traffic)
+                if after.name in scanned:
+                    reasons[after.name] += " It goes first, since a scan reads every row."
         summary = budget.summary(needs)
         if reasons:
             summary.append(explain_ranking(traffic))
@@ -186,6 +201,19 @@ class PlacementResolver:
     def _shards_as_written(self, table: Table, placement: str, buckets: int | None) -> tuple[Shard, ...]:
         tiers = parse_placement(table.name, placement, self.dense_device)
         return _cut_table(table, tiers, buckets)
+
+    def _follows_dense_part(self, table: Table) -> bool:
+        """Return whether a scanned table has no place yet, or lay with a dense part that is now moved."""
+        if not table.shards:
+            return True
+        lay_with_it = all(shard.location == self._former_device for shard in table.shards)
+        return lay_with_it and self.dense_device != self._former_device
+
+    def _beside_dense_part(self, table: Table, buckets: int | None) -> tuple[Shard, ...]:
+        placement = str(self.dense_device)
+        if table.grows and self.dense_device != CPU:
+            placement += "=99%,cpu"  # a GPU's shard can't grow
+        return self._shards_as_written(table, placement, buckets)
 
     def _offered_gpus(self) -> list[Device]:
         """Return the GPUs that have a budget above zero."""
@@ -207,6 +235,14 @@ class PlacementResolver:
         if CPU in self._limits:
             return planner.affordable_cache_bytes(max(DEFAULT_CACHE_BYTES, self._default_cache_bytes))
         return self._default_cache_bytes
+
+
+def _check_scanned_table_tiers(table: Table) -> None:
+    if table.bytes_on(DeviceKind.REMOTE):
+        raise ExportError(
+            f"placement: the model scans table '{table.name}', so it can't lie on another host. Place it on "
+            "cpu, ssd or cuda."
+        )
 
 
 def _check_data_table_tiers(table: Table, is_read_whole: bool) -> None:

@@ -13,6 +13,7 @@ from tierserve.export import progress
 from tierserve.export.capture.captured import Captured
 from tierserve.export.engines.choice import TORCH
 from tierserve.export.passes.batch import batch_lookups
+from tierserve.export.passes.scan.rewrite import add_scans
 from tierserve.export.passes.shard import shard
 from tierserve.export.passes.split import split
 from tierserve.export.passes.write import write
@@ -150,6 +151,7 @@ def _entries_on_host(
     for name, captured_entry in captured.items():
         graph = captured_entry.graph()
         batch_lookups(graph)
+        add_scans(graph)
         shard(graph, tables)
         pieces = split(graph, CPU, branches=False)
         entries[name] = write(graph, pieces, TORCH, files, captured_entry, captured_file=no_file).entry

@@ -37,6 +37,7 @@ from tierserve.tables.store.view import View
 
 _BATCH_SIZES = (1, 2, 7, 38)
 _PADDED_EXAMPLES = 6
+_MAX_SCORES = 1 << 25  # in a trial, since the original holds a score for each example and each scanned row
 
 
 class _Rows(Enum):
@@ -79,6 +80,8 @@ class OriginalModel:
         self._padding = Padding(captured)
         self._id_limits = _id_limits(manifest, usage)
         self._keeps_tables = keeps_tables
+        scanned_rows = [entry_point.prepared.sources[name].rows for name in captured.interface.scanned]
+        self._most_examples = max(2, _MAX_SCORES // max(scanned_rows, default=1))
         self._has_served_data = False
 
     # What the verifier asks of a reference.
@@ -124,9 +127,9 @@ class OriginalModel:
         if self.samples.batched:
             low, high = entry.ranges.get(BATCH, (1, max(_BATCH_SIZES)))
             for size in _BATCH_SIZES:
-                if low <= size <= high:
+                if low <= size <= min(high, self._most_examples):
                     yield f"a batch of {size}", self.random_sample(size, seed=size)
-            size = min(max(low, _PADDED_EXAMPLES), high)
+            size = min(max(low, min(_PADDED_EXAMPLES, self._most_examples)), high)
             drawn = self.random_sample(size, seed=0)
             padded = self.padded(drawn, mixed_shares(size))
             if any(not torch.equal(padded[name], drawn[name]) for name in drawn):
@@ -176,7 +179,10 @@ class OriginalModel:
         if self._keeps_tables:
             rows = _Rows.SERVED
             self._take_data_tables_from(view)
-        self.entry_point.prepared.lookups.rows_of = partial(_look_up, view, rows)
+        lookups = self.entry_point.prepared.lookups
+        lookups.rows_of = partial(_look_up, view, rows)
+        lookups.rows_label = rows
+        lookups.row_counts = {table.name: table.trained_rows for table in view.tables}
         return self.entry_point.run(sample)
 
     def _take_data_tables_from(self, view: View) -> None:

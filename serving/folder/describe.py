@@ -12,6 +12,8 @@ Description = dict[str, Any]  # as JSON has it; docs/serving.md lists the fields
 def describe(manifest: Manifest, version: int, live: dict[str, Description] | None = None) -> Description:
     """`live` is what `LiveTables.fields` gives, if the model is being served."""
     tables = {table.name: _table(table) for table in manifest.tables}
+    for name, fields in tables.items():
+        fields["scanned"] = name in manifest.scanned_tables
     for name, fields in (live or {}).items():
         tables[name] |= fields
     entries = {name: _entry(entry) for name, entry in manifest.entries.items()}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tierserve.tables.devices import Device, DeviceKind
+from tierserve.tables.scan.spec import Scan
 from tierserve.tables.spec import Blob, Lookup, Table, blobs_of
 
 MAIN = "main"  # the entry that is the model's own forward
@@ -102,7 +103,7 @@ class LookupStep(Struct, frozen=True, tag="lookup"):
 
 
 class DataRead(Struct, frozen=True):
-    """One read of a data table."""
+    """One read of a data table. Read whole, any other table gives just its number of rows."""
 
     table: str
     ids: str | None  # the value that holds the ids, or None to read the table whole
@@ -123,6 +124,24 @@ class DataStep(Struct, frozen=True, tag="data"):
         return tuple(read.output for read in self.reads)
 
 
+class StoredArray(Struct, frozen=True):
+    file: Blob
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class ScanStep(Struct, frozen=True, tag="scan"):
+    scan: Scan
+    queries: str
+    constants: dict[str, StoredArray]  # the scan's operands that no step computes
+    outputs: tuple[str, ...]  # the scores, and with a k also their rows
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        names = [name for name in self.scan.inputs if name not in self.constants]
+        return tuple(dict.fromkeys([self.queries, *names]))
+
+
 class GraphStep(Struct, frozen=True, tag="graph"):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -132,7 +151,7 @@ class GraphStep(Struct, frozen=True, tag="graph"):
     memory: tuple[Term, ...] = ()  # the most that its results hold at once, its outputs included
 
 
-Step = LookupStep | DataStep | GraphStep
+Step = LookupStep | DataStep | ScanStep | GraphStep
 
 
 class Submodule(Struct, frozen=True):
@@ -186,6 +205,10 @@ class Entry(Struct, frozen=True):
         return [step for step in self.steps if isinstance(step, LookupStep)]
 
     @property
+    def scan_steps(self) -> list[ScanStep]:
+        return [step for step in self.steps if isinstance(step, ScanStep)]
+
+    @property
     def data_reads(self) -> list[DataRead]:
         return [read for step in self.steps if isinstance(step, DataStep) for read in step.reads]
 
@@ -203,13 +226,19 @@ class Manifest(Struct, frozen=True):
 
     @property
     def gpus(self) -> list[str]:
-        """The GPUs that any submodule runs on, as 'cuda:N'."""
+        """The GPUs that any submodule runs on or any shard lies on, as 'cuda:N'."""
         gpus = set()
         for entry in self.entries.values():
             for submodule in entry.submodules:
                 if submodule.location.kind is DeviceKind.CUDA:
                     gpus.add(submodule.device)
+        for table in self.tables:
+            gpus.update(shard.device for shard in table.shards if shard.device_type is DeviceKind.CUDA)
         return sorted(gpus, key=Device.parse)
+
+    @property
+    def scanned_tables(self) -> set[str]:
+        return {step.scan.table for entry in self.entries.values() for step in entry.scan_steps}
 
     @property
     def uses_gpu(self) -> bool:
@@ -222,5 +251,7 @@ class Manifest(Struct, frozen=True):
         for entry in self.entries.values():
             for step in entry.graph_steps:
                 blobs += step.files.values()
+            for scan_step in entry.scan_steps:
+                blobs += [constant.file for constant in scan_step.constants.values()]
             blobs.append(entry.captured)
         return blobs

@@ -97,7 +97,8 @@ def check_table_kinds(entry: Entry, tables: Sequence[Table]) -> None:
     """Raise unless lookups pool embedding tables only, and data reads copy from data tables only."""
     data_tables = {table.name for table in tables if table.is_data}
     for read in entry.data_reads:
-        if read.table not in data_tables:
+        counts_rows = read.ids is None and any(table.name == read.table for table in tables)
+        if read.table not in data_tables and not counts_rows:
             raise _inconsistent(f"a step reads '{read.table}', which is no data table")
     for step in entry.lookup_steps:
         for lookup in step.lookups:

@@ -11,6 +11,7 @@ from tierserve.serving.runtime.values import Values
 from tierserve.tables.devices import DeviceKind
 from tierserve.tables.kernels.bags import join
 from tierserve.tables.lookup import Lookups
+from tierserve.tables.rows_in_use import rows_in_use
 from tierserve.tables.spec import Lookup, Table
 
 
@@ -36,7 +37,12 @@ class DataReader:
 
     def run(self, values: Values) -> None:
         for read in self._whole_reads:
-            values.add_column(read.output, self._tiers.columns.of(self._tiers.view, read.table))
+            view = self._tiers.view
+            table = view.table(read.table)
+            if table.is_data:
+                values.add_column(read.output, self._tiers.columns.of(view, read.table))
+            else:
+                values[read.output] = np.zeros((rows_in_use(view, table).count, 0), np.float32)
         if self._id_reads:
             self._look_up(values)
 

@@ -16,10 +16,12 @@ from tierserve.serving.folder.manifest import (
     GraphStep,
     Group,
     LookupStep,
+    ScanStep,
     Term,
 )
 from tierserve.serving.runtime.values import FeatureParts
 from tierserve.tables.devices import DeviceKind
+from tierserve.tables.scan.scanner import working_bytes_per_query
 from tierserve.tables.spec import Table
 
 _BYTES_PER_ID = 16  # a lookup keeps a row number and an address for each
@@ -75,6 +77,8 @@ class Formula:
                 elif isinstance(step, DataStep):
                     for read in step.reads:
                         own += self._data_read(read)
+                elif isinstance(step, ScanStep):
+                    own = self._scan(step)
                 elif isinstance(step, GraphStep):
                     own = self._step(step.inputs, step.outputs, step.once, step.memory)
                 else:
@@ -108,6 +112,15 @@ class Formula:
         id_bytes = self._sizes([read.ids], once=read.ids in self._shared)
         terms = _times(id_bytes, _BYTES_PER_ID / _item_bytes(self._crossings[read.ids]))
         return terms + self._step([read.ids], [read.output], may_run_once=True)
+
+    def _scan(self, step: ScanStep) -> list[Term]:
+        """Besides its results, it holds a block of scores and the best rows so far for each query."""
+        terms = self._step(step.inputs, step.outputs, may_run_once=False)
+        queries = self._crossings[step.queries]
+        dim = queries.tensor.shape[-1]
+        assert isinstance(dim, int)
+        query_bytes = working_bytes_per_query(step.scan)
+        return terms + _times(self._sizes([step.queries]), query_bytes / (dim * _item_bytes(queries)))
 
     def _step(
         self, inputs: Sequence[str], outputs: Sequence[str], may_run_once: bool, memory: Sequence[Term] = ()

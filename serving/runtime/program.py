@@ -5,13 +5,22 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 
-from tierserve.serving.folder.manifest import BATCH, RESPONSE, DataStep, Entry, GraphStep, LookupStep
+from tierserve.serving.folder.manifest import (
+    BATCH,
+    RESPONSE,
+    DataStep,
+    Entry,
+    GraphStep,
+    LookupStep,
+    ScanStep,
+)
 from tierserve.serving.inputs.batch import Batch, Parser
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.boundary import Boundary, check_shards, check_table_kinds
 from tierserve.serving.runtime.budget import Budget
 from tierserve.serving.runtime.data_step import DataReader
 from tierserve.serving.runtime.merging import Outputs, cut_batch, join_outputs, merge_batches, part_outputs
+from tierserve.serving.runtime.scan_step import TableScan
 from tierserve.serving.runtime.steps import Graph, TableBatch
 from tierserve.serving.runtime.tiers import Tiers
 from tierserve.serving.runtime.values import FeatureParts, Values
@@ -20,7 +29,7 @@ MAX_MERGED_EXAMPLES = 2048  # larger batches gain nothing, and make their small 
 _PART_EXAMPLES = 64  # smaller parts would leave the disk's queue short
 _MAX_PARTS = 4
 
-_LoadedStep = Graph | TableBatch | DataReader
+_LoadedStep = Graph | TableBatch | DataReader | TableScan
 
 
 class Program:
@@ -45,6 +54,8 @@ class Program:
             for step in submodule.steps:
                 if isinstance(step, GraphStep):
                     self._steps.append(Graph(step, submodule, boundary, tiers, threads))
+                elif isinstance(step, ScanStep):
+                    self._steps.append(TableScan(step, submodule, boundary, tiers, threads))
                 elif isinstance(step, DataStep):
                     self._steps.append(DataReader(step, submodule, boundary, tiers))
                 else:
@@ -116,6 +127,8 @@ def _count_reading_steps(entry: Entry) -> int:
     """The steps up to the last lookup, if a batch may be cut and gains by overlapping them. Otherwise 0."""
     min_examples, _ = entry.ranges.get(BATCH, (0, 0))
     if entry.unmergeable or min_examples > _PART_EXAMPLES:
+        return 0
+    if entry.scan_steps:  # each part would read the whole table again
         return 0
     reading_steps = 0
     reads_ssd = False

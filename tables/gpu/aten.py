@@ -51,7 +51,7 @@ def _pool_job(
     places: torch.Tensor,
 ) -> torch.Tensor:
     job_places = places[job["start"] : job["start"] + job["ids"]]
-    rows = _dequantize(buffer, job_places.clamp(min=0), _FORMAT_OF_NUMBER[job["format"]], job["dim"])
+    rows = _rows_at(buffer, job_places.clamp(min=0), _FORMAT_OF_NUMBER[job["format"]], job["dim"])
     has_row = job_places >= 0
     rows = torch.where(has_row[:, None], rows, 0)
     if job["weighted"]:
@@ -70,16 +70,20 @@ def _pool_job(
     return sums / counts.clamp(min=1)[:, None]
 
 
-def _dequantize(buffer: torch.Tensor, places: torch.Tensor, row_format: RowFormat, dim: int) -> torch.Tensor:
+def _rows_at(buffer: torch.Tensor, places: torch.Tensor, row_format: RowFormat, dim: int) -> torch.Tensor:
     """The rows that start at these bytes of the buffer, as float32."""
     row_at_every_byte = buffer.unfold(0, row_format.row_bytes(dim), 1)  # only a view
-    rows = row_at_every_byte[places]
+    return dequantize(row_at_every_byte[places], row_format, dim)
+
+
+def dequantize(rows: torch.Tensor, row_format: RowFormat, dim: int) -> torch.Tensor:
+    """Stored rows as float32."""
     if row_format.float_type is not None:
         return _as_floats(rows, getattr(torch, row_format.float_type))
     header = _as_floats(rows[:, :HEADER_BYTES], torch.float16)
     scale = header[:, :1]
     bias = header[:, 1:]
-    shifts = torch.arange(0, 8, row_format.bits, dtype=torch.uint8, device=buffer.device)
+    shifts = torch.arange(0, 8, row_format.bits, dtype=torch.uint8, device=rows.device)
     codes_by_byte = (rows[:, HEADER_BYTES:, None] >> shifts) & (2**row_format.bits - 1)
     codes = codes_by_byte.flatten(1)[:, :dim]
     return torch.addcmul(bias, codes.float(), scale)

@@ -74,6 +74,15 @@ class GpuShards:
         if self.buffer.is_cuda:  # the next batch may come from a thread with another stream
             torch.cuda.current_stream(self._device).synchronize()
 
+    def stored_rows(self, table: Table, start: int, end: int) -> torch.Tensor:
+        """The bytes of the rows from `start` up to `end`, which lie in one of this GPU's shards."""
+        row_bytes = table.data.row_bytes
+        for held in self._held:
+            if held.table.name == table.name and 0 <= start - held.shard.row_offset < held.shard.rows:
+                first_byte = held.start + (start - held.shard.row_offset) * row_bytes
+                return self.buffer[first_byte : first_byte + (end - start) * row_bytes].view(-1, row_bytes)
+        raise KeyError(table.name)
+
     @device_errors()
     def run(self, view: View, lookups: Lookups, bags: Bags) -> list[torch.Tensor]:
         """This GPU's part of each output. The host checks the ids and finds their rows."""

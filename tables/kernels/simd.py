@@ -105,18 +105,20 @@ def _pool_columns(
 
     with cgutils.for_range(builder, bag.count) as loop:
         entry = builder.add(bag.addresses, builder.mul(loop.index, I64(8)))
-        coming_row = _load(builder, I64, entry, 8 * AHEAD)
+        coming_row = emit_load(builder, I64, entry, 8 * AHEAD)
         _prefetch_columns(builder, row_format, width, builder.add(coming_row, first_byte))
 
-        row = _load(builder, I64, entry)
-        weight = _load(builder, _F32, builder.add(bag.weights, builder.mul(loop.index, bag.weight_stride)))
+        row = emit_load(builder, I64, entry)
+        weight = emit_load(
+            builder, _F32, builder.add(bag.weights, builder.mul(loop.index, bag.weight_stride))
+        )
         scale, bias = _weighted_scale_and_bias(builder, row_format, row, weight)
         for number, total in enumerate(sums):
             address = builder.add(builder.add(row, first_byte), I64(number * vector_bytes))
             before = builder.load(total)
             if bias is not None:
-                before = builder.fadd(before, _broadcast(builder, bias, lanes))
-            scales = _broadcast(builder, scale, lanes)
+                before = builder.fadd(before, emit_broadcast(builder, bias, lanes))
+            scales = emit_broadcast(builder, scale, lanes)
             values = _load_values(builder, row_format, lanes, address, bit_in_byte)
             after = emit_call(builder, f"llvm.fma.v{lanes}f32", vector_type, scales, values, before)
             builder.store(after, total)
@@ -124,7 +126,7 @@ def _pool_columns(
     for number, total in enumerate(sums):
         out_column = builder.add(column, I64(number * lanes))
         target = builder.add(bag.out, builder.mul(out_column, I64(4)))
-        result = builder.fmul(builder.load(total), _broadcast(builder, bag.factor, lanes))
+        result = builder.fmul(builder.load(total), emit_broadcast(builder, bag.factor, lanes))
         builder.store(result, emit_pointer(builder, target, vector_type), align=4)
 
 
@@ -143,8 +145,8 @@ def _weighted_scale_and_bias(
     """What to multiply a row's stored values by, and what to add to them. A float row has no bias."""
     if not row_format.is_integer:
         return weight, None
-    scale = emit_halves_to_floats(builder, _load(builder, I16, row, SCALE_OFFSET))
-    bias = emit_halves_to_floats(builder, _load(builder, I16, row, BIAS_OFFSET))
+    scale = emit_halves_to_floats(builder, emit_load(builder, I16, row, SCALE_OFFSET))
+    bias = emit_halves_to_floats(builder, emit_load(builder, I16, row, BIAS_OFFSET))
     return builder.fmul(scale, weight), builder.fmul(bias, weight)
 
 
@@ -154,9 +156,9 @@ def _load_values(
     """Load `lanes` stored values as a vector of float32. Integer codes have yet to be scaled."""
     floats = ir.VectorType(_F32, lanes)
     if row_format == FP32:
-        return _load(builder, floats, address)
+        return emit_load(builder, floats, address)
     if row_format == FP16:
-        halves = _load(builder, ir.VectorType(I16, lanes), address)
+        halves = emit_load(builder, ir.VectorType(I16, lanes), address)
         return emit_halves_to_floats(builder, halves)
     if row_format.is_integer:
         codes = _load_codes(builder, row_format.bits, lanes, address, bit_in_byte)
@@ -170,24 +172,24 @@ def _load_codes(
     """Load `lanes` integer codes as a vector of int32."""
     ints = ir.VectorType(I32, lanes)
     if bits == 8:
-        return builder.zext(_load(builder, ir.VectorType(I8, lanes), address), ints)
+        return builder.zext(emit_load(builder, ir.VectorType(I8, lanes), address), ints)
     # All the codes fit in one word. Each lane gets a copy of it, and shifts its own code down.
     word_type = ir.IntType(max(8, lanes * bits))
-    word = builder.zext(_load(builder, word_type, address), I32)
+    word = builder.zext(emit_load(builder, word_type, address), I32)
     if lanes * bits < 8:  # wider passes start on a whole byte
         word = builder.lshr(word, bit_in_byte)
     shifts = ints([lane * bits for lane in range(lanes)])
     masks = ints([2**bits - 1] * lanes)
-    return builder.and_(builder.lshr(_broadcast(builder, word, lanes), shifts), masks)
+    return builder.and_(builder.lshr(emit_broadcast(builder, word, lanes), shifts), masks)
 
 
-def _load(builder: ir.IRBuilder, kind: ir.Type, address: ir.Value, offset: int = 0) -> ir.Value:
+def emit_load(builder: ir.IRBuilder, kind: ir.Type, address: ir.Value, offset: int = 0) -> ir.Value:
     """Load a value from `offset` bytes past an address, which need not be aligned."""
     pointer = emit_pointer(builder, builder.add(address, I64(offset)), kind)
     return builder.load(pointer, align=1)
 
 
-def _broadcast(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
+def emit_broadcast(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     """A vector with the same value in each lane."""
     zeros = ir.Constant(ir.VectorType(value.type, lanes), None)
     in_first_lane = builder.insert_element(zeros, value, I32(0))

@@ -22,7 +22,7 @@ def _rechub():
     stubs = {name: mock.MagicMock() for name in unused if name not in sys.modules}
     sys.modules.update(stubs)
     try:
-        for part in ("ranking", "matching", "multi_task"):
+        for part in ("ranking", "matching", "multi_task", "generative"):
             importlib.import_module(f"torch_rechub.models.{part}")
     finally:
         for name in stubs:
@@ -99,6 +99,24 @@ def rechub_gru():
 
 def rechub_mmoe():
     return rechub(lambda m, f: m.multi_task.MMOE([f.user, f.item], ["classification"] * 2, 2, MLP, [MLP] * 2))
+
+
+def _histories(size):
+    return torch.randint(1, 20, (size, 5)) * (torch.arange(5) <= torch.randint(5, (size, 1)))
+
+
+def rechub_stamp():
+    """Without an item feature, it scores every item."""
+    library = _rechub()
+    seen = library.basic.features.SequenceFeature("seen", 20, DIM, "concat")
+    model = library.models.matching.STAMP(seen, weight_std=0.3, emb_std=0.3)
+    return Case(scrambled(model), lambda size: ({"seen": _histories(size)},))
+
+
+def rechub_hstu(**options):
+    sizes = {"d_model": DIM, "n_heads": 1, "n_layers": 1, "dqk": 4, "dv": 4, "max_seq_len": 8}
+    model = _rechub().models.generative.HSTUModel(20, **sizes, **options)
+    return Case(scrambled(model), lambda size: (_histories(size),), tolerance=1e-4)
 
 
 CASES = [

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.support import library_cases as cases
-from tests.support.parity import check
-from tierserve.serving import TierserveError
+from tests.support.parity import assert_parity, check
+from tierserve.serving import Predictor, TierserveError
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,29 @@ from tierserve.serving import TierserveError
 def test_a_public_model_matches(make, tmp_path):
     torch.manual_seed(0)
     check(make(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("make", "table"),
+    [
+        (cases.rechub_stamp, "item_emb"),
+        pytest.param(cases.rechub_hstu, "token_embedding", marks=pytest.mark.slow),
+        pytest.param(
+            lambda: cases.rechub_hstu(score_norm="l2", temperature=0.1),
+            "token_embedding",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_public_model_that_scores_all_items_has_a_live_item_table(make, table, tmp_path):
+    torch.manual_seed(0)
+    case = make()
+    check(case, tmp_path, dtype={"*": "fp32"})
+    rows = torch.randn(3, cases.DIM)
+    case.model.get_submodule(table).weight.data[[2, 7, 19]] = rows
+    with Predictor(tmp_path) as served:
+        served.write(table, [2, 7, 19], rows)
+        assert_parity(served, case, [case.batch(9)])
 
 
 def test_a_model_that_is_random_in_eval_mode_is_named_as_such(tmp_path):

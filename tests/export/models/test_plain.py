@@ -13,7 +13,7 @@ from tests.support import plain_cases as cases
 from tests.support.parity import assert_close, check
 from tests.support.plain_cases import DIM, Model, ids
 from tierserve.export import export
-from tierserve.serving import Predictor, TierserveError
+from tierserve.serving import Predictor
 
 WITHOUT_TORCHREC = """
 import logging, sys
@@ -57,15 +57,6 @@ def test_dataclasses_dicts_and_a_history_of_any_length(tmp_path):
 @pytest.mark.parametrize("make", [cases.half, cases.bfloat])
 def test_half_precision(make, tmp_path):
     check(make(), tmp_path)
-
-
-def test_a_table_used_as_a_matrix_refuses_writes(tmp_path):
-    report = check(cases.matrix(), tmp_path, dtype={"users": "fp32", "*": "int4"})
-    assert "'table' is also used as a matrix" in report.manifest.notes[0]
-    with Predictor(tmp_path) as served:
-        served.write("users", [1], [[0.0] * DIM])
-        with pytest.raises(TierserveError, match="used as a matrix"):
-            served.write("table", [1], [[0.0] * DIM])
 
 
 def test_ids_in_float32_are_warned_of_past_2_to_the_24(tmp_path):

@@ -1,0 +1,127 @@
+"""Put a scan's adjustments, with one batch's values, into the records that the kernel reads."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tierserve.common.errors import RequestError
+from tierserve.tables.data_format import Array
+from tierserve.tables.formats import Ints
+from tierserve.tables.kernels.chain import ADJUSTMENT, ARITHMETIC, KINDS, OPERAND, TEST, TESTS, Chain
+from tierserve.tables.scan.spec import Adjustment, Column, Condition, Constant, Operand
+
+
+class ChainBuilder:
+    """The chain points into arrays that this object holds, so keep it for as long as the chain is used.
+
+    Args:
+        values: The operands, by name.
+        examples: The shape of the scores, but for their last axis.
+        rows: The size of that axis.
+    """
+
+    def __init__(self, values: Mapping[str, Array], examples: tuple[int, ...], rows: int) -> None:
+        self._values = values
+        self._examples = examples
+        self._rows = rows
+        self._arrays: list[Array] = []
+        self._operands: list[tuple[int, int, int]] = []
+        self._origins: list[Ints] = []
+
+    def build(self, adjustments: tuple[Adjustment, ...]) -> Chain:
+        records = []
+        tests: list[tuple[int, int, int]] = []
+        for adjustment in adjustments:
+            first_test = len(tests)
+            if adjustment.where is not None:
+                tests += map(self._test, adjustment.where.flattened())
+            floats = np.ascontiguousarray(self._array(adjustment.operand), np.float32)
+            records.append((ARITHMETIC[adjustment.op], self._add_values(floats), first_test, len(tests)))
+
+        origins = np.zeros((len(self._origins), *self._examples), np.int64)
+        for number, origin in enumerate(self._origins):
+            origins[number] = origin
+        return Chain(
+            adjustments=np.array(records, ADJUSTMENT),
+            tests=np.array(tests, TEST),
+            operands=np.array(self._operands, OPERAND),
+            origins=origins.reshape(len(origins), int(np.prod(self._examples))),
+        )
+
+    def _test(self, condition: Condition) -> tuple[int, int, int]:
+        operands = []
+        for operand in condition.operands:
+            if isinstance(operand, Column):
+                operands.append(self._add_column(operand))
+            elif condition.op == "listed":
+                operands.append(self._add_ids(self._array(operand)))
+            elif condition.op == "indexed":
+                ids = self._array(operand).astype(np.int64)
+                operands.append(self._add_ids(np.where(ids < 0, ids + self._rows, ids)))
+            else:
+                operands.append(self._add_values(self._array(operand)))
+        left, right, *_ = (*operands, 0, 0)
+        return TESTS[condition.op], left, right
+
+    def _array(self, operand: Operand) -> Array:
+        if isinstance(operand, Constant):
+            return np.array(operand.text).astype(operand.dtype)
+        assert isinstance(operand, str)
+        return self._values[operand]
+
+    def _add_values(self, array: Array) -> int:
+        """Add an operand that broadcasts against the scores. Returns its number."""
+        spread = self._broadcast(array, self._rows)
+        return self._add(spread, stride=spread.strides[-1], origins=_origins(spread))
+
+    def _add_ids(self, ids: Array) -> int:
+        ordered = np.array(ids, np.int64, order="C", ndmin=1)
+        ordered.sort()
+        length = ordered.shape[-1]
+        spread = self._broadcast(ordered, length)
+        return self._add(spread, stride=0, origins=_origins(spread), length=length)
+
+    def _add_column(self, column: Column) -> int:
+        flags = np.moveaxis(self._values[column.matrix], column.axis, 1)
+        columns = self._broadcast(self._values[column.picks][:, None], 1)[..., 0]
+        width = flags.shape[1]
+        flags = self._fitted(flags, (self._rows, width))
+        outside = columns[(columns < -width) | (columns >= width)]
+        if outside.size:
+            raise RequestError(
+                f"The model can't score these inputs, as the original couldn't: it picks column {outside[0]} "
+                f"of {width} to filter by."
+            )
+        row_stride, column_stride = flags.strides
+        origins = flags.ctypes.data + columns.astype(np.int64) % width * column_stride
+        return self._add(flags, row_stride, origins)
+
+    def _add(self, array: Array, stride: int, origins: Ints, length: int = 0) -> int:
+        self._arrays.append(array)
+        self._operands.append((KINDS[array.dtype.name], stride, length))
+        self._origins.append(origins)
+        return len(self._operands) - 1
+
+    def _broadcast(self, array: Array, width: int) -> Array:
+        return self._fitted(array, (*self._examples, width))
+
+    def _fitted(self, array: Array, shape: tuple[int, ...]) -> Array:
+        """The kernel checks no bounds, so this is where every operand's shape is checked."""
+        try:
+            return np.broadcast_to(array, shape)
+        except ValueError:
+            raise self._misfit(array) from None
+
+    def _misfit(self, array: Array) -> RequestError:
+        return RequestError(
+            "The model can't score these inputs, as the original couldn't: a tensor of shape "
+            f"{list(array.shape)} doesn't go with scores of shape {[*self._examples, self._rows]}."
+        )
+
+
+def _origins(array: Array) -> Ints:
+    """The address at which each example's values start."""
+    origins: Ints = np.array(array.ctypes.data, np.int64)
+    for size, stride in zip(array.shape[:-1], array.strides, strict=False):
+        origins = np.add.outer(origins, np.arange(size) * stride)
+    return origins

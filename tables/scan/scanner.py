@@ -1,0 +1,226 @@
+"""Run a scan over a table's shards, in RAM, on SSD and on GPUs, at one view's version."""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+
+from tierserve.common.errors import FolderError, LimitError
+from tierserve.common.sizes import format_size
+from tierserve.tables.data_format import Array
+from tierserve.tables.devices import CPU, SSD, Device, DeviceKind
+from tierserve.tables.formats import Floats, Ints
+from tierserve.tables.kernels.chain import Chain
+from tierserve.tables.kernels.scan import Matrix, scan_all, scan_best
+from tierserve.tables.kernels.top_k import BLOCK_ROWS, NO_ROW, Best, offer
+from tierserve.tables.rows_in_use import rows_in_use
+from tierserve.tables.scan.chain import ChainBuilder
+from tierserve.tables.scan.read_ahead import read_ahead
+from tierserve.tables.scan.spec import Norm, Scan
+from tierserve.tables.spec import Table
+from tierserve.tables.store.view import View
+
+if TYPE_CHECKING:
+    from tierserve.tables.gpu.shards import GpuShards
+
+MAX_SCORE_BYTES = 8 << 30  # of one scan's result
+_BYTES_A_PLACE = 12  # in a top k: a score and a row
+_PRODUCTS_A_THREAD = 8_000_000  # with fewer, waking a thread costs more than it saves
+
+Result = TypeVar("Result")
+
+
+class _Span(NamedTuple):
+    """Consecutive rows on one device, counted from the scan's first."""
+
+    device: Device
+    start: int
+    end: int
+
+
+class Scanner:
+    """One scan, ready to run. It takes one call at a time.
+
+    Raises:
+        FolderError: The scan doesn't suit the view's tables.
+    """
+
+    def __init__(self, view: View, scan: Scan, gpus: Mapping[Device, "GpuShards"], threads: int) -> None:
+        _check(view, scan)
+        self._scan = scan
+        self._gpus = gpus
+        self._threads = threads
+        self._other_threads = ThreadPoolExecutor(max(1, threads - 1), "tierserve-scan")
+        row_format = view.table(scan.table).format
+        norm = scan.norm or Norm()
+        self._matrix = Matrix(
+            part=view.numbers[scan.table],
+            first_row=scan.first_row,
+            format_number=row_format.number,
+            header_bytes=row_format.header_bytes,
+            normalizes=scan.norm is not None,
+            least_length=float(norm.least),
+            added_length=float(norm.added),
+        )
+
+    def run(self, view: View, queries: Array, values: Mapping[str, Array]) -> list[Array]:
+        """Score queries of shape [examples..., dim], with the adjustments' operands among `values`.
+
+        Returns:
+            Every row's score, or with a k the best scores and their rows. An unused row scores minus
+            infinity, and is among the best only if fewer than k others are left.
+        """
+        scan = self._scan
+        table = view.table(scan.table)
+        if queries.shape[-1:] != (table.dim,):
+            raise _inconsistent(scan, "its queries have another dim")
+        examples = queries.shape[:-1]
+        flat_queries = np.require(queries.reshape(-1, table.dim), np.float32, ["C", "W", "A"])
+
+        in_use = rows_in_use(view, table)
+        rows = (scan.end_row or in_use.count) - scan.first_row
+        unused = in_use.unused - scan.first_row
+        unused = unused[(unused >= 0) & (unused < rows)]
+        spans = self._spans(table, rows, len(flat_queries))
+
+        if scan.k is None:
+            _check_size(scan, len(flat_queries) * rows * np.float32().nbytes)
+            scores = np.empty((len(flat_queries), rows), np.float32)
+            self._on_threads(lambda span: self._score_all(view, span, flat_queries, scores), spans)
+            scores[:, unused] = -np.inf
+            return [scores.reshape(*examples, rows)]
+
+        k = scan.k
+        _check_size(scan, len(flat_queries) * len(spans) * k * _BYTES_A_PLACE)
+        builder = ChainBuilder(values, examples, rows)
+        chain = builder.build(scan.adjustments)
+        found = self._on_threads(
+            lambda span: self._find_best(view, span, flat_queries, chain, unused, k), spans
+        )
+        return [result.reshape(*examples, k) for result in _merged(found, unused, k)]
+
+    def _spans(self, table: Table, rows: int, queries: int) -> list[_Span]:
+        """Cut the scanned rows at the shards' edges, and into a share for each thread where that pays."""
+        spans = []
+        for shard in table.shards:
+            start = max(0, shard.row_offset - self._scan.first_row)
+            end = min(rows, shard.row_offset + shard.rows - self._scan.first_row)
+            if shard is table.shards[-1]:  # a table grows at its end
+                end = rows
+            if start >= end:
+                continue
+            shares = 1
+            if shard.location == CPU:
+                worthwhile = (end - start) * table.dim * queries // _PRODUCTS_A_THREAD
+                shares = max(1, min(self._threads, worthwhile))
+            edges = [start + (end - start) * share // shares for share in range(shares + 1)]
+            spans += [_Span(shard.location, first, last) for first, last in pairwise(edges)]
+        return spans
+
+    def _on_threads(self, work: Callable[[_Span], Result], spans: list[_Span]) -> list[Result]:
+        """The results come in any order."""
+        own_spans = []
+        futures = []
+        for number, span in enumerate(spans):
+            if span.device == CPU and number % self._threads:
+                futures.append(self._other_threads.submit(work, span))
+            else:
+                own_spans.append(span)
+        try:
+            results = [work(span) for span in own_spans]
+        finally:
+            wait(futures)  # nothing may read the rows once this batch is over
+        return results + [future.result() for future in futures]
+
+    def _score_all(self, view: View, span: _Span, queries: Floats, out: Floats) -> None:
+        if span.device.kind is DeviceKind.CUDA:
+            for start, scores in self._gpu_scores(view, span, queries):
+                out[:, start : start + scores.shape[1]] = scores
+        else:
+            for start, end in self._host_ranges(view, span):
+                scan_all(view.layout, self._matrix, start, end, queries, out)
+
+    def _find_best(
+        self, view: View, span: _Span, queries: Floats, chain: Chain, unused: Ints, k: int
+    ) -> Best:
+        shape = (len(queries), k)
+        best = Best(np.full(shape, -np.inf, np.float32), np.full(shape, NO_ROW, np.int64))
+        if span.device.kind is DeviceKind.CUDA:
+            bounds = np.empty(BLOCK_ROWS, np.float32)
+            for start, scores in self._gpu_scores(view, span, queries):
+                offer(best, chain, unused, scores, start, scores.shape[1], bounds)
+        else:
+            for start, end in self._host_ranges(view, span):
+                scan_best(view.layout, self._matrix, start, end, queries, chain, unused, best)
+        return best
+
+    def _host_ranges(self, view: View, span: _Span) -> Iterator[tuple[int, int]]:
+        """Yield the span's rows in ranges that can be read through their mappings."""
+        if span.device != SSD:
+            yield span.start, span.end
+            return
+        first_row = self._scan.first_row
+        for start, end in read_ahead(view, self._scan.table, first_row + span.start, first_row + span.end):
+            yield start - first_row, end - first_row
+
+    def _gpu_scores(self, view: View, span: _Span, queries: Floats) -> Iterator[tuple[int, Floats]]:
+        """Yield the span's scores a block at a time, each with its first row."""
+        from tierserve.tables.gpu.scan import scores_in_blocks
+
+        table = view.table(self._scan.table)
+        first_row = self._scan.first_row
+        stored = self._gpus[span.device].stored_rows(table, first_row + span.start, first_row + span.end)
+        for start, scores in scores_in_blocks(stored, table.format, queries, self._scan.norm):
+            yield span.start + start, scores
+
+
+def working_bytes_per_query(scan: Scan) -> int:
+    """About what one thread of a scan holds for each query. Merging the best rows copies them a few times."""
+    return BLOCK_ROWS * np.float32().nbytes + 4 * (scan.k or 0) * _BYTES_A_PLACE
+
+
+def _merged(found: list[Best], unused: Ints, k: int) -> tuple[Floats, Ints]:
+    """The best k of all the spans' best, in order."""
+    scores = np.hstack([best.scores for best in found])
+    rows = np.hstack([best.rows for best in found])
+    order = np.lexsort((rows, -scores, ~np.isnan(scores)))[:, :k]
+    scores = np.take_along_axis(scores, order, axis=1)
+    rows = np.take_along_axis(rows, order, axis=1)
+
+    # Every example lacks as many rows. Unused ones fill in, so that the model can still look each index up.
+    lacking = np.count_nonzero(rows[:1] == NO_ROW)
+    rows[:, k - lacking :] = unused[:lacking]
+    return scores, rows
+
+
+def _check(view: View, scan: Scan) -> None:
+    """The kernels check no bounds."""
+    if scan.table not in view.numbers:
+        raise _inconsistent(scan, "there is no such table")
+    table = view.table(scan.table)
+    if table.is_data:
+        raise _inconsistent(scan, "it is a data table")
+    if table.bytes_on(DeviceKind.REMOTE):
+        raise _inconsistent(scan, "it has a remote shard")
+    end_row = scan.end_row or table.trained_rows
+    if not 0 <= scan.first_row < end_row <= table.trained_rows:
+        raise _inconsistent(scan, "it lacks those rows")
+    if scan.k is not None and not 0 < scan.k <= end_row - scan.first_row:
+        raise _inconsistent(scan, "it has fewer rows than are asked for")
+
+
+def _inconsistent(scan: Scan, fault: str) -> FolderError:
+    return FolderError(
+        f"The manifest is inconsistent: a step scans table '{scan.table}', but {fault}. Restore it, or "
+        "export the model again."
+    )
+
+
+def _check_size(scan: Scan, size: int) -> None:
+    if size > MAX_SCORE_BYTES:
+        raise LimitError(
+            f"This request's scores over table '{scan.table}' would take {format_size(size)}, over the limit "
+            f"of {format_size(MAX_SCORE_BYTES)}. Send fewer examples at a time, or end the model in a top k."
+        )

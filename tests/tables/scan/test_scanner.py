@@ -1,0 +1,96 @@
+"""The scan kernels against NumPy, in every format and on every local tier, with live updates."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.tables import Store
+from tierserve.tables.devices import Device
+from tierserve.tables.formats import FORMATS
+from tierserve.tables.gpu.shards import GpuShards
+from tierserve.tables.rows_in_use import RowsInUse
+from tierserve.tables.scan import scanner
+from tierserve.tables.scan.scanner import Scanner
+from tierserve.tables.scan.spec import Adjustment, Condition, Constant, Norm, Scan
+from tierserve.tables.store.changes import Write
+
+GPU = Device.parse("cuda:0")
+ROWS = 1300
+MASKED = Constant("-inf", "float32")
+
+
+def run(view, scan, queries, threads=1, **operands):
+    gpus = {GPU: GpuShards(view, GPU, torch.device("cpu"))}
+    return Scanner(view, scan, gpus, threads).run(view, queries, operands)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("dim", [1, 7, 64, 100])
+def test_scores_and_top_k_equal_numpy(dtype, dim, tmp_path, monkeypatch):
+    monkeypatch.setattr(scanner, "_PRODUCTS_A_THREAD", 100)
+    rng = np.random.default_rng(dim)
+    rows = rng.normal(size=(ROWS, dim)).astype(np.float32)
+    store = Store(tmp_path)
+    store.add("items", rows, dtype, "cuda=2,cpu=3,ssd", buckets=7)
+    writer = store.writer()
+    for compacts in (True, False):
+        ids = rng.choice(ROWS, 40, replace=False)
+        rows[ids] = 2 * rng.normal(size=(len(ids), dim))
+        writer.commit([Write([store.upsert("items", ids, rows[ids])])])
+        if compacts:
+            writer.compact()
+    writer.close()
+    view = store.reader().view
+    stored = FORMATS[dtype].dequantize(FORMATS[dtype].quantize(rows), dim)
+    queries = rng.normal(size=(2, 3, dim)).astype(np.float32)
+
+    (scores,) = run(view, Scan("items", 3, ROWS - 1, Norm(0.5, 0.25)), queries)
+    lengths = np.maximum(np.linalg.norm(stored, axis=1), 0.5) + 0.25
+    np.testing.assert_allclose(scores, (queries @ stored.T / lengths)[..., 3:-1], atol=1e-4)
+
+    operands = {
+        "bias": rng.normal(size=ROWS).astype(np.float32),
+        "factor": rng.normal(size=(2, 3, 1)).astype(np.float32),
+        "kind": rng.integers(-2, 2, ROWS).astype(np.int16),
+        "wanted": rng.integers(-2, 2, (3, 1)),
+        "seen": rng.integers(ROWS, size=(2, 3, 200)),
+    }
+    adjustments = (
+        Adjustment("add", "bias", Condition("lt", ("kind", "wanted"))),
+        Adjustment("multiply", "factor"),
+        Adjustment("fill", MASKED, Condition("listed", ("seen",))),
+    )
+    best, indices = run(view, Scan("items", k=20, adjustments=adjustments), queries, threads=2, **operands)
+    expected = queries @ stored.T + operands["bias"] * (operands["kind"] < operands["wanted"])
+    expected *= operands["factor"]
+    np.put_along_axis(expected, operands["seen"], -np.inf, -1)
+    np.testing.assert_allclose(best, -np.sort(-expected)[..., :20], atol=2e-4)
+    np.testing.assert_allclose(best, np.take_along_axis(expected, indices, -1), atol=2e-4)
+    assert (np.diff(np.sort(indices)) > 0).all()
+
+
+def test_unused_rows_come_after_masked_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(scanner, "rows_in_use", lambda view, table: RowsInUse(6, np.array([0, 4, 5])))
+    store = Store(tmp_path)
+    store.add("items", np.arange(6, dtype=np.float32)[:, None], "fp32")
+    view = store.reader().view
+    scan = Scan("items", k=4, adjustments=(Adjustment("fill", MASKED, Condition("listed", ("seen",))),))
+    best, indices = run(view, scan, np.ones((1, 1), np.float32), seen=np.array([3]))
+    assert indices.tolist() == [[2, 1, 3, 0]]
+    assert best.tolist() == [[2, 1, -np.inf, -np.inf]]
+
+
+def test_memory_does_not_grow_with_batch_times_rows(tmp_path):
+    store = Store(tmp_path)
+    store.add("items", np.random.default_rng(0).normal(size=(100_000, 4)).astype(np.float32))
+    view = store.reader().view
+    queries = np.ones((200, 4), np.float32)
+    loaded = Scanner(view, Scan("items", k=10), {}, threads=1)
+    loaded.run(view, queries[:1], {})
+    tracemalloc.start()
+    loaded.run(view, queries, {})
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < 1 << 20  # all the scores would take 80 MB
