@@ -197,10 +197,10 @@ class _TableSweep:
     def _end_pass(self, left: int) -> None:
         if self._due_count > MASS_SHARE * (left + self._due_count):
             logger.warning(
-                "%s ids of table '%s' have expired, and %s are left. Version %s still had them.",
+                "Expiry is deleting %s of the %s ids of table '%s'. Version %s still had them.",
                 f"{self._due_count:,}",
+                f"{left + self._due_count:,}",
                 self.name,
-                f"{left:,}",
                 self._version_before,
             )
         rest_s = min(max(_REST_SHARE * self._period_s, _MIN_REST_S), _MAX_REST_S)

@@ -33,14 +33,16 @@ def tail_rows(view: View) -> dict[int, Ints]:
 
 
 def count_updated_rows(view: View) -> Counter[int]:
-    """How many different rows of each part, by its number, are in the tail or in a run."""
+    """How many different rows of each table, by its number, are in the tail or in a run."""
     counts: Counter[int] = Counter()
     for runs in view.files.runs.values():
         for run in runs:
-            counts[run.place.part_number] += run.header.first_updates
+            if run.place.table is not None:
+                counts[run.place.part_number] += run.header.first_updates
     for number, rows in tail_rows(view).items():
-        part_number = view.files.places[number].part_number
-        counts[part_number] += count_first_updates(rows, view.files.runs.get(number, []))
+        place = view.files.places[number]
+        if place.table is not None:  # An id map's scattered cells would take most of the time.
+            counts[place.part_number] += count_first_updates(rows, view.files.runs.get(number, []))
     return counts
 
 

@@ -70,7 +70,7 @@ def test_an_id_lasts_for_the_period_after_its_last_write_or_the_export(host, cap
     assert len(host.ids) == TRAINED + 1
     host.watch(HOUR)
     assert (host.ids, host.hold) == ([5, 150], None)
-    assert "99 ids of table 't' have expired, and 2 are left. Version 1 still had them." in caplog.text
+    assert "deleting 99 of the 101 ids of table 't'. Version 1 still had them." in caplog.text
     host.watch(2 * DAY)
     assert host.ids == []
     assert host.writer.expired_ids == {"t": TRAINED + 1}
