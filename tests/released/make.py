@@ -1,4 +1,4 @@
-"""Write a model folder that uses every stored form: tiers, an id map, snapshots, a rollback and a log."""
+"""Write a model folder that uses every stored form: tiers, id maps, growth, expiry, snapshots and a log."""
 
 import json
 import subprocess
@@ -12,6 +12,7 @@ from tierserve.export import export
 from tierserve.serving import Predictor
 
 NEW_FILM = 2**63 + 5
+NEW_USERS = 2**40 + np.arange(100)
 
 
 def make(folder):
@@ -22,17 +23,24 @@ def make(folder):
         model,
         dtype={"users": "int4", "films": "int8", "genres": "fp16"},
         placement={"users": "cpu=25%,ssd", "*": "cpu"},
-        key_value={"films": 340},
+        key_value={"films": 340, "users": True},
+        expire={"users": "36500d"},  # so that the stored answers stay right
     )
     inputs = dlrm_batch(6, seed=1)[1] | {"film": [[3], [NEW_FILM], [5], [6], [7], [8]]}
-    retried = [{"table": "films", "ids": [NEW_FILM], "values": rows[:1].tolist()}]
+    inputs["user"][0] = NEW_USERS[:2].tolist()
+    retried = [
+        {"table": "films", "ids": [NEW_FILM], "values": rows[:1].tolist()},
+        {"table": "users", "ids": NEW_USERS[:2].tolist(), "values": rows[:2].tolist()},
+    ]
     with Predictor(model) as predictor:
         predictor.apply(retried, [{"table": "films", "ids": [4]}], id="first")
         first = predictor.predict(inputs).outputs["output"].tolist()
-        predictor.write("users", range(300), rows[:300])  # all of one bucket, and a little of the next
+        # These are all of one bucket, a little of the next, and a new one.
+        predictor.write("users", [*range(300), *NEW_USERS], rows)
         predictor.write("users", range(400), rows[::-1])
         predictor.rollback(2)
         predictor.write("films", [3], rows[1:2])
+        predictor.write("users", [NEW_USERS[0], -1], rows[2:4])
         latest = predictor.predict(inputs)
     answers = {"inputs": inputs, "retried": retried, "first": first, "version": latest.version}
     (folder / "answers.json").write_text(json.dumps(answers | {"latest": latest.outputs["output"].tolist()}))

@@ -28,6 +28,10 @@ def test_a_released_folder_serves_takes_writes_rolls_back_and_reshards(release, 
     assert check_folder(Settings(str(folder))) == []
     with Predictor(folder) as predictor:
         check(predictor, "latest", answers["version"])
+        tables = predictor.describe()["tables"]
+        assert tables["films"]["stored"] == tables["films"]["rows"]  # one was added, and one deleted
+        if tables["users"]["expire_s"]:
+            assert tables["users"]["stored"] == tables["users"]["rows"] + 101
         with pytest.raises(TierserveError, match="has no id 4"):
             predictor.read("films", [4])
         assert predictor.apply(answers["retried"], [{"table": "films", "ids": [4]}], id="first") == 1

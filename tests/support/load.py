@@ -47,7 +47,7 @@ def export_ledger(folder, mark=0):
         device="cuda",
         dtype={"wide": "fp32", "sparse": "int8", "keyed": "fp16"},
         placement={"wide": "cuda=12.5%,cpu=25%,ssd", "*": "cpu=50%,ssd"},
-        key_value={"keyed": 2 * PLACES},
+        key_value={"keyed": True},
         missing={"keyed": "zeros"},
         cache="4MB",
         format="torch",
