@@ -3,17 +3,19 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from msgspec.structs import replace
 
 from tierserve.common.errors import FolderError, TierserveError
+from tierserve.serving.download import Download
 from tierserve.serving.folder.generations import PREVIOUS, Draft, files_of, read_manifest
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.folder.replica_status import check_deployable
 from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.runtime.model import Model
 from tierserve.serving.runtime.tiers import Tiers, cpu_stand_ins
+from tierserve.serving.servers.torchserve.archive import torchserve_files
 from tierserve.serving.settings import Settings
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
@@ -23,49 +25,84 @@ _TRIAL_CACHE_BYTES = 8 << 20
 
 
 class Deployment(NamedTuple):
-    before: Manifest
+    before: Manifest | None  # None if the folder is new
     after: Manifest  # `before` itself, if there was nothing to do
     updated_to: int  # the last version written to the deployed export; 0 if none
 
 
-def deploy(source: Path | None, served: Settings) -> Deployment:
-    """Publish the export in `source`, or with None the previous one. A broken one changes nothing."""
+def deploy(source: Path | str | None, served: Settings) -> Deployment:
+    """Publish an export in the served folder. A broken one changes nothing.
+
+    Args:
+        source: A model folder, or the URL of one, or None for the previous export. Only for a URL may the
+            served folder be new.
+        served: The folder and its state.
+    """
     folder = served.folder_path
-    read_manifest(folder)  # before Draft would make a folder of a mistyped name
+    if not is_url(source):
+        read_manifest(folder)  # before Draft would make a folder of a mistyped name
     if source is None and not (folder / PREVIOUS).exists():
         raise FolderError(f"{folder} has held one export only, so there is none to go back to.")
     with Draft(folder) as draft:
-        before = draft.current
-        assert before
         try:
             manifest = _bring_export(source, draft)
             updated_to = _try_out(manifest, served)
         except TierserveError as error:
-            message = f"{error} Nothing was deployed: export {before.export} is still served."
-            raise type(error)(message) from error
-        if replace(manifest, format=before.format, generation=before.generation) == before:
-            return Deployment(before, before, updated_to)
-        return Deployment(before, draft.publish(manifest), updated_to)
+            raise type(error)(f"{error} {_nothing_deployed(draft.current)}") from error
+        return Deployment(draft.current, _publish(manifest, draft), updated_to)
 
 
-def _bring_export(source: Path | None, draft: Draft) -> Manifest:
+def is_url(source: Path | str | None) -> TypeGuard[str]:
+    return isinstance(source, str) and "://" in source
+
+
+def _nothing_deployed(current: Manifest | None) -> str:
+    if current is None:
+        return "Nothing was deployed."
+    return f"Nothing was deployed: export {current.export} is still served."
+
+
+def _publish(manifest: Manifest, draft: Draft) -> Manifest:
+    before = draft.current
+    if before is None:
+        return draft.publish(manifest, torchserve_files())
+    if replace(manifest, format=before.format, generation=before.generation) == before:
+        return before
+    return draft.publish(manifest)
+
+
+def _bring_export(source: Path | str | None, draft: Draft) -> Manifest:
     """Put the files of the export to be deployed into the served folder, and return its manifest."""
+    if is_url(source):
+        download = Download(source, draft.folder)
+        manifest = download.read_manifest()
+        download.fetch(_lacking_files(manifest, draft.files), draft.files)
+        return manifest
     if source is None:
-        source = draft.folder
-        manifest = read_manifest(source, PREVIOUS)
+        folder = draft.folder
+        manifest = read_manifest(folder, PREVIOUS)
     else:
-        manifest = read_manifest(source)
-    for blob in dict.fromkeys(manifest.blobs):
-        _bring_file(blob, files_of(source), draft.files)
+        folder = Path(source).expanduser()
+        manifest = read_manifest(folder)
+    for blob in _lacking_files(manifest, draft.files):
+        _bring_file(blob, files_of(folder), draft.files)
     return manifest
+
+
+def _lacking_files(manifest: Manifest, target: Blobs) -> list[Blob]:
+    """The manifest's files that the folder doesn't have. Those that it has are verified."""
+    lacking = []
+    for blob in dict.fromkeys(manifest.blobs):
+        if target.place(blob).exists():
+            target.verify(blob)
+        else:
+            lacking.append(blob)
+    return lacking
 
 
 def _bring_file(blob: Blob, source: Blobs, target: Blobs) -> None:
     """Link the file where the file system can, and copy it where it can't. Either way, verify it."""
-    path = target.folder / blob.name
-    if path.exists():
-        target.verify(blob)
-        return
+    path = target.place(blob)
     try:
         os.link(source.path(blob).resolve(), path)
     except OSError:

@@ -33,9 +33,11 @@ ANSWERS_IN_A_ROW = 256
 
 
 def deploy(
-    to: Annotated[Path, Option(metavar="DIR", help="The model folder that is being served.")],
+    to: Annotated[
+        Path, Option(metavar="DIR", help="The model folder that is served. A URL can make a new one.")
+    ],
     new: Annotated[
-        Path | None, Argument(metavar="NEW", help="The model folder to serve from now on.")
+        str | None, Argument(metavar="NEW", help="The model folder to serve from now on, or its URL.")
     ] = None,
     back: Annotated[
         bool, Option("--back", help="Return to the export before, and its live updates.")
@@ -51,13 +53,11 @@ def deploy(
 ) -> None:
     """Move a running server to a new export, or back, with no failed request."""
     if back == (new is not None):
-        raise RequestError("Give one of the two: the new export's folder, or --back.")
+        raise RequestError("Give one of the two: the new export's folder or URL, or --back.")
     check_state_exists(state)
     from tierserve.serving import deploy as deploying
     from tierserve.serving.folder.compatibility import breaking_changes
 
-    if new is not None:
-        new = new.expanduser()
     served = folder_settings(to, state)
     with ExitStack() as stack:
         client = None
@@ -66,10 +66,11 @@ def deploy(
             _check_server_is_on(client, served.folder_path)
 
         deployment = deploying.deploy(new, served)
-        for change in breaking_changes(deployment.before, deployment.after):
-            log.warning("%s Check the callers.", change)
-        if new is not None and deployment.after is not deployment.before:
-            _warn_of_updates_left_in(new, deployment.after)
+        if deployment.before is not None:
+            for change in breaking_changes(deployment.before, deployment.after):
+                log.warning("%s Check the callers.", change)
+        if new is not None and not deploying.is_url(new) and deployment.after is not deployment.before:
+            _warn_of_updates_left_in(Path(new).expanduser(), deployment.after)
         print(printable(_summary(deployment, to, served.state_path.is_dir())), flush=True)
 
         if client:
@@ -78,8 +79,10 @@ def deploy(
 
 
 def _summary(deployment: "Deployment", folder: Path, state_found: bool) -> str:
-    old = deployment.before.export
     new = deployment.after.export
+    if deployment.before is None:
+        return f"Made the model folder {folder}, with export {new}."
+    old = deployment.before.export
     if deployment.after is deployment.before:
         return f"{folder} serves export {new} already. Nothing was changed."
     if old == new:

@@ -45,15 +45,19 @@ class Blobs:
         """Make the names of all stored files durable."""
         self._disk.sync_folder(self.folder)
 
+    def place(self, blob: Blob) -> Path:
+        """Where a blob's file is, or would be. A name from a manifest can't lead out of the folder."""
+        if not _BLOB_NAME.fullmatch(blob.name):
+            raise FolderError(f"{shown(blob.name)} is not the name of a file in {self.folder}. {RESTORE}")
+        return self.folder / blob.name
+
     def path(self, blob: Blob) -> Path:
         """The path of a blob's file. Its size is checked, but not its content.
 
         Raises:
             FolderError: The name is not a blob's, or the file is missing or has another size.
         """
-        if not _BLOB_NAME.fullmatch(blob.name):
-            raise FolderError(f"{shown(blob.name)} is not the name of a file in {self.folder}. {RESTORE}")
-        path = self.folder / blob.name
+        path = self.place(blob)
         try:
             size = path.stat().st_size
         except OSError as error:

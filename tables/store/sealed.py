@@ -29,7 +29,7 @@ def encode_sealed(content: msgspec.Struct) -> bytes:
     return msgspec.json.format(json.dumps(fields).encode(), indent=1)
 
 
-def decode_sealed(path: Path, data: bytes, kind: type[T]) -> T:
+def decode_sealed(path: Path | str, data: bytes, kind: type[T]) -> T:
     """Decode a file of this format or an earlier one.
 
     Args:

@@ -1,16 +1,22 @@
 """A container's user: not root, with no name, and a read-only home, installation and model folder."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
+import yaml
 
 from tests.support import server as support
 from tests.support.server import SERVERS, Serve, inputs, row_folder, rows_of, scores
+from tierserve.serving import Client
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ["cli", "common", "export", "handlers", "serving", "streaming", "tables"]
@@ -70,3 +76,43 @@ def test_a_server_predicts_and_takes_writes(image, tmp_path, kind):
             assert scores(client, [7, 70_008]) == [500, 8]
         assert server.output.count(SAID) == 1
         assert "Traceback" not in server.output
+
+
+def test_the_kubernetes_example_deploys_serves_answers_its_probes_and_stops(image, tmp_path, monkeypatch):
+    """Its volume is a folder here, its bucket a file URL, and its addresses are on loopback."""
+    stateful_set, _ = yaml.safe_load_all((ROOT / "examples/kubernetes/movies.yaml").read_text())
+    pod = stateful_set["spec"]["template"]["spec"]
+    (deploy,), (serve,) = pod["initContainers"], pod["containers"]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    here = {
+        "s3://models/movies": (image / "rows").as_uri(),
+        "/data": f"{tmp_path}/data",
+        "0.0.0.0": "127.0.0.1",
+        "8080": str(port),
+        "8082": "0",
+    }
+
+    def command(container):
+        places = re.compile("|".join(map(re.escape, here)))
+        return [*support.TIERSERVE, *(places.sub(lambda found: here[found[0]], a) for a in container["args"])]
+
+    def passes(probe):
+        with contextlib.suppress(OSError):
+            return urlopen(f"http://127.0.0.1:{port}{serve[probe]['httpGet']['path']}").status == 200
+
+    monkeypatch.setenv("NUMBA_CACHE_DIR", f"{tmp_path}/data/kernels")
+    key = "0123456789abcdef" * 2
+    monkeypatch.setenv("TIERSERVE_WRITE_KEY", key)
+    for said in ("Made the model folder", "already"):  # the second is a restart of the pod
+        assert said in subprocess.run(command(deploy), capture_output=True, text=True, check=True).stdout
+    with subprocess.Popen(command(serve)) as server:
+        try:
+            support.until(lambda: passes("startupProbe"), 300)
+            assert passes("readinessProbe") and passes("livenessProbe")
+            with Client(f"http://127.0.0.1:{port}/predictions/movies", write_key=key) as client:
+                client.write("users", [7], rows_of([500]))
+                assert scores(client, [7, 70_008]) == [500, 8]
+        finally:
+            server.terminate()
+    assert server.returncode == 0
