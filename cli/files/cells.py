@@ -15,6 +15,7 @@ _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+")  # as in 1,234
 _WHOLE_WITH_DECIMAL_COMMA = re.compile(r"[0-9]+,0+")  # as in 7,0
 # A bar, a semicolon, a comma before a space, or spaces alone.
 _ITEM_SEPARATOR = re.compile(r"\s*(?:[|;]|,\s)\s*|\s+", re.ASCII)
+_IN_PARENTHESES = re.compile(r"\(.*[0-9]\)")  # as accountants write -4
 _BRACKET_OR_QUOTE = re.compile(r"""[][(){}'"]""")
 
 
@@ -65,6 +66,8 @@ def exact_value(cell: object) -> int:
 
 def cell_items(cell: str, size: int) -> list[str]:
     """Return the items of a cell that should hold `size` of them."""
+    if size == 1 and _IN_PARENTHESES.fullmatch(cell.strip()):
+        raise RequestError(f"{shown(cell)} may be a negative number, or a list of one. Write it plainly.")
     items = _split_items(_unwrapped(cell), commas_may_separate=size != 1)
     if not items:
         raise RequestError("a number is missing.")

@@ -91,7 +91,7 @@ def _parse_row(cells: list[object], options: RowReadOptions, numbers: Numbers) -
     takes_whole_numbers = options.data_format is not None and not options.data_format.holds_floats
     values: Sequence[object]
     match cells:
-        case [str() as text] if takes_whole_numbers:
+        case [str() as text] if takes_whole_numbers or (options.data_format and dim == 1):
             values = cell_items(text, dim)
         case [str() as text]:
             values = numbers.vector(text, dim)

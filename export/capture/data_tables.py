@@ -6,12 +6,13 @@ recorded, one more input of the graph takes that tensor's place, and so its valu
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tierserve.common.errors import ExportError, choices, shown
 from tierserve.export.capture.find_tables import FoundTable
@@ -98,6 +99,26 @@ def data_source(path: str, values: Tensor) -> TableSource:
     shape = tuple(values.shape[1:])
     data_format = DataFormat(dtype, shape, finite=bool(values.isfinite().all()))
     return TableSource(name, path, in_memory(path, values), math.prod(shape), data_format=data_format)
+
+
+class UseCounter(TorchFunctionMode):
+    """Within a `with` block of this, each call of torch's that is given a data table adds to its count."""
+
+    def __init__(self, tables: Mapping[str, Tensor], counts: Counter[str]) -> None:
+        self._names = {id(tensor): name for name, tensor in tables.items()}
+        self._counts = counts
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        for argument in tree_leaves((args, kwargs)):
+            if id(argument) in self._names:
+                self._counts[self._names[id(argument)]] += 1
+        return func(*args, **(kwargs or {}))
 
 
 class Substitution(TorchFunctionMode):

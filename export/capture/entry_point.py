@@ -12,6 +12,7 @@ import torch
 
 from tierserve.common.errors import ExportError, TierserveError
 from tierserve.export.capture.caches import find_caches
+from tierserve.export.capture.data_tables import UseCounter
 from tierserve.export.capture.outputs import named_outputs
 from tierserve.export.capture.prepare import Prepared
 from tierserve.export.capture.samples import Samples
@@ -148,7 +149,7 @@ class EntryPoint:
         if names:
             kept += f" in '{names[0]}'"
         raise ExportError(
-            f"{self.title} looks rows up in '{read_only_at_first[0]}' on its first call only, and keeps "
+            f"{self.title} reads rows of '{read_only_at_first[0]}' on its first call only, and keeps "
             f"{kept}. A graph can't keep anything between requests. Compute it on every call."
         )
 
@@ -157,7 +158,8 @@ class EntryPoint:
         sample = _cloned(sample)
         offset_storages = self.prepared.lookups.offset_storages
         offset_storages.clear()
-        with _eager_inference(), torch.random.fork_rng(devices=[]), self.len_callers:
+        uses = UseCounter(self.prepared.data, self.prepared.lookups.counts)
+        with _eager_inference(), torch.random.fork_rng(devices=[]), self.len_callers, uses:
             self.call(sample)
         input_storages = {sample[name].untyped_storage().data_ptr() for name in self.signature.tensors}
         return not input_storages.isdisjoint(offset_storages)

@@ -161,7 +161,7 @@ def test_files_are_written_exactly(folder, tmp_path, capsys):
         status, _, error = tierserve(capsys, "write", folder, tmp_path / file, "--table", table)
         assert status == 0, error
 
-    for value, words in [("1.5", "whole number"), ("40000", "32,767"), ("", "missing")]:
+    for value, words in [("1.5", "whole number"), ("40000", "32,767"), ("", "missing"), ("(4)", "negative")]:
         (tmp_path / "bad.csv").write_text(f"id,stock\n3,1\n4,{value}\n")
         status, _, error = tierserve(capsys, "write", folder, tmp_path / "bad.csv", "--table", "stock")
         assert status != 0
@@ -224,6 +224,15 @@ class Changing(Priced):
         return self.price[item]
 
 
+class Caching(Priced):
+    is_cheap = None
+
+    def forward(self, item):
+        if self.is_cheap is None:
+            self.is_cheap = self.price < 3
+        return self.price[item] * self.is_cheap[item]
+
+
 def test_a_key_value_data_table_takes_new_ids_and_deletes(tmp_path):
     export(Priced(), torch.tensor([1, 2]), tmp_path, tables="price", key_value=20, format="torch")
     with Predictor(tmp_path) as served:
@@ -265,6 +274,7 @@ def test_a_whole_read_copies_only_what_changed(tmp_path):
         (Priced, {"placement": {"price": "cuda"}}, "can't lie on cuda"),
         (Cheapest, {"placement": {"price": "ssd"}}, "reads table 'price' whole"),
         (Cheapest, {"ram": 100, "workers": 4}, "data tables read whole"),
+        (Caching, {}, "'price' on its first call only"),
         (Changing, {}, "changes the table 'price' in place"),
     ],
 )
