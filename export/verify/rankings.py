@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 
 from tierserve.serving.inputs.values import Array
 
-NO_INDEX = -1  # may stand in the place of a candidate that was masked with minus infinity
-
 
 class Ranking(NamedTuple):
     """One call of a ranking op. Both arrays have a row for each list that it ranked."""
@@ -44,7 +42,7 @@ class Ranking(NamedTuple):
     def has_repeats(self, output: Array) -> bool:
         """Return whether some list of an output holds a candidate twice."""
         rows = np.sort(self.rows_of(output))
-        return bool(np.any((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] != NO_INDEX)))
+        return bool(np.any(rows[:, 1:] == rows[:, :-1]))
 
     def ties(self, got: Array, wanted: Array, tolerance: float) -> NDArray[np.bool_]:
         """Mark each index that has the score of the wanted one, within a relative tolerance."""
@@ -76,8 +74,7 @@ class Ranking(NamedTuple):
         """Return each index's score. It is NaN, which equals nothing, for an index that is out of range."""
         is_in_range = (rows >= 0) & (rows < self.scores.shape[1])
         scores = np.take_along_axis(self.scores, np.where(is_in_range, rows, 0), axis=1)
-        others = np.where(rows == NO_INDEX, -np.inf, np.nan)
-        return np.where(is_in_range, scores, others)
+        return np.where(is_in_range, scores, np.nan)
 
 
 def find_ranking(rankings: Iterable[Ranking], output: Array) -> Ranking | None:
