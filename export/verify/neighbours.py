@@ -5,7 +5,7 @@ import torch
 
 from tierserve.export.capture.signature import Sample
 from tierserve.export.verify.original import OriginalModel
-from tierserve.export.verify.padding import mixed_shares
+from tierserve.export.verify.padding import mixed_shares, with_other_bags
 from tierserve.serving.folder.manifest import FeaturePart
 
 _SHORT_SHARE = 0.01  # of a sequence's places, of which one always stays
@@ -22,6 +22,9 @@ def unlike_batches(original: OriginalModel, size: int) -> list[Sample]:
         _with_bags_repeated(original, drawn, 0),
         _with_bags_repeated(original, drawn, _BAG_REPEATS),
     ]
+    features = original.entry_point.signature.features
+    if features:
+        batches.append(with_other_bags(drawn, features))
     for factor in _FACTORS:
         batches.append(_scaled(drawn, factor, whole_numbers=True))
     # Whole numbers may be ids, and the model then refuses all the scaled batches but this one.

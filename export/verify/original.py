@@ -23,9 +23,10 @@ from tierserve.export.capture.table_weight import made_up_rows
 from tierserve.export.capture.usage import Usage
 from tierserve.export.verify.compare import tolerance_for
 from tierserve.export.verify.loaded import LoadedEntry
-from tierserve.export.verify.padding import Padding, mixed_shares
+from tierserve.export.verify.padding import Padding, mixed_shares, with_other_bags
 from tierserve.export.verify.trial import Trial
 from tierserve.serving.folder.manifest import BATCH, Entry, Manifest
+from tierserve.serving.inputs.batch import find_constrained_features
 from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.merging import Outputs
@@ -134,6 +135,10 @@ class OriginalModel:
             padded = self.padded(drawn, mixed_shares(size))
             if any(not torch.equal(padded[name], drawn[name]) for name in drawn):
                 yield "a batch with padding", padded
+            constrained = find_constrained_features(entry).values()
+            free = [feature for feature in entry.features if feature not in constrained]
+            if free:
+                yield "a batch with bags of other lengths", with_other_bags(drawn, free)
         for axis in _other_free_axes(entry):
             shorter = _shortened(self.samples.example, entry, axis)
             if shorter is not None:

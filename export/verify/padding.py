@@ -1,4 +1,6 @@
-"""Pad a batch's sequences as callers do, since an example may have no padding, and random ids have none."""
+"""Give sequences and bags other lengths, since an example may have no padding, and only short bags."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -6,6 +8,8 @@ from torch.fx import Node
 
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.lookup_op import LOOKUP, LookupArguments
+from tierserve.export.capture.signature import Sample
+from tierserve.serving.folder.manifest import Feature, FeaturePart
 from tierserve.serving.inputs.values import Array
 
 aten = torch.ops.aten
@@ -81,6 +85,25 @@ def _padding_id(ids: Node) -> int:
             if isinstance(number, int):
                 return number + _PADDING_TESTS[user.target]
     return 0
+
+
+def with_other_bags(sample: Sample, features: Sequence[Feature]) -> Sample:
+    """Return a batch in which each of these features has bags from empty to as long as any one's longest."""
+    all_lengths = torch.stack([sample[feature.part_name(FeaturePart.LENGTHS)] for feature in features])
+    _, size = all_lengths.shape
+    longest = max(int(all_lengths.max()), 2)
+    lengths = torch.linspace(longest, 0, size).round().long()
+    changed = dict(sample)
+    for number, feature in enumerate(features):
+        id_count = len(sample[feature.part_name(FeaturePart.VALUES)])
+        if id_count == 0:
+            continue
+        changed[feature.part_name(FeaturePart.LENGTHS)] = lengths.roll(number)
+        picks = torch.arange(int(lengths.sum())) % id_count
+        for name in (feature.part_name(FeaturePart.VALUES), feature.part_name(FeaturePart.WEIGHTS)):
+            if name in sample:
+                changed[name] = sample[name][picks]
+    return changed
 
 
 def mixed_shares(size: int) -> Array:

@@ -29,7 +29,7 @@ class Parser:
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
         self._forms = FormReader(entry)
-        self._constrained_features = _constrained_features(entry)
+        self._constrained_features = find_constrained_features(entry)
 
     def parse(self, query: Query) -> Batch:
         """Returns the batch that a query stands for, whichever form it is in.
@@ -169,7 +169,7 @@ def _check_id_count(feature: Feature, count: int, axes: _AxisSizes) -> None:
         )
 
 
-def _constrained_features(entry: Entry) -> dict[int, Feature]:
+def find_constrained_features(entry: Entry) -> dict[int, Feature]:
     """Returns, by position, the features whose number of ids is fixed, limited, or tied to another axis."""
     uses: Counter[Axis] = Counter(feature.ids for feature in entry.features)
     for tensor in entry.tensors:

@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.support.parity import Case, assert_close, check
 from tests.support.plain_cases import Model, ids
+from tierserve.export import export
 from tierserve.export.engines import converters
 from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.reshard import reshard
@@ -59,6 +60,16 @@ def test_wrong_onnx_gives_way_to_torch_and_its_note_lasts_as_long_as_that_choice
     assert fallback.startswith("The model runs on torch, since ONNX Runtime gives other results: 'output'")
     with Predictor(tmp_path) as served:
         assert_close(served.predict({"x": [3, 49]}).outputs, case.model(torch.tensor([3, 49])))
+
+
+def test_a_reshard_accepts_partial_sums_that_nearly_cancel(tmp_path):
+    torch.manual_seed(0)
+    bag = nn.EmbeddingBag(50, 512, mode="sum")
+    bag.weight.data *= 1000
+    export(bag, (ids(4, 60),), tmp_path, dtype="fp32", format="torch")
+    options = PlacementOptions(device="cuda", placement="cuda=50%,cpu", buckets=10)
+    manifest, _ = reshard(Settings(str(tmp_path)), options)
+    assert len(manifest.tables[0].shards) == 2
 
 
 class Towers(nn.Module):
