@@ -32,6 +32,7 @@ ON_THE_PAGE = [
     "updated_lookups",
     "streaming",
     "scale",
+    "names",
     "export_memory",
     "swap_memory",
 ]

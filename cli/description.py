@@ -9,6 +9,7 @@ from tierserve.common.errors import RequestError, choices, shown
 from tierserve.tables.data_format import DataFormat
 
 _MAIN_ENTRY = "main"
+_TEXT = "str"
 _INTEGER_DTYPES = {"int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"}
 
 
@@ -22,6 +23,10 @@ class TensorInputDescription(Struct, tag_field="kind", tag="tensor"):
         return self.dtype in _INTEGER_DTYPES
 
     @property
+    def holds_names(self) -> bool:
+        return self.dtype == _TEXT
+
+    @property
     def example_shape(self) -> list[int | str]:
         """The shape of one example's value."""
         return self.shape[1:]
@@ -31,6 +36,11 @@ class FeatureInputDescription(Struct, tag_field="kind", tag="feature"):
     name: str
     parameter: str  # the KeyedJaggedTensor that the feature is a key of
     weighted: bool
+    dtype: str = "int64"
+
+    @property
+    def holds_names(self) -> bool:
+        return self.dtype == _TEXT
 
 
 InputDescription = TensorInputDescription | FeatureInputDescription
@@ -48,6 +58,10 @@ class EntryDescription(Struct):
     example: dict[str, object]  # a request's body
 
 
+class VocabularyDescription(Struct):
+    dtype: str
+
+
 class TableDescription(Struct):
     rows: int
     dim: int
@@ -57,12 +71,17 @@ class TableDescription(Struct):
     keys: object  # None, unless it is a key-value table
     shape: tuple[int, ...] | None = None  # of one id's value, if it is a data table
     finite: bool = True
+    vocabulary: VocabularyDescription | None = None
 
     @property
     def data_format(self) -> DataFormat | None:
         if self.shape is None:
             return None
         return DataFormat(self.dtype, self.shape, self.finite)
+
+    @property
+    def takes_names(self) -> bool:
+        return self.vocabulary is not None and self.vocabulary.dtype == _TEXT
 
 
 class ModelDescription(EntryDescription):

@@ -7,12 +7,13 @@ from tierserve.common.durations import parse_duration
 from tierserve.common.errors import ExportError, RequestError, choices, shown
 from tierserve.export.capture.data_tables import matches
 from tierserve.export.capture.table_source import TableSource
-from tierserve.export.capture.usage import REWRITE_ADVICE, Usage
+from tierserve.export.capture.usage import REWRITE_ADVICE
 from tierserve.export.engines.choice import ENGINE_CHOICES, ONNX_ENGINES, EngineChoice
 from tierserve.serving.folder.manifest import MAIN
 from tierserve.tables.data_format import DataFormat
 from tierserve.tables.devices import CPU, Device
 from tierserve.tables.formats import FORMATS, RowFormat
+from tierserve.tables.name_list import NameList
 from tierserve.tables.spec import Missing
 
 T = TypeVar("T")
@@ -148,6 +149,14 @@ def _stays_dense(option: str, source: TableSource) -> ExportError:
     )
 
 
+class KeptNames(NamedTuple):
+    """The vocabulary that a table is to keep. The last two fields are those of `Names`."""
+
+    names: NameList
+    pinned_rows: tuple[int, ...]
+    fixed: str | None
+
+
 class Storage(NamedTuple):
     """How one table is to be stored, wherever it is placed."""
 
@@ -158,11 +167,12 @@ class Storage(NamedTuple):
     read_only: str | None  # why it refuses writes, if it does
     max_rows: int | None = None  # if it grows
     expire_s: float | None = None
+    vocabulary: str | None = None  # the table that keeps its vocabulary
+    names: KeptNames | None = None  # if that is this one
 
 
 def checked_storage(
     sources: Mapping[str, TableSource],
-    usage: Mapping[str, Usage],
     dtype: object,
     key_value: object,
     missing: object,
@@ -193,13 +203,6 @@ def checked_storage(
             capacity = True  # only a key-value table has ids to delete
         lasting = _storage(source, dtypes[name], capacity, policies[name], is_read_only[name])
         storage[name] = lasting._replace(expire_s=_checked_expiry(name, lasting, periods[name]))
-        if source.is_scanned and storage[name].key_value:
-            raise ExportError(f"key_value: the model scans table '{name}', so its ids are its rows.")
-        if name in usage and usage[name].whole and storage[name].key_value:
-            raise ExportError(
-                f"key_value: the model reads table '{name}' whole, so its ids must be its row numbers. Name "
-                "only the other tables in `key_value`."
-            )
     return storage
 
 

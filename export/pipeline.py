@@ -52,6 +52,8 @@ from tierserve.export.verify.loaded import LoadedEntry
 from tierserve.export.verify.measure import auc_before_and_after, measure
 from tierserve.export.verify.original import OriginalModel
 from tierserve.export.verify.verifier import Accepted, Reference, UnsafeBranches, Verifier
+from tierserve.export.vocabularies.assign import assign_vocabularies, keep_vocabularies
+from tierserve.export.vocabularies.option import Vocabulary
 from tierserve.serving.folder.generations import Draft
 from tierserve.serving.folder.manifest import MAIN, Entry, Manifest
 from tierserve.serving.servers.torchserve.archive import torchserve_files
@@ -84,6 +86,8 @@ def export(
     tables: str | Sequence[str] = (),
     key_value: PerTable[int | bool] | None = None,
     expire: PerTable[str] | None = None,
+    vocabulary: PerTable[Vocabulary] | None = None,
+    ids: Mapping[str, str | None] | None = None,
     missing: PerTable[str] | None = None,
     read_only: str | Sequence[str] = (),
     labelled: Iterable[tuple[Any, Any]] | None = None,
@@ -129,6 +133,11 @@ def export(
             arrive, or it has room for that many, trained rows included.
         expire: Per table, how long an id lasts after its row was last written, such as "30d", in s, m, h or
             d. Trained rows count from the export. It implies `key_value=True`, unless that gives a capacity.
+        vocabulary: Per table, the name of each trained row: a list, or a file with one on each line. Callers
+            then use names wherever its ids go, and the table grows as new ones are written. Tables that the
+            model indexes with the same ids share it. See docs/retrieval.md.
+        ids: For an input or output of which export can't tell, the table whose row numbers it holds, or
+            None if it holds plain numbers.
         missing: Per table, what an id without a row gives: "error", "zeros", "modulo" (not for key-value
             tables), or by default "trained", which is what the table did in training.
         read_only: Globs of the tables that refuse writes.
@@ -179,14 +188,23 @@ def export(
         check_globs_are_used(data_globs, sources, usage)
         notes = [Note(NoteKind.TABLE_USAGE, text) for text in check_usage(sources, usage)]
 
+        # Vocabularies: tables that have the same ids share one, and each entry learns where its names go.
+        if dense_only:
+            assigned = keep_vocabularies(_served_generation(draft), captured, sources, usage, ids)
+        else:
+            storage = checked_storage(sources, dtype, key_value, missing, read_only, expire)
+            check_dense_tables(sources, dtype=dtype, placement=placement, buckets=buckets)
+            assigned = assign_vocabularies(captured, sources, usage, storage, vocabulary, ids, missing)
+        storage = assigned.storage
+        captured = {name: each.with_names(assigned.entries.get(name)) for name, each in captured.items()}
+        notes += [Note(NoteKind.TABLE_USAGE, text) for text in assigned.notes]
+
         # Quantize, and place: each table gets its files, and then its shards.
         losses: dict[str, QuantizationLoss] = {}
         if dense_only:
             manifest = keep_tables(_served_generation(draft), sources, usage, captured.keys(), recipe.engine)
             final_plan = _kept_plan(manifest)
         else:
-            storage = checked_storage(sources, usage, dtype, key_value, missing, read_only, expire)
-            check_dense_tables(sources, dtype=dtype, placement=placement, buckets=buckets)
             blanks = []
             for name, source in sources.items():
                 if name in usage:
@@ -194,7 +212,7 @@ def export(
             unused = sources.keys() - usage.keys()
             # A first plan makes a slip or a misfit fail before the long part.
             first_plan = resolver.plan(blanks, captured, unused)
-            stored, losses = quantize(blanks, sources, _buckets_with_files(first_plan), draft.files)
+            stored, losses = quantize(blanks, sources, storage, _buckets_with_files(first_plan), draft.files)
             manifest = _new_manifest(stored, recipe)
             manifest, final_plan = resolver.place(manifest, captured, Settings(str(draft.folder)), unused)
 

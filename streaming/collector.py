@@ -14,6 +14,7 @@ import torch
 from tierserve.common.errors import RequestError
 from tierserve.streaming.changes import ChangedRows
 from tierserve.streaming.discovery import TrainerShard, TrainerTable
+from tierserve.streaming.names import RowNames
 from tierserve.streaming.ranks import Ranks
 from tierserve.streaming.row_set import Ids
 from tierserve.streaming.upserts import RowUpsert, row_bytes
@@ -52,8 +53,18 @@ class _ShardRows(NamedTuple):
 class Collector:
     """Turns marked rows into upserts. Every rank must make one, and call `collect`, at the same point."""
 
-    def __init__(self, changes: list[ChangedRows], matches: dict[str, TrainerTable], ranks: Ranks) -> None:
-        """`matches` has the trainer's table for each served name. One table may feed several names."""
+    def __init__(
+        self,
+        changes: list[ChangedRows],
+        matches: dict[str, TrainerTable],
+        names: dict[str, RowNames],
+        ranks: Ranks,
+    ) -> None:
+        """`matches` has the trainer's table for each served name. One table may feed several names.
+
+        On rank 0, `names` has the rows' names for each table that is served by name.
+        """
+        self._names = names
         self._changes = changes
         self._tables = [each.table for each in changes]
         self._served_names: dict[TrainerTable, list[str]] = defaultdict(list)
@@ -65,6 +76,7 @@ class Collector:
 
     def collect(self, room_bytes: int) -> CollectedRows | None:
         """Take about `room_bytes` of changed rows. Return None if no rank has any."""
+        self._mark_newly_named()
         room_per_rank = room_bytes // self._ranks.world_size
         taken = self._ranks.run_on_all(lambda: self._take(room_per_rank))
         wanted = _union(taken)
@@ -80,8 +92,19 @@ class Collector:
         for number, parts in parts_by_table.items():
             table = self._tables[number]
             for name in self._served_names[table]:
-                upserts.append(_upsert(name, table, wanted[number], parts))
+                upsert = _upsert(name, table, wanted[number], parts)
+                if name in self._names:
+                    upsert = _by_name(upsert, wanted[number], self._names[name])
+                upserts.append(upsert)
         return CollectedRows(upserts, age_s=max(each.age_s for each in taken))
+
+    def _mark_newly_named(self) -> None:
+        """A row is sent when it gets its name, so the changes that it had before need not be kept."""
+        for changes in self._changes:
+            for name in self._served_names[changes.table]:
+                if name in self._names:
+                    rows = self._names[name].newly_named()
+                    changes.mark_updated(np.arange(rows.start, min(rows.stop, changes.table.rows)))
 
     def _take(self, room_bytes: int) -> _TakenRows:
         """Take this rank's marks. Tables take turns, so that a backlog in one doesn't starve the others."""
@@ -174,6 +197,12 @@ def _upsert(name: str, table: TrainerTable, rows: Ids, parts: list[_ShardRows]) 
     in_row_order = sorted(parts, key=lambda part: part.start)
     owners = np.concatenate([part.owners for part in in_row_order if part.owners is not None])
     return {"table": name, "slots": rows, "ids": owners, "values": values}
+
+
+def _by_name(upsert: RowUpsert, rows: Ids, names: RowNames) -> RowUpsert:
+    """Return the upsert with names for ids, and without the rows that have none. `rows` is in order."""
+    named = int(rows.searchsorted(names.count))
+    return {"table": upsert["table"], "ids": names.of(rows[:named]), "values": upsert["values"][:named]}
 
 
 def _whole_rows(parts: list[_ShardRows], count: int, dim: int) -> npt.NDArray[Any]:

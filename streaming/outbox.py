@@ -12,7 +12,14 @@ from tierserve.common.errors import TierserveError, UnavailableError
 from tierserve.serving.messages import MAX_BODY_BYTES
 from tierserve.streaming.collector import CollectedRows
 from tierserve.streaming.target import Target, TargetDescription
-from tierserve.streaming.upserts import FLOAT_BYTES, RowUpsert, quantized, row_bytes, sliced
+from tierserve.streaming.upserts import (
+    FLOAT_BYTES,
+    RowUpsert,
+    longest_name_bytes,
+    quantized,
+    row_bytes,
+    sliced,
+)
 
 REQUEST_BYTES = MAX_BODY_BYTES // 4
 FIRST_RETRY_S = 0.05
@@ -175,7 +182,7 @@ def _pack(upserts: list[RowUpsert], since: float) -> list[OutgoingWrite]:
     for upsert in upserts:
         count, *shape = upsert["values"].shape
         dim = math.ceil(math.prod(shape) * upsert["values"].itemsize / FLOAT_BYTES)
-        bytes_per_row = row_bytes(dim)
+        bytes_per_row = row_bytes(dim) + longest_name_bytes(upsert)
         start = 0
         while start < count:
             if not writes or writes[-1].size_bytes + bytes_per_row > REQUEST_BYTES:

@@ -15,6 +15,7 @@ from tierserve.streaming.collector import Collector
 from tierserve.streaming.data_tables import match_data_tables
 from tierserve.streaming.discovery import TrainerTable, find_tables
 from tierserve.streaming.matching import match_tables
+from tierserve.streaming.names import NameLists, RowNames, row_names
 from tierserve.streaming.outbox import Outbox
 from tierserve.streaming.ranks import Ranks
 from tierserve.streaming.target import ServedTable, Target, describe_target
@@ -44,6 +45,9 @@ class Streamer:
         every_s: Send at the first `step` that comes this many seconds after the last send. With both
             intervals, whichever comes first counts. With neither, every step sends.
         ignore: Globs of the trainer's tables to leave out, by name or by module path.
+        vocabulary: For the tables that are served by name, `{glob: names}`: the trainer's own list, with the
+            name of each row. It may grow between steps. A row is sent once it has a name, and never before.
+            Only rank 0 uses it.
         buffer_bytes: The limit on rows that have been read and not yet acknowledged, counted as float32.
             Further changes wait as ids.
         timeout_s: How long `flush` waits for the next acknowledgement.
@@ -66,6 +70,7 @@ class Streamer:
         every_steps: int | None = None,
         every_s: float | None = None,
         ignore: Sequence[str] = (),
+        vocabulary: NameLists | None = None,
         buffer_bytes: int = 128 << 20,
         timeout_s: float = 120.0,
     ) -> None:
@@ -96,12 +101,14 @@ class Streamer:
             served = self._ranks.run_on_rank_zero(lambda: describe_target(target))
             matches = _match_on_every_rank(model, served.tables, ignore, self._ranks)
             _warn_of_tables_left_out(served.tables, matches, ignore)
+            names: dict[str, RowNames] = {}  # The lists are the trainer's own, so they stay on rank 0.
+            self._ranks.run_on_rank_zero(lambda: names.update(row_names(vocabulary, served.tables, matches)))
 
             distinct_tables = dict.fromkeys(matches.values())  # A shared weight feeds several served tables.
             self._tracker = Tracker(distinct_tables)
             cleanup.callback(self._tracker.close)
 
-            self._collector = Collector(self._tracker.changes, matches, self._ranks)
+            self._collector = Collector(self._tracker.changes, matches, names, self._ranks)
             self._outbox = Outbox(target, served, int(buffer_bytes))
             cleanup.callback(self._outbox.close)
             self._cleanup = cleanup.pop_all()

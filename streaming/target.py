@@ -26,6 +26,7 @@ class ServedTable(NamedTuple):
     id_rule: IdRule
     writable: bool
     scanned: bool = False  # whether the model multiplies by its rows
+    vocabulary: str | None = None  # the table that keeps its names, if they are text
 
 
 class TargetDescription(NamedTuple):
@@ -46,6 +47,10 @@ def _served_table(fields: Mapping[str, Any]) -> ServedTable:
     id_map = fields["keys"]
     if not id_map:
         id_map = {"rule": "exact", "capacity": fields["rows"]}
+    keeper = None
+    vocabulary = fields.get("vocabulary")  # A server of the first release has no such field.
+    if vocabulary and vocabulary["dtype"] == "str":
+        keeper = vocabulary["table"]
     return ServedTable(
         weight=fields["weight"],
         rows=fields["rows"],
@@ -56,4 +61,5 @@ def _served_table(fields: Mapping[str, Any]) -> ServedTable:
         id_rule=id_map["rule"],
         writable=fields["writable"],
         scanned=fields.get("scanned", False),  # a server of the first release doesn't say
+        vocabulary=keeper,
     )

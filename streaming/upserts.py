@@ -11,6 +11,7 @@ from tierserve.streaming.row_set import Ids
 from tierserve.tables.formats import FORMATS, UnfitRowError
 
 FLOAT_BYTES = 4
+_CHARACTER_BYTES = 4  # at most, in UTF-8
 _ID_AND_SLOT_BYTES = 16
 
 
@@ -18,7 +19,7 @@ class RowUpsert(TypedDict):
     """One item of `apply(upsert=[...])`."""
 
     table: str
-    ids: Ids
+    ids: Ids | list[str]
     values: npt.NDArray[Any]  # float32 rows, the stored bytes of `dtype`, or a data table's own values
     slots: NotRequired[Ids]  # of a managed-collision table: the row that each id owns
     dtype: NotRequired[str]
@@ -27,6 +28,13 @@ class RowUpsert(TypedDict):
 def row_bytes(dim: int) -> int:
     """Return what one row counts against the buffer's and a request's limits, before it is quantized."""
     return FLOAT_BYTES * dim + _ID_AND_SLOT_BYTES
+
+
+def longest_name_bytes(upsert: RowUpsert) -> int:
+    """Return what each of an upsert's rows counts for its name, besides `row_bytes`."""
+    if not isinstance(upsert["ids"], list):
+        return 0
+    return _CHARACTER_BYTES * max(map(len, map(str, upsert["ids"])), default=0)
 
 
 def sliced(upsert: RowUpsert, start: int, stop: int) -> RowUpsert:

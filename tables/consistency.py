@@ -8,13 +8,14 @@ from tierserve.tables.devices import CPU, DeviceKind
 from tierserve.tables.fallback import params_fit
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.kernels.idmap import CELL_BYTES, cell_count
-from tierserve.tables.spec import Part, Table
+from tierserve.tables.kernels.names import FIRST_TEXT
+from tierserve.tables.spec import MAX_NAMED_ROWS, Part, Table
 
 _MAX_GROWN_FILES = 1 << 20  # each has a record in every view, which costs memory once the file exists
 
 
-def table_fault(table: Table) -> str | None:
-    """What is wrong with a table as a manifest states it, or None."""
+def table_fault(table: Table, tables: tuple[Table, ...]) -> str | None:
+    """What is wrong with one of the tables that a manifest states, or None."""
     if table.dtype not in (DATA_TYPES if table.is_data else FORMATS):
         return "has an unknown dtype"
     if not _row_size_fits(table):
@@ -29,7 +30,7 @@ def table_fault(table: Table) -> str | None:
         return "has shards that don't cover each row once"
     if table.grows and table.shards[-1].device_type is DeviceKind.CUDA:
         return "grows on a GPU"
-    return _id_map_fault(table) or _expiry_fault(table)
+    return _id_map_fault(table) or _expiry_fault(table) or _vocabulary_fault(table, tables)
 
 
 def _row_size_fits(table: Table) -> bool:
@@ -65,6 +66,24 @@ def _expiry_fault(table: Table) -> str | None:
         return "has an expiry without ids to delete, or without a period"
     if not _has_cells(table.expiry.times, table.capacity):
         return "has other times of writing than its rows need"
+    return None
+
+
+def _vocabulary_fault(table: Table, tables: tuple[Table, ...]) -> str | None:
+    if table.vocabulary is None and table.names is None:
+        return None
+    keeper = next((other for other in tables if other.name == table.vocabulary), None)
+    if keeper is None or not keeper.names or not keeper.keys or not keeper.keys.count:
+        return "has a vocabulary that no table keeps"
+    if keeper is not table and (table.keys or table.names):
+        return "has an id map beside its vocabulary"
+    if table.capacity != keeper.capacity or table.capacity > MAX_NAMED_ROWS:
+        return "has room for other rows than its vocabulary"
+    text = keeper.names.text
+    if not _has_cells(keeper.names.places, keeper.capacity) or not _has_cells(text, text.addressable_rows):
+        return "has a vocabulary of another size than its rows need"
+    if text.rows < FIRST_TEXT:
+        return "has a vocabulary without text"
     return None
 
 

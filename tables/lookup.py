@@ -14,9 +14,11 @@ from tierserve.tables.kernels.idmap import DamagedMapError
 from tierserve.tables.kernels.locate import read_rows
 from tierserve.tables.kernels.records import JOB, POOLING, Records
 from tierserve.tables.kernels.resolve import OUTPUT_START, resolve_rows
+from tierserve.tables.name_list import NameList
 from tierserve.tables.shard_map import ShardMap
 from tierserve.tables.spec import Lookup, Table
 from tierserve.tables.store.view import View
+from tierserve.tables.vocabulary import known_rows
 
 if TYPE_CHECKING:
     import torch
@@ -123,6 +125,8 @@ class Lookups:
 
 
 def _why_no_row(table: Table, id: int) -> str:
+    if table.vocabulary:
+        return f"the model looks up row {id}, which table '{table.name}' doesn't have."
     if table.keys:
         return (
             f"table '{table.name}' has no id {id}. Write its row first, or export the table with "
@@ -144,8 +148,10 @@ def rows_of(view: View, table: Table, ids: Ints) -> Ints:
     return lookups.resolve(view, one_bag(ids)).rows
 
 
-def read(view: View, table: Table, ids: Ints) -> Array:
-    """The rows that a lookup of these ids gives, from any tier."""
+def read(view: View, table: Table, ids: Ints | NameList) -> Array:
+    """The rows that a lookup of these ids or names gives, from any tier."""
+    if isinstance(ids, NameList):
+        ids = known_rows(view, table, ids, "ids")
     rows = rows_of(view, table, ids)
     if table.is_data:
         return table.data_format.decode(_stored_rows(view, table, rows))

@@ -8,11 +8,13 @@ from msgspec import Struct
 from tierserve.tables.data_format import DataFormat
 from tierserve.tables.devices import Device, DeviceKind
 from tierserve.tables.formats import FORMATS, RowFormat
+from tierserve.tables.name_list import NameKind
 
 Missing = Literal["error", "zeros", "modulo", "trained"]
 Pooling = Literal["sum", "mean", "none"]
 
 GROWN_FILE_BYTES = 64 << 20  # stored file numbers depend on it: never change it
+MAX_NAMED_ROWS = 2_000_000_000  # The numbers from here on stand for unknown names, and still fit an int32.
 
 
 def bucket_start(bucket: int, buckets: int, rows: int) -> int:
@@ -101,6 +103,18 @@ class Keys(Struct, frozen=True):
     count: Part | None = None  # one cell, with the number of ids. Format 1 has none.
 
 
+class Names(Struct, frozen=True):
+    """What makes a table's id map a vocabulary. `kernels/names.py` has the layout."""
+
+    kind: NameKind
+    seed: int  # of the names' hashes, which are the id map's ids
+    places: Part
+    text: Part
+    exported: int  # so many of the first rows were exported with a name. Other trained rows never get one.
+    pinned_rows: tuple[int, ...] = ()  # The model singles them out, as for padding, so they keep their names.
+    fixed: str | None = None  # why no name can be added or deleted, if that is so
+
+
 class Expiry(Struct, frozen=True):
     """When a key-value table's ids are deleted."""
 
@@ -125,6 +139,10 @@ class Table(Struct, frozen=True):
     expiry: Expiry | None = None
     shape: tuple[int, ...] | None = None  # of one id's value in a data table, whose dtype is NumPy's
     finite: bool = True  # whether a data table refuses NaN and infinity
+    # With a vocabulary, callers know the rows by names, and the model by their numbers. Of the tables that
+    # share one, only its keeper has `keys`, `names` and `expiry`.
+    vocabulary: str | None = None  # that keeper's name
+    names: Names | None = None
 
     @property
     def format(self) -> RowFormat:
@@ -167,7 +185,20 @@ class Table(Struct, frozen=True):
             parts["count"] = self.keys.count
         if self.expiry:
             parts["times"] = self.expiry.times
+        if self.names:
+            parts["places"] = self.names.places
+            parts["text"] = self.names.text
         return parts
+
+    @property
+    def id_map_bytes(self) -> int:
+        """The exported size of the id map or the vocabulary that it keeps."""
+        size = 0
+        if self.keys:
+            size += self.keys.cells.size
+        if self.names:
+            size += self.names.places.size + self.names.text.size
+        return size
 
     @property
     def reserved_rows(self) -> int:
@@ -191,6 +222,24 @@ class Lookup(Struct, frozen=True):
     padding_id: int | None = None  # left out of its bag, and of a mean's count
     shards: tuple[Shard, ...] = ()  # the ones that it pools; other ids add nothing to its result
     kernel: Literal["tbe", "ssd"] = "tbe"  # 'ssd' reads its SSD shards directly, through the row cache
+
+
+def keeper_of(tables: tuple[Table, ...], table: Table) -> Table:
+    """The table that has this one's id map, if there is any: the keeper of its vocabulary, or itself."""
+    if table.vocabulary is None:
+        return table
+    return next(other for other in tables if other.name == table.vocabulary)
+
+
+def name_kinds(tables: tuple[Table, ...]) -> dict[str, NameKind]:
+    """For each table that has a vocabulary, the kind of its names."""
+    kinds = {table.name: table.names.kind for table in tables if table.names}
+    return {table.name: kinds[table.vocabulary] for table in tables if table.vocabulary}
+
+
+def sharers_of(tables: tuple[Table, ...], table: Table) -> list[Table]:
+    """The tables that have the same vocabulary as this one, itself included. Empty if it has none."""
+    return [other for other in tables if other.vocabulary and other.vocabulary == table.vocabulary]
 
 
 def parts_of(tables: tuple[Table, ...]) -> list[Part]:

@@ -9,6 +9,7 @@ from typer.models import OptionInfo
 from tierserve.common.errors import RequestError, shown
 
 _GLOB_AND_VALUE = re.compile(r"(?P<key>.*)=(?P<value>.*)")
+GLOB_AND_PATH = re.compile(r"(?P<key>[^=/]*)=(?P<value>.*)")  # A path may have an equals sign too.
 _THOUSANDS_COMMA = re.compile(r",(?=\d{3}\b)")
 _STARTS_AS_NUMBER = re.compile(r"\s*[-+]?\d")
 _BOOLEANS = {"true": True, "false": False}
@@ -72,6 +73,22 @@ def parse_capacities(flag: str, texts: list[str] | None) -> dict[str, int | bool
         else:
             capacities[item.key] = _count(flag, item, remedy=" Give one, or 'true' to let the table grow.")
     return capacities
+
+
+def parse_ids(flag: str, texts: list[str] | None) -> dict[str, str | None] | None:
+    """Return the table that each input or output is said to hold the ids of, or None for 'none'."""
+    if not texts:
+        return None
+    tables: dict[str, str | None] = {}
+    for item in _items(flag, texts, _GLOB_AND_VALUE, bare_key=""):
+        if item.is_bare:
+            raise RequestError(
+                f"{flag} {shown(item.text)}: give an input or output and a table, as NAME=TABLE."
+            )
+        tables[item.key] = item.value.strip()
+        if item.value.strip().lower() in ("none", ""):
+            tables[item.key] = None
+    return tables
 
 
 def _count(flag: str, item: _FlagItem, remedy: str = "") -> int:

@@ -6,7 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tierserve.cli.arguments.encoding import SampleEncodingOption
-from tierserve.cli.arguments.per_table import parse_capacities, parse_per_table, per_table_option
+from tierserve.cli.arguments.per_table import (
+    GLOB_AND_PATH,
+    parse_capacities,
+    parse_ids,
+    parse_per_table,
+    per_table_option,
+)
 from tierserve.cli.arguments.placement import (
     BucketsOption,
     CacheOption,
@@ -54,6 +60,15 @@ def export(
     expire: Annotated[
         list[str] | None, per_table_option("TIME", "Delete an id that isn't written for this long, as 30d.")
     ] = None,
+    vocabulary: Annotated[
+        list[str] | None, per_table_option("FILE", "Serve by name. The file has each row's name on a line.")
+    ] = None,
+    ids: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=TABLE", help="An input or output that holds a table's ids, or with 'none' doesn't."
+        ),
+    ] = None,
     missing: Annotated[
         list[str] | None,
         per_table_option("RULE", "For an id without a row: trained, error, zeros or modulo."),
@@ -90,6 +105,8 @@ def export(
         "tables": tables,
         "key_value": parse_capacities("--key-value", key_value),
         "expire": parse_per_table("--expire", expire),
+        "vocabulary": parse_per_table("--vocabulary", vocabulary, GLOB_AND_PATH),
+        "ids": parse_ids("--ids", ids),
         "missing": parse_per_table("--missing", missing),
         "read_only": read_only,
         "device": device,

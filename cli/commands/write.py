@@ -59,6 +59,7 @@ def write(
             chunk_rows=max(CHUNK_VALUES // max(table_description.dim, _MIN_ROW_VALUES), 1),
             table=table,
             data_format=table_description.data_format,
+            ids_are_names=table_description.takes_names,
         )
         # The file is read twice, since it may not fit in memory.
         total = _check_file(file, read_rows(file, encoding, options), table_description)
@@ -118,6 +119,9 @@ def _check_file(file: Path, chunks: "Iterable[RowChunk]", table: "TableDescripti
 
 
 def _check_ids(file: Path, chunk: "RowChunk", table: "TableDescription") -> None:
+    if table.takes_names:
+        _check_names(file, chunk)
+        return
     if table.keys:  # A key-value table takes any 64-bit id, signed or not.
         lowest = -(2**63)
         highest = 2**64 - 1
@@ -129,6 +133,16 @@ def _check_ids(file: Path, chunk: "RowChunk", table: "TableDescription") -> None
         if not lowest <= extreme <= highest:
             problem = f"id {shown(extreme)} is outside the table's range, {lowest:,} to {highest:,}"
             raise RequestError(f"{file}, {chunk.place(int(index))}: {problem}.")
+
+
+def _check_names(file: Path, chunk: "RowChunk") -> None:
+    from tierserve.tables.name_list import NameList
+
+    names = NameList.from_array(chunk.ids)
+    unfit = names.first_unfit()
+    if unfit is not None:
+        position, reason = unfit
+        raise RequestError(f"{file}, {chunk.place(position)}: the name {names.shown(position)} {reason}.")
 
 
 def _check_values(file: Path, chunk: "RowChunk", table: "TableDescription") -> None:

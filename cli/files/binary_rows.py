@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tierserve.cli.files.cells import whole_number
-from tierserve.cli.files.chunks import Array, RowChunk, RowReadOptions, find_row_columns, id_array
+from tierserve.cli.files.chunks import Array, RowChunk, RowReadOptions, find_row_columns, id_array, read_id
 from tierserve.cli.files.parquet_reader import open_parquet
 from tierserve.cli.files.records import located
 from tierserve.common.errors import RequestError, shown
@@ -145,12 +144,12 @@ def _checked_chunk(
             f"{path} must hold one id and {dim} numbers a row, but holds ids of shape "
             f"{('N', *ids.shape[1:])} and {values.dtype} values of shape {('N', *values.shape[1:])}."
         )
-    return RowChunk(_exact_ids(path, ids, first_row), values, first_row)
+    return RowChunk(_exact_ids(path, ids, first_row, options), values, first_row)
 
 
-def _exact_ids(path: Path, ids: Array, first_row: int) -> Array:
-    """Convert ids that were saved as floats or text to integers, unless they may have been rounded."""
-    if ids.dtype.kind in "iu":
+def _exact_ids(path: Path, ids: Array, first_row: int, options: RowReadOptions) -> Array:
+    """Convert ids to integers, or to names, unless they may have been rounded."""
+    if ids.dtype.kind in "iu" and not options.ids_are_names:
         return ids
     if ids.dtype.kind == "f":
         exact_limit = 2 ** (np.finfo(ids.dtype).nmant + 1)
@@ -161,5 +160,5 @@ def _exact_ids(path: Path, ids: Array, first_row: int) -> Array:
     exact = []
     for row, item in enumerate(ids.tolist(), first_row):
         with located(path, f"row {row}"):
-            exact.append(whole_number(item))
+            exact.append(read_id(item, options))
     return id_array(exact)

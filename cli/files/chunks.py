@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from tierserve.cli.files.cells import whole_number
 from tierserve.cli.files.columns import find_column, find_numbered_columns, stem_of
+from tierserve.cli.files.name_cells import one_name
 from tierserve.cli.files.records import located
 from tierserve.common.errors import RequestError, choices, shown
 from tierserve.tables.data_format import DataFormat
@@ -26,6 +28,7 @@ class RowReadOptions(NamedTuple):
     chunk_rows: int
     table: str = ""
     data_format: DataFormat | None = None  # if it is a data table
+    ids_are_names: bool = False
 
     @property
     def value_names(self) -> list[str]:
@@ -46,7 +49,7 @@ class RowColumns(NamedTuple):
 class RowChunk(NamedTuple):
     """Consecutive rows of a file."""
 
-    ids: Array  # of an integer dtype, or Python ints where int64 doesn't hold them all
+    ids: Array  # of an integer dtype, or Python ints where int64 doesn't hold them all, or Python's str
     values: Array  # of shape (rows, dim)
     first_row: int  # counted from 1
     places: Sequence[str] = ()  # of each row, in a text file
@@ -58,9 +61,15 @@ class RowChunk(NamedTuple):
         return f"row {self.first_row + index}"
 
 
-def id_array(ids: list[int]) -> Array:
-    """Return the ids as int64 if they all fit, and otherwise as Python ints."""
-    if min(ids) >= -(2**63) and max(ids) < 2**63:
+def read_id(cell: object, options: RowReadOptions) -> int | str:
+    if options.ids_are_names:
+        return one_name(cell)
+    return whole_number(cell)
+
+
+def id_array(ids: list[Any]) -> Array:
+    """Return the ids as int64 if they all fit, and otherwise as Python's objects."""
+    if isinstance(ids[0], int) and min(ids) >= -(2**63) and max(ids) < 2**63:
         return np.array(ids, np.int64)
     return np.array(ids, object)
 

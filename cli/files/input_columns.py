@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from tierserve.cli.description import FeatureInputDescription, InputDescription, TensorInputDescription
 from tierserve.cli.files.cells import Numbers, bag, is_missing, whole_number
 from tierserve.cli.files.columns import find_column, find_numbered_columns, require_column
+from tierserve.cli.files.name_cells import name_bag, name_vector, one_name
 from tierserve.serving.wire.text import loads
 
 
@@ -19,6 +20,7 @@ class TensorColumns:
         self.name = tensor.name
         self._shape = tensor.example_shape
         self._holds_integers = tensor.holds_integers
+        self._holds_names = tensor.holds_names
         self._numbers = numbers
         self._columns: list[str] = []
         if not find_column(columns, self.name) and len(self._shape) == 1:
@@ -45,13 +47,17 @@ class TensorColumns:
             return self._parse_vector(cells[0])
         return loads(cells[0].encode())  # A matrix is written as JSON.
 
-    def _parse_scalars(self, cells: list[str]) -> Sequence[float]:
+    def _parse_scalars(self, cells: list[str]) -> Sequence[object]:
+        if self._holds_names:
+            return list(map(one_name, cells))
         if self._holds_integers:
             return list(map(whole_number, cells))
         # A missing number becomes NaN, and the model says whether it takes that.
         return self._numbers.each(["nan" if is_missing(cell) else cell for cell in cells])
 
-    def _parse_vector(self, cell: str) -> Sequence[float]:
+    def _parse_vector(self, cell: str) -> Sequence[object]:
+        if self._holds_names:
+            return name_vector(cell)
         if self._holds_integers:
             return bag(cell)
         (axis,) = self._shape
@@ -64,19 +70,21 @@ class FeatureColumns:
     """A sparse input, which has a column of ids, and one of weights if it is weighted."""
 
     def __init__(self, feature: FeatureInputDescription, columns: Sequence[str], numbers: Numbers) -> None:
-        name = feature.name
-        self.name = name
+        self.name = feature.name
+        self._parse_bag = name_bag if feature.holds_names else bag
         self._numbers = numbers
-        self._ids_column = require_column(columns, name, f"{name}.values", f"{feature.parameter}.{name}")
+        self._ids_column = require_column(
+            columns, self.name, f"{self.name}.values", f"{feature.parameter}.{self.name}"
+        )
         self._weights_column: str | None = None
         if feature.weighted:
-            self._weights_column = require_column(columns, f"{name}.weights", f"{name}_weights")
+            self._weights_column = require_column(columns, f"{self.name}.weights", f"{self.name}_weights")
 
     def read(self, fields: Mapping[str, object]) -> object:
         """Return one example's bag."""
         ids = fields[self._ids_column]
         if isinstance(ids, str):
-            ids = bag(ids)
+            ids = self._parse_bag(ids)
         if self._weights_column is None:
             return ids
 

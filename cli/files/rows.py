@@ -8,8 +8,8 @@ from typing import cast
 import numpy as np
 
 from tierserve.cli.files import binary_rows
-from tierserve.cli.files.cells import Numbers, cell_items, exact_value, whole_number
-from tierserve.cli.files.chunks import RowChunk, RowReadOptions, find_row_columns, id_array
+from tierserve.cli.files.cells import Numbers, cell_items, exact_value
+from tierserve.cli.files.chunks import RowChunk, RowReadOptions, find_row_columns, id_array, read_id
 from tierserve.cli.files.columns import normalized
 from tierserve.cli.files.csv_reader import read_csv
 from tierserve.cli.files.json_reader import read_json
@@ -71,7 +71,7 @@ def _from_records(
         places = []
         for place, fields in islice(records, options.chunk_rows):
             try:
-                ids.append(whole_number(fields[columns.ids]))
+                ids.append(read_id(fields[columns.ids], options))
                 cells = [fields[column] for column in columns.values]
                 rows.append(_parse_row(cells, options, numbers))
             except KeyError as error:

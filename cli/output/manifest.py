@@ -1,6 +1,7 @@
 """Prints a manifest for `tierserve inspect`: each entry's submodules and boundary, then the tables."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from tierserve.cli.output.page import Page
 from tierserve.cli.output.tables import LiveFields, print_tables
@@ -9,6 +10,7 @@ from tierserve.serving.folder.manifest import (
     MAIN,
     DataStep,
     Entry,
+    EntryNames,
     FeaturePart,
     GraphStep,
     LookupStep,
@@ -17,8 +19,11 @@ from tierserve.serving.folder.manifest import (
     Step,
     Tensor,
 )
+from tierserve.tables.name_list import NameKind
+from tierserve.tables.spec import name_kinds
 
 _BATCH_INFO = {"example": "a row per example", "request": "once per request", "constant": "constant"}
+_NAME_FORMS = {"text": "names", "integer": "64-bit integers"}
 
 
 def print_manifest(manifest: Manifest, version: int | None = None, live: LiveFields | None = None) -> None:
@@ -35,6 +40,9 @@ def print_manifest(manifest: Manifest, version: int | None = None, live: LiveFie
         _print_submodules(page, entry)
         page.heading(f"Boundary{of_entry}")
         _print_boundary(page, entry)
+        if entry.names:
+            page.heading(f"Ids{of_entry}")
+            _print_ids(page, entry.names, name_kinds(manifest.tables))
     print_tables(page, manifest, live)
     page.section("Notes", manifest.notes)
 
@@ -138,6 +146,13 @@ def _print_crossing_tensors(page: Page, entry: Entry, tensors: list[Tensor], are
         if are_outputs:
             name = output_of_result[tensor.name].name
         page.line(f"{name}: {_tensor_summary(tensor)}", indent=4)
+
+
+def _print_ids(page: Page, names: EntryNames, kinds: Mapping[str, NameKind]) -> None:
+    for role, tables in (("input", names.inputs), ("output", names.outputs)):
+        for name, table in tables.items():
+            page.line(f"{role} {name}: ids of {table}, as {_NAME_FORMS[kinds[table]]}", indent=2)
+    page.line("All other inputs and outputs are plain numbers.", indent=2)
 
 
 def _tensor_summary(tensor: Tensor) -> str:

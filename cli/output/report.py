@@ -61,9 +61,7 @@ def _row_lines(name: str, name_width: int, cells: list[str]) -> list[str]:
 
 
 def _stored_bytes(table: Table) -> int:
-    if table.keys:
-        return table.data.size + table.keys.cells.size
-    return table.data.size
+    return table.data.size + table.id_map_bytes
 
 
 def _verification_lines(report: Report) -> list[str]:

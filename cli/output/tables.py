@@ -91,8 +91,12 @@ def _remarks(table: Table) -> list[str]:
     remarks = []
     if table.is_data:
         remarks.append("data table, stored exactly")
-    if table.keys:
-        id_map_size = format_size(table.keys.cells.size)
+    id_map_size = format_size(table.id_map_bytes)
+    if table.names:
+        remarks.append(f"{table.names.kind} ids, with a vocabulary of {id_map_size}")
+    elif table.vocabulary:
+        remarks.append(f"it shares the vocabulary of {table.vocabulary}")
+    elif table.keys:
         remarks.append(f"key-value ({table.keys.rule}), with an id map of {id_map_size}")
     if table.grows:
         remarks.append("its last shard grows")

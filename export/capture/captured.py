@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from tierserve.export.capture.graph import ModelGraph
 from tierserve.export.patches.quiet import quiet
-from tierserve.serving.folder.manifest import Feature
+from tierserve.serving.folder.manifest import EntryNames, Feature
 from tierserve.serving.runtime.engines import load_program
 
 _INTERFACE_FILE = "interface.json"
@@ -24,6 +24,7 @@ class Interface(msgspec.Struct, frozen=True):
     outputs: list[str]
     tables: list[str] = []  # those that the program takes whole, after its inputs
     scanned: list[str] = []  # the embedding tables among those
+    names: EntryNames | None = None  # those that callers see as names
 
 
 @dataclass
@@ -44,6 +45,9 @@ class Captured:
             interface.tables,
             interface.scanned,
         )
+
+    def with_names(self, names: EntryNames | None) -> "Captured":
+        return Captured(self.program, msgspec.structs.replace(self.interface, names=names))
 
     @property
     def has_sizes_from_data(self) -> bool:

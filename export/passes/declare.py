@@ -46,6 +46,7 @@ def declare_entry(
         unmergeable=_why_shapes_forbid_merging(model, tensors, outputs, ranges),
         example={},
         captured=captured_file,
+        names=captured.interface.names,
     )
 
 

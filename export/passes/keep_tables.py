@@ -77,7 +77,7 @@ def _form(dim: int, data_format: DataFormat | None) -> str:
 
 
 def _check_can_be_read_whole(source: TableSource, served: Table) -> None:
-    if served.keys or served.bytes_on(DeviceKind.SSD):
+    if (served.keys and not served.vocabulary) or served.bytes_on(DeviceKind.SSD):
         raise ExportError(
             f"The model reads table '{source.name}' whole, but the served one is key-value or lies on SSD. "
             "Export in full."
@@ -85,7 +85,7 @@ def _check_can_be_read_whole(source: TableSource, served: Table) -> None:
 
 
 def _check_can_be_scanned(served: Table) -> None:
-    if served.keys or served.bytes_on(DeviceKind.REMOTE):
+    if (served.keys and not served.vocabulary) or served.bytes_on(DeviceKind.REMOTE):
         raise ExportError(
             f"The model scans table '{served.name}', but the served one is key-value or has a remote shard. "
             "Export in full."

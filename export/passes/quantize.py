@@ -1,4 +1,4 @@
-"""Quantize: stream each table's rows into FBGEMM's format, and write the id map of a key-value table.
+"""Quantize: stream each table's rows into FBGEMM's format, and write each id map and vocabulary.
 
 Requires: Every table has its sizes and its format, as `blank_table` gives them.
 Ensures: Every table has its files, at least one for each bucket. A data table's rows, and rows that were
@@ -21,9 +21,11 @@ from tierserve.export import progress
 from tierserve.export.capture.table_source import TableSource
 from tierserve.export.capture.usage import Usage
 from tierserve.export.options import Storage
+from tierserve.export.passes.names import blank_names, hash_apart, places_and_text
 from tierserve.tables.data_format import DataFormat
 from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat, UnfitRowError
 from tierserve.tables.kernels import idmap
+from tierserve.tables.name_list import NameList
 from tierserve.tables.spec import Expiry, Keys, Part, Table, bucket_start
 from tierserve.tables.store.blobs import Blobs
 
@@ -51,6 +53,9 @@ def blank_table(source: TableSource, storage: Storage, usage: Usage) -> Table:
     keys = None
     if storage.key_value:
         keys = Keys("exact", (), Part(idmap.cell_count(storage.rows), idmap.CELL_BYTES, ()))
+    names = None
+    if storage.names:
+        names = blank_names(storage.names, storage.rows, storage.max_rows)
     expiry = None
     if storage.expire_s is not None:
         expiry = Expiry(storage.expire_s, exported_at=0.0, times=Part(1, idmap.CELL_BYTES, ()))
@@ -66,6 +71,8 @@ def blank_table(source: TableSource, storage: Storage, usage: Usage) -> Table:
         missing=storage.missing,
         read_only=storage.read_only,
         expiry=expiry,
+        vocabulary=storage.vocabulary,
+        names=names,
     )
     if source.data_format:
         return replace(table, shape=source.data_format.shape, finite=source.data_format.finite)
@@ -79,13 +86,18 @@ def _row_bytes(source: TableSource, row_format: RowFormat | DataFormat) -> int:
 
 
 def quantize(
-    blanks: Sequence[Table], sources: Mapping[str, TableSource], buckets: Mapping[str, int], files: Blobs
+    blanks: Sequence[Table],
+    sources: Mapping[str, TableSource],
+    storage: Mapping[str, Storage],
+    buckets: Mapping[str, int],
+    files: Blobs,
 ) -> tuple[tuple[Table, ...], dict[str, QuantizationLoss]]:
     """Write the tables' files.
 
     Args:
         blanks: The tables, still without files.
         sources: Each table's trained rows, by its name.
+        storage: How each is to be stored.
         buckets: For each table, the number of buckets that get files of their own.
         files: Where the files go.
 
@@ -105,7 +117,9 @@ def quantize(
             row_format = source.data_format or table.format
             data, loss = write_rows(source, row_format, rows, buckets[table.name], files, advance)
             table = replace(table, data=replace(data, max_rows=table.data.max_rows))
-            if table.keys:
+            if kept := storage[table.name].names:
+                table = _with_vocabulary(table, kept.names, files)
+            elif table.keys:
                 table = replace(table, keys=write_keys(source, table.data, files))
             if table.expiry:
                 table = replace(table, expiry=write_expiry(table.expiry.after_s, table.capacity, files))
@@ -194,21 +208,38 @@ class _LossMeter:
 
 def write_keys(source: TableSource, data: Part, files: Blobs) -> Keys:
     """Write the id map of a key-value table, with a slot for each row of `data`."""
+    keys = _write_id_map(_trained_ids(source), source.rows, data, files)
+    if source.id_map:
+        return replace(keys, rule=source.id_map.rule, params=tuple(source.id_map.params))
+    return keys
+
+
+def _with_vocabulary(table: Table, names: NameList, files: Blobs) -> Table:
+    """Write the vocabulary that a table keeps. Name i gets row i."""
+    assert table.names
+    seed, hashes = hash_apart(names)
+    keys = _write_id_map([(hashes, np.arange(len(names)))], table.trained_rows, table.data, files)
+    place_cells, text_cells = places_and_text(names, table.names)
+    places = replace(table.names.places, files=_write_cells(place_cells, files).files)
+    text = replace(table.names.text, files=_write_cells(text_cells, files).files)
+    return replace(table, keys=keys, names=replace(table.names, seed=seed, places=places, text=text))
+
+
+def _write_id_map(owners: Iterable[tuple[Ints, Ints]], used_slots: int, data: Part, files: Blobs) -> Keys:
+    """`owners` has chunks of ids, each with their slots. New ids get the slots from `used_slots` on."""
     cell_count = idmap.cell_count(data.rows)
     id_count = 0
     # The cells are mapped from a file, since they may not fit in memory.
     with tempfile.TemporaryFile(dir=files.folder) as scratch:
         cells = np.asarray(np.memmap(scratch, np.int64, "w+", shape=cell_count))
-        cells[idmap.UNUSED] = source.rows
-        for ids, slots in _trained_ids(source):
+        cells[idmap.UNUSED] = used_slots
+        for ids, slots in owners:
             idmap.fill(cells, np.ascontiguousarray(ids), np.ascontiguousarray(slots))
             id_count += len(ids)
         part = _write_cells(cells, files)
     if data.max_rows is not None:
         part = replace(part, max_rows=idmap.cell_count(data.max_rows))
     count = _write_cells(np.array([id_count]), files)
-    if source.id_map:
-        return Keys(source.id_map.rule, tuple(source.id_map.params), part, count)
     return Keys("exact", (), part, count)
 
 

@@ -51,7 +51,7 @@ class MemoryBudget(NamedTuple):
                 if cost:
                     needs[shard.location]["rows"] += cost
             if table.keys:
-                needs[CPU]["id maps"] += table.keys.cells.size
+                needs[CPU]["id maps"] += table.id_map_bytes
             if table.bytes_on(DeviceKind.SSD):
                 needs[CPU]["SSD caches"] = self.workers * cache_bytes
         return needs

@@ -16,6 +16,7 @@ from tierserve.serving.runtime.program import Program
 from tierserve.tables.formats import Floats
 from tierserve.tables.kernels.bags import Bags
 from tierserve.tables.lookup import DeviceShards, Lookups
+from tierserve.tables.spec import Table
 from tierserve.tables.store.view import View
 
 
@@ -38,7 +39,8 @@ class LoadedEntry:
         self.folder = folder
         if whole_batches:
             entry = replace(entry, unmergeable="it is not verified yet")
-        model = load_as_exported(replace(manifest, entries={name: entry}), folder)
+        tables = tuple(map(_with_every_row_in_use, manifest.tables))
+        model = load_as_exported(replace(manifest, tables=tables, entries={name: entry}), folder)
         self.view = model.tiers.view
         self._program = model.programs[name]
 
@@ -83,3 +85,10 @@ class _ReplayedShards:
             error = term_sizes - term_sizes
             outputs.append((rows + error).numpy())
         return outputs
+
+
+def _with_every_row_in_use(table: Table) -> Table:
+    """A scan leaves out the trained rows that have no name, but the original model doesn't."""
+    if table.names is None:
+        return table
+    return replace(table, names=replace(table.names, exported=table.trained_rows))

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from tierserve.common.errors import FolderError, TierserveError
 from tierserve.export.verify.compare import find_difference
+from tierserve.export.verify.example import with_named_example
 from tierserve.export.verify.former import FormerGeneration
 from tierserve.export.verify.loaded import LoadedEntry
 from tierserve.export.verify.merging import branches_are_safe, why_unmergeable
@@ -80,7 +81,7 @@ class Verifier:
             entry = replace(entry, unmergeable=why_unmergeable(loaded, reference))
             if not branches_are_safe(entry, loaded, reference):
                 return UnsafeBranches()
-        return Accepted(entry, loaded)
+        return Accepted(with_named_example(entry, loaded.view), loaded)
 
     def _first_difference(self, loaded: LoadedEntry) -> str | None:
         for trial in self._reference.trials(loaded):

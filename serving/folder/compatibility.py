@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tierserve.common.durations import format_duration
 from tierserve.serving.folder.manifest import MAIN, Manifest, Tensor
-from tierserve.tables.spec import Table
+from tierserve.tables.spec import Table, name_kinds
 
 
 class _Item(NamedTuple):
@@ -41,15 +41,27 @@ def _interface(manifest: Manifest) -> dict[str, _Item]:
     for name, entry in manifest.entries.items():
         where = "" if name == MAIN else f" of entry '{name}'"
         for tensor in entry.tensors:
-            items[f"input '{tensor.name}'{where}"] = _Item(_tensor_form(tensor))
+            holding = _holding(manifest, entry.vocabulary_of_input(tensor.name))
+            items[f"input '{tensor.name}'{where}"] = _Item(_tensor_form(tensor) + holding)
         for feature in entry.features:
             form = "weighted bags" if feature.weighted else "bags of ids"
-            items[f"input '{feature.name}'{where}"] = _Item(form)
+            holding = _holding(manifest, entry.vocabulary_of_input(feature.name))
+            items[f"input '{feature.name}'{where}"] = _Item(form + holding)
         for tensor in entry.outputs:
-            items[f"output '{tensor.name}'{where}"] = _Item(_tensor_form(tensor))
+            holding = _holding(manifest, entry.vocabulary_of_output(tensor.name))
+            items[f"output '{tensor.name}'{where}"] = _Item(_tensor_form(tensor) + holding)
     for table in manifest.tables:
-        items[f"table '{table.name}'"] = _Item(_table_form(table), is_table=True)
+        items[f"table '{table.name}'"] = _Item(
+            _table_form(table) + _holding(manifest, table.vocabulary), is_table=True
+        )
     return items
+
+
+def _holding(manifest: Manifest, table: str | None) -> str:
+    """The end of a form, which says if its ids are text."""
+    if table and name_kinds(manifest.tables)[table] == "text":
+        return ", by name"
+    return ""
 
 
 def _tensor_form(tensor: Tensor) -> str:
@@ -60,7 +72,7 @@ def _tensor_form(tensor: Tensor) -> str:
 
 def _table_form(table: Table) -> str:
     traits = ["read-only" if table.read_only else "writable"]
-    if table.keys:
+    if table.keys or table.vocabulary:
         traits.append("key-value")
     if table.expiry:
         traits.append(f"with ids that expire after {format_duration(table.expiry.after_s)}")

@@ -4,19 +4,21 @@ import copy
 from typing import Any
 
 from tierserve.serving.folder.manifest import MAIN, Entry, Feature, Manifest, Tensor
-from tierserve.tables.spec import Table
+from tierserve.tables.name_list import MAX_NAME_BYTES
+from tierserve.tables.spec import Table, keeper_of, name_kinds
 
 Description = dict[str, Any]  # as JSON has it; docs/serving.md lists the fields
+NAME_DTYPES = {"text": "str", "integer": "int64"}
 
 
 def describe(manifest: Manifest, version: int, live: dict[str, Description] | None = None) -> Description:
     """`live` is what `LiveTables.fields` gives, if the model is being served."""
-    tables = {table.name: _table(table) for table in manifest.tables}
+    tables = {table.name: _table(table, keeper_of(manifest.tables, table)) for table in manifest.tables}
     for name, fields in tables.items():
         fields["scanned"] = name in manifest.scanned_tables
     for name, fields in (live or {}).items():
         tables[name] |= fields
-    entries = {name: _entry(entry) for name, entry in manifest.entries.items()}
+    entries = {name: _entry(entry, manifest.tables) for name, entry in manifest.entries.items()}
     main_entry = entries.pop(MAIN)
     return {
         "export": manifest.export,
@@ -28,15 +30,29 @@ def describe(manifest: Manifest, version: int, live: dict[str, Description] | No
     }
 
 
-def _entry(entry: Entry) -> Description:
+def _entry(entry: Entry, tables: tuple[Table, ...]) -> Description:
     inputs = [_tensor(tensor) | {"kind": "tensor"} for tensor in entry.tensors]
     inputs += [_feature(feature) for feature in entry.features]
+    outputs = [_tensor(tensor) for tensor in entry.outputs]
+    if entry.names:
+        _mark_names(inputs, entry.names.inputs, tables)
+        _mark_names(outputs, entry.names.outputs, tables)
     return {
         "inputs": inputs,
-        "outputs": [_tensor(tensor) for tensor in entry.outputs],
+        "outputs": outputs,
         "merges_requests": entry.unmergeable is None,
-        "example": {"inputs": copy.deepcopy(entry.example)},  # the caller may change what it is given
+        "example": {"inputs": copy.deepcopy(entry.callers_example)},  # the caller may change it
     }
+
+
+def _mark_names(described: list[Description], ids: dict[str, str], tables: tuple[Table, ...]) -> None:
+    """Say whose ids some inputs or outputs hold, and in which type callers see them."""
+    kinds = name_kinds(tables)
+    for fields in described:
+        table = ids.get(fields["name"])
+        if table is not None:
+            fields["ids"] = table
+            fields["dtype"] = NAME_DTYPES[kinds[table]]
 
 
 def _tensor(tensor: Tensor) -> Description:
@@ -52,14 +68,22 @@ def _feature(feature: Feature) -> Description:
     }
 
 
-def _table(table: Table) -> Description:
+def _table(table: Table, keeper: Table) -> Description:
+    vocabulary = None
+    if keeper.names:
+        vocabulary = {
+            "table": keeper.name,
+            "dtype": NAME_DTYPES[keeper.names.kind],
+            "max_name_bytes": MAX_NAME_BYTES,
+            "fixed": keeper.names.fixed,
+        }
     keys = None
-    if table.keys:
-        keys = {"rule": table.keys.rule, "capacity": table.capacity, "missing": table.missing}
+    if keeper.keys:
+        keys = {"rule": keeper.keys.rule, "capacity": table.capacity, "missing": table.missing}
         keys["grows"] = table.grows
     expire_s = None
-    if table.expiry:
-        expire_s = table.expiry.after_s
+    if keeper.expiry:
+        expire_s = keeper.expiry.after_s
     description: Description = {
         "rows": table.trained_rows,
         "dim": table.dim,
@@ -68,6 +92,7 @@ def _table(table: Table) -> Description:
         "weight": table.weight,
         "writable": table.read_only is None,
         "keys": keys,
+        "vocabulary": vocabulary,
         "expire_s": expire_s,
     }
     if table.shape is not None:

@@ -35,7 +35,8 @@ class LiveTables:
         holds = read_holds(self._updates)
         fields = {}
         for name, figures in self.figures(view).items():
-            fields[name] = {**figures._asdict(), "expiry_hold": msgspec.to_builtins(holds.get(name))}
+            keeper = view.keeper_of(view.table(name))
+            fields[name] = {**figures._asdict(), "expiry_hold": msgspec.to_builtins(holds.get(keeper.name))}
         return fields
 
     def figures(self, view: View) -> dict[str, TableFigures]:

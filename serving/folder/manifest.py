@@ -176,6 +176,16 @@ class Crossing(Struct, frozen=True):
     size: tuple[Term, ...] = ()  # the tensor's bytes
 
 
+class EntryNames(Struct, frozen=True):
+    """The inputs and outputs that callers know by names, each with a table whose ids it holds."""
+
+    inputs: dict[str, str]  # tensors and features
+    outputs: dict[str, str]
+    padded_inputs: list[str]  # The model pads these with -1, which is then what no name stands for.
+    declared: dict[str, str | None]  # export's option `ids`, which a dense-only export keeps
+    example: dict[str, Any] = {}  # the entry's example, with names for rows
+
+
 class Entry(Struct, frozen=True):
     """One entry point of the model: its own `forward`, or another function that export was given."""
 
@@ -190,6 +200,25 @@ class Entry(Struct, frozen=True):
     example: dict[str, Any]  # a request's inputs, as JSON
     captured: Blob  # the graph before sharding, from which `reshard` starts
     fixed: dict[str, Any] = {}  # the arguments that are not tensors, with the values that the graph has
+    names: EntryNames | None = None  # All else in the entry is about row numbers.
+
+    def vocabulary_of_input(self, name: str) -> str | None:
+        """The table whose ids a tensor or a feature holds, if callers send it as names."""
+        if self.names is None:
+            return None
+        return self.names.inputs.get(name)
+
+    def vocabulary_of_output(self, name: str) -> str | None:
+        if self.names is None:
+            return None
+        return self.names.outputs.get(name)
+
+    @property
+    def callers_example(self) -> dict[str, Any]:
+        """The example as a caller sends it."""
+        if self.names is None:
+            return self.example
+        return self.names.example
 
     @property
     def steps(self) -> list[Step]:

@@ -18,7 +18,7 @@ def row_store(manifest: Manifest, settings: Settings, disk: Disk | None = None) 
         FolderError: A table's numbers contradict each other. A format-1 manifest has no checksum to show it.
     """
     for table in manifest.tables:
-        fault = table_fault(table)
+        fault = table_fault(table, manifest.tables)
         if fault:
             path = settings.folder_path / CURRENT
             raise FolderError(f"{path} is damaged: table '{table.name}' {fault}. {RESTORE}")

@@ -8,6 +8,7 @@ import numpy as np
 from tierserve.common.errors import LimitError, RequestError
 from tierserve.serving.folder.manifest import BATCH, Axis, Entry, Feature, Tensor
 from tierserve.serving.inputs.forms import CanonicalRequest, FormReader
+from tierserve.serving.inputs.request_names import RequestNames
 from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_IDS, Query
 from tierserve.tables.formats import Ints
@@ -31,14 +32,16 @@ class Parser:
         self._forms = FormReader(entry)
         self._constrained_features = find_constrained_features(entry)
 
-    def parse(self, query: Query) -> Batch:
+    def parse(self, query: Query, names: RequestNames | None = None) -> Batch:
         """Returns the batch that a query stands for, whichever form it is in.
+
+        Without `names`, the query has row numbers where callers send names.
 
         Raises:
             RequestError: The query is not one that the entry takes.
             LimitError: The query has too many examples or ids.
         """
-        request = self._forms.read(query)
+        request = self._forms.read(query, names)
         return check_request(request, self._entry, self._constrained_features)
 
 

@@ -1,6 +1,6 @@
 """Turns each form that a request may give sparse features in into `Bags`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -10,11 +10,16 @@ import numpy as np
 from tierserve.common.errors import RequestError, shown
 from tierserve.serving.folder.manifest import Feature
 from tierserve.serving.inputs.names import FlatInputs, part_names
-from tierserve.serving.inputs.values import Array, is_sequence, to_floats, to_ids, to_numpy
+from tierserve.serving.inputs.strings import PackedStrings
+from tierserve.serving.inputs.values import is_sequence, shape_of, to_floats, to_ids, to_numpy
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, offsets_of
 
 NO_SPANS = np.zeros((0, 2), np.int64)
+
+IdReader = Callable[[object, str], Ints]  # It is `to_ids`, or what does as much for names.
+# It takes a KeyedJaggedTensor's keys, its flat values, their label, and the bounds of each key's values.
+KeyedIdReader = Callable[[Sequence[str], object, str, Ints], Ints]
 
 
 def checked_bags(name: str, ids: Ints, lengths: Ints, weights: object, spans: Ints | None = None) -> Bags:
@@ -30,13 +35,7 @@ def checked_bags(name: str, ids: Ints, lengths: Ints, weights: object, spans: In
     Raises:
         RequestError: The ids, lengths and weights don't agree.
     """
-    if ids.ndim != 1 or lengths.ndim != 1:
-        raise RequestError(f"'{name}': values and lengths must each be a flat list.")
-    offsets = offsets_of(lengths, len(ids))
-    if not len(offsets):
-        raise RequestError(
-            f"'{name}': lengths must be 0 or more and add up to the number of values, {len(ids)}."
-        )
+    offsets = _checked_offsets(name, ids.shape, lengths)
     floats = NO_WEIGHTS
     if weights is not None:
         floats = to_floats(weights, part_names(name).weights)
@@ -45,6 +44,18 @@ def checked_bags(name: str, ids: Ints, lengths: Ints, weights: object, spans: In
     if spans is None:
         spans = np.array([[0, len(lengths)]])
     return Bags(ids, floats, offsets, spans)
+
+
+def _checked_offsets(name: str, ids_shape: Sequence[int], lengths: Ints) -> Ints:
+    if len(ids_shape) != 1 or lengths.ndim != 1:
+        raise RequestError(f"'{name}': values and lengths must each be a flat list.")
+    (id_count,) = ids_shape
+    offsets = offsets_of(lengths, id_count)
+    if not len(offsets):
+        raise RequestError(
+            f"'{name}': lengths must be 0 or more and add up to the number of values, {id_count}."
+        )
+    return offsets
 
 
 def require_weights(bags: Bags, feature: Feature) -> None:
@@ -56,8 +67,12 @@ def require_weights(bags: Bags, feature: Feature) -> None:
         )
 
 
-def from_keyed_jagged(flat: FlatInputs, parameter: str, weighted: bool) -> tuple[tuple[str, ...], Bags]:
+def from_keyed_jagged(
+    flat: FlatInputs, parameter: str, weighted: bool, read_names: KeyedIdReader | None
+) -> tuple[tuple[str, ...], Bags]:
     """Reads a whole KeyedJaggedTensor: {"keys": [...], "values": [...], "lengths": [...]}.
+
+    It needs `read_names` if some of the keys take names.
 
     Returns:
         Its keys and its bags. The bags have no spans, since the model may read only some of the keys.
@@ -69,24 +84,32 @@ def from_keyed_jagged(flat: FlatInputs, parameter: str, weighted: bool) -> tuple
     if not isinstance(keys, list | tuple) or set(map(type, keys)) != {str} or len(set(keys)) != len(keys):
         raise RequestError(f"'{names.keys}' must be a list of feature names, each given once.")
     try:
-        ids = to_ids(flat[names.values], names.values)
-        lengths = to_ids(flat[names.lengths], names.lengths)
+        values = flat[names.values]
+        lengths = to_ids(flat[names.lengths], names.lengths).ravel()
     except KeyError as missing:
         raise RequestError(f"{missing} is missing: '{parameter}' needs keys, values and lengths.") from None
     if lengths.size % len(keys):
         raise RequestError(
             f"'{parameter}' has {lengths.size} lengths, which its {len(keys)} keys can't share equally."
         )
+    if read_names is None:
+        ids = to_ids(values, names.values)
+    else:
+        offsets = _checked_offsets(parameter, shape_of(values, names.values), lengths)
+        first_bags = np.arange(len(keys) + 1) * (lengths.size // len(keys))
+        ids = read_names(keys, values, names.values, offsets[first_bags])
     weights = None
     if weighted:
         weights = flat.get(names.weights)
-    return tuple(keys), checked_bags(parameter, ids, lengths.ravel(), weights, NO_SPANS)
+    return tuple(keys), checked_bags(parameter, ids, lengths, weights, NO_SPANS)
 
 
-def from_values_and_lengths(flat: FlatInputs, name: str, weighted: bool, shared: bool) -> Bags:
+def from_values_and_lengths(
+    flat: FlatInputs, name: str, weighted: bool, shared: bool, read_ids: IdReader
+) -> Bags:
     """Reads one feature as {"values": [1, 2, 5], "lengths": [2, 1]}. A shared one needs no lengths."""
     names = part_names(name)
-    ids = to_ids(flat[names.values], names.values)
+    ids = read_ids(flat[names.values], names.values)
     lengths = flat.get(names.lengths)
     if shared and names.lengths not in flat:
         lengths = [ids.size]
@@ -98,19 +121,23 @@ def from_values_and_lengths(flat: FlatInputs, name: str, weighted: bool, shared:
     return checked_bags(name, ids, to_ids(lengths, names.lengths), weights)
 
 
-def from_bag_list(flat: FlatInputs, name: str, weighted: bool, shared: bool) -> Bags:
+def from_bag_list(flat: FlatInputs, name: str, weighted: bool, shared: bool, read_ids: IdReader) -> Bags:
     """Reads one feature as a bag for each example: [[1, 2], [], 5]. A shared one may be its bag alone.
 
     The weights are either in each bag, or under 'NAME.weights' and laid out as the bags are.
     """
-    bags = to_numpy(flat[name])
+    bags = flat[name]
+    if isinstance(bags, PackedStrings):
+        bags = read_ids(bags, name)
+        read_ids = to_ids
+    bags = to_numpy(bags)
     if shared:
         bags = _as_list_of_one_bag(bags)
     if isinstance(bags, np.ndarray) and bags.dtype != object and bags.ndim in (1, 2):
-        ids, lengths = _unpack_array(bags, name)
+        ids, lengths = _unpack_array(read_ids(bags, name))
         bag_weights: list[object] = []
     else:
-        ids, lengths, bag_weights = _unpack_list(bags, name)
+        ids, lengths, bag_weights = _unpack_list(bags, name, read_ids)
 
     weights = None
     if weighted:
@@ -136,18 +163,35 @@ def _as_list_of_one_bag(value: object) -> object:
     return [value]
 
 
-def _unpack_array(bags: Array, name: str) -> tuple[Ints, Ints]:
+def _unpack_array(bags: Ints) -> tuple[Ints, Ints]:
     """Returns the ids and lengths of an array that has one id, or one row of ids, for each example."""
     bag_length = bags.shape[1] if bags.ndim == 2 else 1
-    return to_ids(bags, name).reshape(-1), np.full(len(bags), bag_length)
+    return bags.reshape(-1), np.full(len(bags), bag_length)
 
 
-def _unpack_list(bags: object, name: str) -> tuple[Ints, Ints, list[object]]:
-    """Returns ids, lengths and weights. A bag is a list, a bare id, None, or has values and weights."""
+def _unpack_list(bags: object, name: str, read_ids: IdReader) -> tuple[Ints, Ints, list[object]]:
+    """Returns ids, lengths and weights."""
     if not is_sequence(bags):
         raise RequestError(
             f"'{name}' must be a list with one bag of ids for each example, not {shown(bags)}."
         )
+    ids, lengths, weights = _flatten_bags(bags, name)
+    flat_ids = read_ids(ids, name)
+    if flat_ids.ndim != 1:
+        raise RequestError(
+            f"'{name}' is nested too deeply: it is a list of bags, and a bag is a list of ids."
+        )
+    return flat_ids, np.array(lengths, np.int64), weights
+
+
+def _flatten_bags(bags: list[Any], name: str) -> tuple[list[object], list[int], list[object]]:
+    """A bag is a list, a bare id, None, or has values and weights."""
+    bag_types = set(map(type, bags))  # The two usual forms need no loop in Python.
+    if bag_types == {list}:
+        return list(chain.from_iterable(bags)), list(map(len, bags)), []
+    if bag_types == {str}:
+        return list(bags), [1] * len(bags), []
+
     ids: list[object] = []
     weights: list[object] = []
     lengths: list[int] = []
@@ -168,13 +212,7 @@ def _unpack_list(bags: object, name: str) -> tuple[Ints, Ints, list[object]]:
         lengths.append(len(members))
         if weights and len(weights) != len(ids):
             raise RequestError(f"'{name}': bag {len(lengths) - 1} needs one weight for each value.")
-
-    flat_ids = to_ids(ids, name)
-    if flat_ids.ndim != 1:
-        raise RequestError(
-            f"'{name}' is nested too deeply: it is a list of bags, and a bag is a list of ids."
-        )
-    return flat_ids, np.array(lengths, np.int64), weights
+    return ids, lengths, weights
 
 
 def _flat_weights(weights: object) -> Sequence[object]:

@@ -4,7 +4,8 @@ docs/serving.md lists the forms. This stage finds each input and converts it. It
 canonical form, such as a missing input or text where a number belongs. `batch.py` checks all the sizes.
 """
 
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 from msgspec import Struct
@@ -13,6 +14,7 @@ from tierserve.common.errors import RequestError, nearest, shown
 from tierserve.serving.folder.manifest import Entry, Feature, FeaturePart, Tensor
 from tierserve.serving.inputs.features import (
     NO_SPANS,
+    IdReader,
     from_bag_list,
     from_keyed_jagged,
     from_plain_lists,
@@ -21,7 +23,8 @@ from tierserve.serving.inputs.features import (
 )
 from tierserve.serving.inputs.fixed import check_fixed_arguments
 from tierserve.serving.inputs.names import FlatInputs, flatten, flatten_records, part_names, split_part
-from tierserve.serving.inputs.values import Array, irregular_array, to_array
+from tierserve.serving.inputs.request_names import RequestNames
+from tierserve.serving.inputs.values import Array, irregular_array, to_array, to_ids
 from tierserve.serving.messages import Query
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, join
@@ -59,6 +62,12 @@ class FormReader:
         self._parameters = list(dict.fromkeys(feature.parameter for feature in entry.features))
         self._weighted_parameters = {feature.parameter for feature in entry.features if feature.weighted}
 
+        self._feature_of_key = {(feature.parameter, feature.key): feature.name for feature in entry.features}
+        self._named_parameters = set()
+        for feature in entry.features:
+            if entry.vocabulary_of_input(feature.name):
+                self._named_parameters.add(feature.parameter)
+
         # With these names, one set operation tells which forms a request uses.
         self._keys_names = {part_names(parameter).keys for parameter in self._parameters}
         self._single_feature_names: set[str] = set()
@@ -69,8 +78,10 @@ class FormReader:
         # Callers send the same keys again and again.
         self._locate_keys = lru_cache(maxsize=64)(self._locate_keys_uncached)
 
-    def read(self, query: Query) -> CanonicalRequest:
+    def read(self, query: Query, names: RequestNames | None) -> CanonicalRequest:
         """Returns the query in canonical form. Inputs that the model doesn't read are ignored.
+
+        Without `names`, every id is a number, and is given to the model as it is.
 
         Raises:
             RequestError: An input is missing, is given twice, or can't be converted.
@@ -87,35 +98,45 @@ class FormReader:
         tensors = {}
         shared_names = set()
         for spec in self._tensors:
-            tensors[spec.name] = self._read_tensor(spec, inputs, shared)
+            tensors[spec.name] = self._read_tensor(spec, inputs, shared, names)
             if spec.name in shared and spec.batch == "example":
                 shared_names.add(spec.name)
 
-        bags, groups = self._read_features(inputs, shared)
+        bags, groups = self._read_features(inputs, shared, names)
         for group in groups:
             if group.shared:
                 shared_names.update([self._feature_names[position] for position in group.positions])
         return CanonicalRequest(tensors, bags, groups, shared_names)
 
-    def _read_tensor(self, spec: Tensor, inputs: FlatInputs, shared: FlatInputs) -> Array:
-        name = spec.name
+    def _read_tensor(
+        self, spec: Tensor, inputs: FlatInputs, shared: FlatInputs, names: RequestNames | None
+    ) -> Array:
+        value = self._find_tensor(spec.name, inputs, shared)
+        if names and names.takes_names(spec.name):
+            value = names.rows(spec.name, value, spec.name)
+        return to_array(value, spec.name, spec.dtype, spec.finite)
+
+    def _find_tensor(self, name: str, inputs: FlatInputs, shared: FlatInputs) -> object:
         if name in inputs and name not in shared:
-            return to_array(inputs[name], name, spec.dtype, spec.finite)
+            return inputs[name]
         if name in shared and name not in inputs:
-            return to_array(shared[name], name, spec.dtype, spec.finite)
+            return shared[name]
         if part_names(name).lengths in inputs:  # This is how Client sends rows of different lengths.
             raise irregular_array(name)
         if name in inputs:
             raise _repeated_input(name)
         raise self._missing_input(name, inputs, shared)
 
-    def _read_features(self, inputs: FlatInputs, shared: FlatInputs) -> tuple[Bags, list[FeatureGroup]]:
+    def _read_features(
+        self, inputs: FlatInputs, shared: FlatInputs, names: RequestNames | None
+    ) -> tuple[Bags, list[FeatureGroup]]:
         """Returns all the entry's features as one `Bags`, and the groups that they came in."""
         if not self._features:
             return NO_BAGS, []
 
         # The usual JSON request gives every feature under its own name, and can be read as one group.
-        if not shared and not self._weighted_parameters and inputs.keys().isdisjoint(self._keys_names):
+        has_plain_features = not self._weighted_parameters and not self._named_parameters
+        if has_plain_features and not shared and inputs.keys().isdisjoint(self._keys_names):
             plain = from_plain_lists(list(map(inputs.get, self._feature_names)))
             if plain is not None:
                 bag_count = _bags_in(plain) // len(self._features)
@@ -123,9 +144,9 @@ class FormReader:
                     FeatureGroup(self._feature_names[0], self._all_positions, bag_count, shared=False)
                 ]
 
-        found = self._find_groups(inputs, shared=False)
+        found = self._find_groups(inputs, names, shared=False)
         if shared:
-            found += self._find_groups(shared, shared=True)
+            found += self._find_groups(shared, names, shared=True)
 
         pieces = []
         groups = []
@@ -148,12 +169,14 @@ class FormReader:
         spans_in_entry_order = joined.spans[np.argsort(positions)]
         return joined._replace(spans=spans_in_entry_order), groups
 
-    def _find_groups(self, flat: FlatInputs, shared: bool) -> list[tuple[Bags, FeatureGroup]]:
+    def _find_groups(
+        self, flat: FlatInputs, names: RequestNames | None, shared: bool
+    ) -> list[tuple[Bags, FeatureGroup]]:
         """Reads each KeyedJaggedTensor, and then each feature that is given by itself."""
         found = []
         for parameter in self._parameters:
             if part_names(parameter).keys in flat:
-                bags, group = self._read_keyed_jagged(flat, parameter, shared)
+                bags, group = self._read_keyed_jagged(flat, parameter, names, shared)
                 if group.positions:
                     found.append((bags, group))
 
@@ -163,17 +186,25 @@ class FormReader:
             name = _name_used_for(feature, flat)
             if name is None:
                 continue
+            read_ids: IdReader = to_ids
+            if names and names.takes_names(feature.name):
+                read_ids = partial(names.rows, feature.name)
             if name in flat:
-                bags = from_bag_list(flat, name, feature.weighted, shared)
+                bags = from_bag_list(flat, name, feature.weighted, shared, read_ids)
             else:
-                bags = from_values_and_lengths(flat, name, feature.weighted, shared)
+                bags = from_values_and_lengths(flat, name, feature.weighted, shared, read_ids)
             require_weights(bags, feature)
             found.append((bags, FeatureGroup(name, [position], _bags_in(bags), shared)))
         return found
 
-    def _read_keyed_jagged(self, flat: FlatInputs, parameter: str, shared: bool) -> tuple[Bags, FeatureGroup]:
+    def _read_keyed_jagged(
+        self, flat: FlatInputs, parameter: str, names: RequestNames | None, shared: bool
+    ) -> tuple[Bags, FeatureGroup]:
         weighted = parameter in self._weighted_parameters
-        keys, bags = from_keyed_jagged(flat, parameter, weighted)
+        read_names = None
+        if names and parameter in self._named_parameters:
+            read_names = partial(self._read_keyed_names, names, parameter)
+        keys, bags = from_keyed_jagged(flat, parameter, weighted, read_names)
         bag_count = _bags_in(bags) // len(keys)
         positions, spans = self._locate_keys(parameter, keys, bag_count)
         if weighted:
@@ -181,6 +212,18 @@ class FormReader:
                 require_weights(bags, self._features[position])
         group = FeatureGroup(parameter, positions, bag_count, shared)
         return Bags(bags.ids, bags.weights, bags.offsets, spans), group
+
+    def _read_keyed_names(
+        self,
+        names: RequestNames,
+        parameter: str,
+        keys: Sequence[str],
+        values: object,
+        label: str,
+        bounds: Ints,
+    ) -> Ints:
+        features = [self._feature_of_key.get((parameter, key)) for key in keys]
+        return names.rows_of_keys(features, values, label, bounds)
 
     def _locate_keys_uncached(
         self, parameter: str, keys: tuple[str, ...], bag_count: int

@@ -25,9 +25,8 @@ class PackedStrings:
 
     @classmethod
     def of(cls, name: str, shape: tuple[int, ...], strings: NameList) -> Self:
-        prefixes = strings.lengths.astype("<u4").view(np.uint8)
-        starts = strings.lengths.cumsum() - strings.lengths
-        return cls(name, shape, np.insert(strings.joined(), starts.repeat(PREFIX_BYTES), prefixes).data)
+        prefixes = strings.lengths.astype("<u4").view(np.uint8).reshape(-1, PREFIX_BYTES)
+        return cls(name, shape, strings.joined(prefixes).data)
 
     @property
     def ndim(self) -> int:

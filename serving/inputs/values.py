@@ -3,6 +3,7 @@
 import math
 import re
 from array import array as typed_array
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, TypeGuard
 
@@ -87,8 +88,7 @@ def to_ids(value: object, name: str) -> Ints:
     """
     value = to_numpy(value)
     if isinstance(value, np.ndarray):
-        if value.size > MAX_INTEGERS:
-            raise _too_many(name, value.size, MAX_INTEGERS)
+        check_count(name, value.size, MAX_INTEGERS)
         if value.dtype.kind in "iu":
             return for_kernel(value.astype(_INT64, copy=False))
         if value.dtype.kind == "f":
@@ -159,8 +159,7 @@ def to_floats(value: object, name: str, dtype: str = "float32", finite: bool = T
     array: Array = to_numpy(value)
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "iufb":
         array = _floats_from_lists(array, name, dtype, finite)
-    if array.size > MAX_NUMBERS:
-        raise _too_many(name, array.size, MAX_NUMBERS)
+    check_count(name, array.size, MAX_NUMBERS)
     if array.dtype != _FLOAT_DTYPES[dtype]:
         with np.errstate(over="ignore"):
             array = array.astype(dtype)
@@ -202,6 +201,14 @@ def _check_finite(array: Array, name: str, dtype: str) -> None:
     raise RequestError(f"'{name}'{place} is NaN, infinite or too large for {dtype}. Send finite numbers.")
 
 
+def shape_of(value: object, name: str) -> Sequence[int]:
+    """Returns the shape of an array, a tensor, packed strings or nested lists. The lists must be regular."""
+    shape = getattr(value, "shape", None)
+    if shape is None:
+        _, shape = items_and_shape(value, name)
+    return shape
+
+
 def items_and_shape(value: object, name: str, limit: int = MAX_NUMBERS) -> tuple[list[Any], list[int]]:
     """Returns the innermost items of nested lists, and their shape. The lists must be regular."""
     items: list[Any] = [value]
@@ -213,9 +220,7 @@ def items_and_shape(value: object, name: str, limit: int = MAX_NUMBERS) -> tuple
 
     while items and (is_sequence(items[0]) or isinstance(items[0], range)):
         rows = items
-        count = len(rows) * len(rows[0])
-        if count > limit:
-            raise _too_many(name, count, limit)
+        check_count(name, len(rows) * len(rows[0]), limit)
         if set(map(type, rows)) != {list}:
             rows = [_as_list(row, name) for row in rows]
         lengths = set(map(len, rows))
@@ -236,8 +241,11 @@ def _as_list(row: object, name: str) -> list[object]:
     return row
 
 
-def _too_many(name: str, count: int, limit: int) -> LimitError:
-    return LimitError(f"'{name}' holds {count:,} values, over the limit of {limit:,}. Send fewer at a time.")
+def check_count(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise LimitError(
+            f"'{name}' holds {count:,} values, over the limit of {limit:,}. Send fewer at a time."
+        )
 
 
 def irregular_array(name: str) -> RequestError:

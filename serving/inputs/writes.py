@@ -6,6 +6,7 @@ from tierserve.common.errors import ConflictError, LimitError, RequestError, cho
 from tierserve.common.sizes import format_size
 from tierserve.serving.folder.manifest import Manifest
 from tierserve.serving.inputs.data_values import to_data
+from tierserve.serving.inputs.text_ids import to_names
 from tierserve.serving.inputs.values import Array, for_kernel, to_floats, to_ids, to_numpy
 from tierserve.serving.inputs.write_schema import (
     Changes,
@@ -15,13 +16,16 @@ from tierserve.serving.inputs.write_schema import (
     validated,
 )
 from tierserve.tables.formats import Bytes, Floats, Ints, UnfitRowError
-from tierserve.tables.spec import Table
+from tierserve.tables.name_list import NameList
+from tierserve.tables.spec import Table, keeper_of, sharers_of
 from tierserve.tables.store.changes import Change, Write
+from tierserve.tables.vocabulary import kind_of
 
 MAX_WRITE_BYTES = 256 << 20  # This limits one request, as it is logged.
 MAX_READ_BYTES = 1 << 30
 _FLOAT_BYTES = 4
 _LOGGED_BYTES_PER_ID = 48  # Besides its row, an id may change some cells of its table's id map.
+_LOGGED_BYTES_PER_NAME = 32  # A name also changes its place, and its text ends in a cell that is not full.
 
 
 class _WriteSize:
@@ -30,8 +34,8 @@ class _WriteSize:
     def __init__(self) -> None:
         self._bytes = 0
 
-    def add(self, id_count: int, row_bytes: int) -> None:
-        self._bytes += id_count * (_LOGGED_BYTES_PER_ID + row_bytes)
+    def add(self, ids: Ints | NameList, row_bytes: int) -> None:
+        self._bytes += _id_bytes(ids) + len(ids) * row_bytes
         if self._bytes > MAX_WRITE_BYTES:
             raise LimitError(
                 f"This write takes {format_size(self._bytes)} or more, over the limit of "
@@ -68,7 +72,7 @@ def parse_write(manifest: Manifest, request: object) -> Write:
 
 def parse_read(
     manifest: Manifest, name: object, ids: object, max_bytes: int = MAX_READ_BYTES
-) -> tuple[Table, Ints]:
+) -> tuple[Table, Ints | NameList]:
     """Returns the table and the ids that a read asks for. `name` is a table's or a feature's.
 
     Raises:
@@ -77,7 +81,7 @@ def parse_read(
     """
     fields = validated({"table": name, "ids": ids}, SelectionFields, "A read")
     table = _find_table(manifest, fields.table)
-    checked_ids = _id_list(fields.ids, "ids")
+    checked_ids = _ids_or_names(manifest, table, fields.ids, "ids")
     row_bytes = max(table.dim * _FLOAT_BYTES, table.data.row_bytes)
     if len(checked_ids) * row_bytes > max_bytes:
         raise LimitError(
@@ -109,9 +113,16 @@ def logged_bytes(write: Write) -> int:
     """Returns about how many bytes a write takes in the log."""
     size = 0
     for change in write.changes:
-        size += len(change.ids) * _LOGGED_BYTES_PER_ID
+        size += _id_bytes(change.ids)
         if change.rows is not None:
             size += change.rows.nbytes
+    return size
+
+
+def _id_bytes(ids: Ints | NameList) -> int:
+    size = len(ids) * _LOGGED_BYTES_PER_ID
+    if isinstance(ids, NameList):
+        size += len(ids) * _LOGGED_BYTES_PER_NAME + 2 * int(ids.lengths.sum())  # Each cell has a key.
     return size
 
 
@@ -127,13 +138,17 @@ def _parse_delete(manifest: Manifest, delete: object, place: str, size: _WriteSi
     """`place` is where the change stands in its request, such as 'delete[0]'."""
     fields = validated(delete, SelectionFields, f"'{place}'")
     table = _writable_table(manifest, fields.table)
-    if not table.keys:
+    keeper = keeper_of(manifest.tables, table)
+    if keeper.names and keeper.names.fixed:
+        raise RequestError(f"No id of table '{table.name}' can be deleted: {keeper.names.fixed}.")
+    if not keeper.keys:
         raise RequestError(
             f"Table '{table.name}' has a row for every id in its range, so none can be deleted. "
             "Write zeros instead, or export it as key-value."
         )
-    ids = _id_list(fields.ids, f"{place}.ids")
-    size.add(len(ids), row_bytes=0)
+    ids = _ids_or_names(manifest, table, fields.ids, f"{place}.ids")
+    zeroed_tables = sharers_of(manifest.tables, table)
+    size.add(ids, sum(zeroed.data.row_bytes for zeroed in zeroed_tables))
     return Change(table.name, ids, rows=None)
 
 
@@ -141,12 +156,14 @@ def _parse_upsert(manifest: Manifest, upsert: object, place: str, size: _WriteSi
     """`place` is where the change stands in its request, such as 'upsert[0]'."""
     fields = validated(upsert, UpsertFields, f"'{place}'")
     table = _writable_table(manifest, fields.table)
-    ids = _id_list(fields.ids, f"{place}.ids")
-    size.add(len(ids), table.data.row_bytes)
+    ids = _ids_or_names(manifest, table, fields.ids, f"{place}.ids")
+    size.add(ids, table.data.row_bytes)
     slots = None
     if fields.slots is not None:
         slots = _slot_list(table, fields.slots, len(ids), place)
-    if not table.keys:
+    if isinstance(ids, NameList):
+        _check_names_fit(ids, place)
+    elif not table.keys:
         _check_ids_in_range(table, ids, place)
     if fields.values is None:
         raise RequestError(f"'{place}.values' is missing.")
@@ -160,7 +177,7 @@ def _parse_upsert(manifest: Manifest, upsert: object, place: str, size: _WriteSi
             rows = table.format.checked(_quantized_rows(table, fields, len(ids), place))
     except UnfitRowError as error:
         raise RequestError(
-            f"'{place}.values': the row for id {ids[error.row]} of table '{table.name}' {error}."
+            f"'{place}.values': the row for id {_shown_id(ids, error.row)} of table '{table.name}' {error}."
         ) from None
     return Change(table.name, ids, np.ascontiguousarray(rows), slots)
 
@@ -186,6 +203,28 @@ def _writable_table(manifest: Manifest, name: str) -> Table:
     if table.read_only:
         raise RequestError(f"Table '{table.name}' is read-only: {table.read_only}.")
     return table
+
+
+def _ids_or_names(manifest: Manifest, table: Table, value: object, field: str) -> Ints | NameList:
+    if table.vocabulary is None or value is None:
+        return _id_list(value, field)
+    names, shape = to_names(value, field, kind_of(keeper_of(manifest.tables, table)))
+    if len(shape) > 1:
+        raise RequestError(f"'{field}' must be a flat list of ids, not of shape {list(shape)}.")
+    return names
+
+
+def _shown_id(ids: Ints | NameList, position: int) -> str:
+    if isinstance(ids, NameList):
+        return ids.shown(position)
+    return str(ids[position])
+
+
+def _check_names_fit(names: NameList, place: str) -> None:
+    unfit = names.first_unfit()
+    if unfit is not None:
+        position, reason = unfit
+        raise RequestError(f"'{place}.ids': the name {names.shown(position)} {reason}.")
 
 
 def _id_list(value: object, field: str) -> Ints:

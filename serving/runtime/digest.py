@@ -11,11 +11,13 @@ from tierserve.serving.folder.row_store import row_store
 from tierserve.serving.settings import Settings
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.locate import read_rows
+from tierserve.tables.kernels.name_text import hash_names
 from tierserve.tables.spec import Table
 from tierserve.tables.store.follower import LogFollower
 from tierserve.tables.store.ids import owners, slot_chunks, used_slots
 from tierserve.tables.store.replay import past_view
 from tierserve.tables.store.view import View
+from tierserve.tables.vocabulary import names_of
 
 _CHUNK_ROWS = 1 << 16
 
@@ -56,6 +58,9 @@ def _view_at(follower: LogFollower, version: int) -> View:
 def _content(view: View, table: Table) -> Iterator[Bytes]:
     """A table's rows in order. Those of a key-value table come in the order of their ids, after the ids."""
     part = view.numbers[table.name]
+    if table.vocabulary:
+        yield from _named_content(view, table)
+        return
     if not table.keys:
         yield from _rows_between(view, part, 0, table.data.rows)
         return
@@ -65,6 +70,21 @@ def _content(view: View, table: Table) -> Iterator[Bytes]:
     yield ids.view(np.uint8)
     for start in range(0, len(slots), _CHUNK_ROWS):
         yield read_rows(view.layout, part, slots[start : start + _CHUNK_ROWS])
+
+
+def _named_content(view: View, table: Table) -> Iterator[Bytes]:
+    """The names and their rows, in an order that depends on the names alone."""
+    _, rows = _sorted_ids_and_slots(view, view.keeper_of(table))
+    hashes = np.empty(len(rows), np.int64)
+    chunks = [slice(start, start + _CHUNK_ROWS) for start in range(0, len(rows), _CHUNK_ROWS)]
+    for chunk in chunks:
+        hash_names(*names_of(view, table, rows[chunk]).arrays, 0, hashes[chunk])
+    rows = rows[np.argsort(hashes, kind="stable")]
+    for chunk in chunks:
+        names = names_of(view, table, rows[chunk])
+        yield names.lengths.view(np.uint8)
+        yield names.joined()
+        yield read_rows(view.layout, view.numbers[table.name], rows[chunk])
 
 
 def _sorted_ids_and_slots(view: View, table: Table) -> tuple[Ints, Ints]:

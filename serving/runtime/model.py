@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tierserve.common.errors import (
+    FolderError,
     LimitError,
     RequestError,
     ShardError,
@@ -17,6 +18,7 @@ from tierserve.common.errors import (
 )
 from tierserve.serving.folder.manifest import MAIN, Manifest
 from tierserve.serving.inputs.batch import Batch
+from tierserve.serving.inputs.request_names import RequestNames
 from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runtime.answer_room import AnswerRoom
 from tierserve.serving.runtime.budget import MAX_MERGED_BYTES, SMALL_BYTES, Need
@@ -36,6 +38,7 @@ class _Checked(NamedTuple):
     batch: Batch
     need: Need
     outputs: frozenset[str] | None  # those to answer with, if not all
+    names: RequestNames | None
 
 
 @dataclass(slots=True)
@@ -98,14 +101,15 @@ class Model:
         if query.min_version is not None:
             check_min_version(query.min_version, self.version)
         program = self._program(query.entry)
-        batch = program.parse(query)
+        names = self._request_names(program)
+        batch = program.parse(query, names)
         if outputs and not outputs <= {output.name for output in program.entry.outputs}:
             outputs = None  # the caller is told of its wrong name along with the right ones
         need = program.budget.need(batch, outputs)
         program.budget.check(need)
         if room:
             room.take(need.answer_bytes)
-        return _Checked(number, program, batch, need, outputs)
+        return _Checked(number, program, batch, need, outputs, names)
 
     def _run(self, requests: list[_Checked], results: dict[int, Result], room: AnswerRoom | None) -> None:
         """Run these requests as one batch. If that fails, halve it until the request at fault is alone."""
@@ -127,7 +131,7 @@ class Model:
             self.examples += request.batch.size
             try:
                 results[request.number] = Prediction(_kept(request, own, room), version, self.manifest.export)
-            except (LimitError, UnavailableError) as error:
+            except (FolderError, LimitError, UnavailableError) as error:
                 results[request.number] = error.with_traceback(None)
 
     def try_example(self) -> None:
@@ -140,6 +144,14 @@ class Model:
                 program.run(batch)
                 if not program.entry.unmergeable and 2 * batch.size <= program.max_merged:
                     program.run_merged([batch, batch])
+            names = self._request_names(program)
+            if names:
+                names.warm_up()
+
+    def _request_names(self, program: Program) -> RequestNames | None:
+        if program.entry.names is None:
+            return None
+        return RequestNames(program.entry.names, self.tiers.view)
 
     def _program(self, entry: object) -> Program:
         if entry is None:
@@ -160,6 +172,8 @@ def _kept(request: _Checked, outputs: Outputs, room: AnswerRoom | None) -> Outpu
     """The outputs that stay in memory until the request is answered."""
     if request.outputs:
         outputs = {name: array for name, array in outputs.items() if name in request.outputs}
+    if request.names:
+        outputs = request.names.named(outputs)
     if room:  # only now are the sizes known that depend on values
         room.give_back(request.need.answer_bytes)
         room.take(sum([array.nbytes for array in outputs.values()]))

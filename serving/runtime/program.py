@@ -15,6 +15,7 @@ from tierserve.serving.folder.manifest import (
     ScanStep,
 )
 from tierserve.serving.inputs.batch import Batch, Parser
+from tierserve.serving.inputs.request_names import RequestNames
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.boundary import Boundary, check_shards, check_table_kinds
 from tierserve.serving.runtime.budget import Budget
@@ -66,9 +67,9 @@ class Program:
         self._reading_steps = _count_reading_steps(entry)
         self._reading_thread = ThreadPoolExecutor(1, "tierserve-read")
 
-    def parse(self, query: Query) -> Batch:
-        """Check a request against this entry's inputs."""
-        return self._parser.parse(query)
+    def parse(self, query: Query, names: RequestNames | None = None) -> Batch:
+        """Check a request against this entry's inputs. Without `names`, it has row numbers for names."""
+        return self._parser.parse(query, names)
 
     def merge_key(self, batch: Batch) -> Hashable | None:
         """Batches with equal keys can be merged. One with shared inputs is cheaper alone, and has none."""

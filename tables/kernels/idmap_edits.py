@@ -36,7 +36,7 @@ ASSIGN = 2
 FIND = 3
 
 
-class _Cells(NamedTuple):
+class Cells(NamedTuple):
     """A part's cells as a write request finds them, before its own `edits`."""
 
     layout: Layout
@@ -65,11 +65,11 @@ def edit(
         `edits` with the changed cells added, and by how much the number of ids has risen.
     """
     record = layout.tables[table]
-    cells = _Cells(layout, layout.parts[record["cells"]], earlier)
+    cells = Cells(layout, layout.parts[record["cells"]], earlier)
     gained = 0
     for i in range(len(keys)):
         key = keys[i]
-        slot = _find(cells, edits, key)
+        slot = find_slot(cells, edits, key)
         if op == FIND:
             slots[i] = slot
         elif op == FIND_OR_ADD:
@@ -88,8 +88,8 @@ def edit(
             gained += 1 - evicted
 
     if gained != 0 and record["count"] != NO_PART:
-        count = _Cells(layout, layout.parts[record["count"]], earlier)
-        edits = _set(count, edits, 0, _get(count, edits, 0) + gained)
+        count = Cells(layout, layout.parts[record["count"]], earlier)
+        edits = set_cell(count, edits, 0, get_cell(count, edits, 0) + gained)
     return edits, gained
 
 
@@ -98,36 +98,36 @@ def read_cells(
     layout: Layout, part_number: int, earlier: Ints, edits: Ints, numbers: Ints, values: Ints
 ) -> None:
     """Fill `values` with these cells of any part that has cells, as the edits so far have left them."""
-    cells = _Cells(layout, layout.parts[part_number], earlier)
+    cells = Cells(layout, layout.parts[part_number], earlier)
     for i in range(len(numbers)):
-        values[i] = _get(cells, edits, numbers[i])
+        values[i] = get_cell(cells, edits, numbers[i])
 
 
 @kernel
-def _take_slot(cells: _Cells, edits: Ints) -> tuple[Ints, int]:
+def _take_slot(cells: Cells, edits: Ints) -> tuple[Ints, int]:
     """A new id takes a freed slot, or else an unused one, or else gets NO_SLOT."""
-    first_freed = _get(cells, edits, FREED)
+    first_freed = get_cell(cells, edits, FREED)
     if first_freed != EMPTY:
         slot = first_freed - 1
-        next_freed = _get(cells, edits, owner_cell(segment_of(cells.part, slot), slot))
-        return _set(cells, edits, FREED, next_freed), slot
-    slot = checked_unused(cells.part, _get(cells, edits, UNUSED))
+        next_freed = get_cell(cells, edits, owner_cell(segment_of(cells.part, slot), slot))
+        return set_cell(cells, edits, FREED, next_freed), slot
+    slot = checked_unused(cells.part, get_cell(cells, edits, UNUSED))
     if slot == slot_count(cells.part["rows"]):
         return edits, NO_SLOT
-    return _set(cells, edits, UNUSED, slot + 1), slot
+    return set_cell(cells, edits, UNUSED, slot + 1), slot
 
 
 @kernel
-def _add(cells: _Cells, edits: Ints, key: int, slot: int) -> Ints:
+def _add(cells: Cells, edits: Ints, key: int, slot: int) -> Ints:
     """Give an id that has no slot a slot that has no id."""
     segment = segment_of(cells.part, slot)
     cell, _ = _search(cells, edits, segment, key)
-    edits = _set(cells, edits, cell, slot + 1)
-    return _set(cells, edits, owner_cell(segment, slot), key)
+    edits = set_cell(cells, edits, cell, slot + 1)
+    return set_cell(cells, edits, owner_cell(segment, slot), key)
 
 
 @kernel
-def _remove(cells: _Cells, edits: Ints, key: int, slot: int, reserved: int) -> Ints:
+def _remove(cells: Cells, edits: Ints, key: int, slot: int, reserved: int) -> Ints:
     """Take its slot from an id."""
     segment = segment_of(cells.part, slot)
     hole, _ = _search(cells, edits, segment, key)
@@ -135,64 +135,66 @@ def _remove(cells: _Cells, edits: Ints, key: int, slot: int, reserved: int) -> I
     hash_cells = hash_cell_count(segment)
     first_hole = hole
     cell = next_probe(segment, hole, first_hole)
-    entry = _get(cells, edits, cell)
+    entry = get_cell(cells, edits, cell)
     while entry != EMPTY:
-        owner = _get(cells, edits, owner_cell(segment, slot_in(segment, entry)))
+        owner = get_cell(cells, edits, owner_cell(segment, slot_in(segment, entry)))
         steps_from_home = (cell - home_cell(segment, owner)) % hash_cells
         steps_from_hole = (cell - hole) % hash_cells
         if steps_from_home >= steps_from_hole:  # a search for its id passes the hole
-            edits = _set(cells, edits, hole, entry)
+            edits = set_cell(cells, edits, hole, entry)
             hole = cell
         cell = next_probe(segment, cell, first_hole)
-        entry = _get(cells, edits, cell)
-    edits = _set(cells, edits, hole, EMPTY)
+        entry = get_cell(cells, edits, cell)
+    edits = set_cell(cells, edits, hole, EMPTY)
     if slot >= reserved:  # put the slot first on the list of freed ones
-        edits = _set(cells, edits, owner_cell(segment, slot), _get(cells, edits, FREED))
-        edits = _set(cells, edits, FREED, slot + 1)
+        edits = set_cell(cells, edits, owner_cell(segment, slot), get_cell(cells, edits, FREED))
+        edits = set_cell(cells, edits, FREED, slot + 1)
     return edits
 
 
 @kernel
 def _assign(
-    cells: _Cells, edits: Ints, key: int, present_slot: int, slot: int, reserved: int
+    cells: Cells, edits: Ints, key: int, present_slot: int, slot: int, reserved: int
 ) -> tuple[Ints, int]:
     """Give an id the slot that the trainer chose. Also returns how many ids lost a slot on the way."""
     evicted = 0
     if present_slot != NO_SLOT:
         edits = _remove(cells, edits, key, present_slot, reserved)
         evicted += 1
-    former_owner = _get(cells, edits, owner_cell(segment_of(cells.part, slot), slot))
-    if _find(cells, edits, former_owner) == slot:  # else it has left, and only its id is still in the cell
+    former_owner = get_cell(cells, edits, owner_cell(segment_of(cells.part, slot), slot))
+    if (
+        find_slot(cells, edits, former_owner) == slot
+    ):  # else it has left, and only its id is still in the cell
         edits = _remove(cells, edits, former_owner, slot, reserved)
         evicted += 1
     return _add(cells, edits, key, slot), evicted
 
 
 @non_allocating_kernel
-def _find(cells: _Cells, edits: Ints, key: int) -> int:
+def find_slot(cells: Cells, edits: Ints, key: int) -> int:
     """The id's slot, or NO_SLOT."""
     segment = first_segment(cells.part)
     while True:
         _, slot = _search(cells, edits, segment, key)
-        if slot != NO_SLOT or segment.end >= checked_unused(cells.part, _get(cells, edits, UNUSED)):
+        if slot != NO_SLOT or segment.end >= checked_unused(cells.part, get_cell(cells, edits, UNUSED)):
             return slot
         segment = next_segment(cells.part, segment)
 
 
 @non_allocating_kernel
-def _search(cells: _Cells, edits: Ints, segment: Segment, key: int) -> tuple[int, int]:
+def _search(cells: Cells, edits: Ints, segment: Segment, key: int) -> tuple[int, int]:
     """The id's cell in one hash table, and its slot; or the empty cell where it belongs, and NO_SLOT."""
     home = home_cell(segment, key)
     cell = home
     while True:
-        slot = slot_in(segment, _get(cells, edits, cell))
-        if slot == NO_SLOT or _get(cells, edits, owner_cell(segment, slot)) == key:
+        slot = slot_in(segment, get_cell(cells, edits, cell))
+        if slot == NO_SLOT or get_cell(cells, edits, owner_cell(segment, slot)) == key:
             return cell, slot
         cell = next_probe(segment, cell, home)
 
 
 @non_allocating_kernel
-def _get(cells: _Cells, edits: Ints, cell: int) -> int:
+def get_cell(cells: Cells, edits: Ints, cell: int) -> int:
     for changed in (edits, cells.earlier):
         position = find(changed, cells.part["first_key"] + cell)
         if position != NOT_FOUND:
@@ -201,5 +203,5 @@ def _get(cells: _Cells, edits: Ints, cell: int) -> int:
 
 
 @kernel
-def _set(cells: _Cells, edits: Ints, cell: int, value: int) -> Ints:
+def set_cell(cells: Cells, edits: Ints, cell: int, value: int) -> Ints:
     return put(edits, cells.part["first_key"] + cell, value)

@@ -60,12 +60,15 @@ TABLE = int64_record(
     "cells",  # the number of its id map's part, or NO_PART if its ids are row numbers
     "count",  # of the part that has its number of ids, or NO_PART
     "times",  # of the part that has each slot's time of writing, or NO_PART
+    "places",  # of the part that says where each row's name is, or NO_PART if it keeps no vocabulary
+    "text",  # of the part that has those names
+    "seed",  # of their hashes
     "missing",  # a value of MISSING
     "rule",  # for GIVE_TRAINED: the rule in `fallback`
     "first_param",  # that rule's params start here in `Layout.params`
     "params",  # and there are this many
 )
-HIDDEN_PARTS = ("cells", "count", "times")
+HIDDEN_PARTS = ("cells", "count", "times", "places", "text")
 NO_PART = -1
 
 # A range of rows in one lookup's table. It starts where the range before it ends.

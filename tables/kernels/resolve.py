@@ -14,6 +14,7 @@ from tierserve.tables.kernels.records import (
     GIVE_MODULO,
     GIVE_TRAINED,
     GIVE_ZEROS,
+    NO_PART,
     NOT_POOLED,
     REFUSED,
     SEQUENCE,
@@ -152,7 +153,7 @@ def _fill_job_rows(layout: Layout, job: Record, ids: Ints, rows: Ints) -> int:
     """Returns the position of the first id that the table refuses, or -1."""
     table = layout.tables[job["table"]]
     table_rows = layout.parts[job["table"]]["rows"]
-    if table["cells"] >= 0:
+    if table["cells"] != NO_PART and table["places"] == NO_PART:  # names are row numbers by now
         find_slots(layout, layout.parts[table["cells"]], ids, rows)
     else:
         all_in_range = _copy_ids_in_range(ids, table_rows, rows)

@@ -8,10 +8,11 @@ import xxhash
 
 from tierserve.common.errors import RequestError
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels import idmap_edits
+from tierserve.tables.kernels import idmap_edits, name_edits
 from tierserve.tables.kernels.idmap import NO_SLOT
 from tierserve.tables.kernels.index import entries, new_index, put_all
-from tierserve.tables.spec import Table
+from tierserve.tables.name_list import NameList
+from tierserve.tables.spec import Names, Table, sharers_of
 from tierserve.tables.store.disk import Buffer
 from tierserve.tables.store.ids import has_expired, naming_damage, time_cell
 from tierserve.tables.store.view import View
@@ -21,7 +22,7 @@ class Change(NamedTuple):
     """An upsert or a delete of some ids of one table."""
 
     table: str
-    ids: Ints
+    ids: Ints | NameList  # names, if the table has a vocabulary. An expiry has their hashes.
     rows: Bytes | None  # quantized; None to delete the ids
     slots: Ints | None = None  # for a managed-collision table: where the trainer has these rows
 
@@ -72,7 +73,7 @@ class Write(NamedTuple):
         digest = xxhash.xxh3_64()
         for change in self.changes:
             digest.update(change.table.encode())
-            for array in (change.ids, change.rows, change.slots):
+            for array in (*_id_arrays(change.ids), change.rows, change.slots):
                 if array is None:
                     digest.update(b"-")
                 else:
@@ -97,6 +98,9 @@ class Router:
         # These two are indexes from a cell's key to its new content. A refused write's cells are dropped.
         self._frame_cells = new_index(0)
         self._write_cells = new_index(0)
+        # The rows that the write has changed so far, in order.
+        self._keys: list[Ints] = []
+        self._rows: list[Buffer] = []
 
     def warm_up(self) -> None:
         """Has the kernels compiled before a request waits for them."""
@@ -105,38 +109,46 @@ class Router:
         self.route(Write(deletes), written_at=0.0)
         expiries = [change for change in deletes if self._view.table(change.table).expiry]
         self.route(Write(expiries, is_expiry=True), written_at=0.0)
+        no_names = NameList.from_strings([])
+        deletes = [Change(table.name, no_names, None) for table in self._view.tables if table.names]
+        self.route(Write(deletes), written_at=0.0)
 
     def route(self, write: Write, written_at: float) -> tuple[list[Ints], list[Buffer]]:
         """Returns the keys and the bytes of every row and cell that a write changes, in order.
 
         Raises:
-            RequestError: A key-value table has no room for a new id.
+            RequestError: A key-value table or a vocabulary has no room for a new id.
         """
         if write.stored:
             return [write.stored.keys], [write.stored.rows]
         self._write_cells = new_index(0)
-        keys: list[Ints] = []
-        rows: list[Buffer] = []
+        self._keys = []
+        self._rows = []
         for change in write.changes:
             table = self._view.table(change.table)
             if write.is_expiry:
+                assert isinstance(change.ids, np.ndarray)
                 self._expire(table, change.ids, written_at)
             elif change.rows is None:
                 self._delete(table, change.ids)
             else:
                 row_numbers = self._row_numbers(table, change)
-                keys.append(self._first_key(self._view.numbers[table.name]) + row_numbers)
-                rows.append(change.rows)
-                if table.expiry:
-                    self._note_time(table, row_numbers, written_at)
+                self._replace_rows(table, row_numbers, change.rows)
+                keeper = self._view.keeper_of(table)
+                if keeper.expiry:
+                    self._note_time(keeper, row_numbers, written_at)
         cell_keys, cells = entries(self._write_cells)
         self._frame_cells = put_all(self._frame_cells, cell_keys, cells)
-        keys.append(cell_keys)
-        rows.append(cells)
-        return keys, rows
+        return [*self._keys, cell_keys], [*self._rows, cells]
+
+    def _replace_rows(self, table: Table, row_numbers: Ints, rows: Bytes) -> None:
+        self._keys.append(self._first_key(self._view.numbers[table.name]) + row_numbers)
+        self._rows.append(rows)
 
     def _row_numbers(self, table: Table, upsert: Change) -> Ints:
         """Returns the rows of an upsert's ids. For a key-value table, it edits the id map to match."""
+        if isinstance(upsert.ids, NameList):
+            return self._rows_for_names(table, upsert.ids)
         if not table.keys:
             return upsert.ids
         if upsert.slots is not None:
@@ -146,14 +158,69 @@ class Router:
         self._edit(table, idmap_edits.FIND_OR_ADD, upsert.ids, slots)
         has_no_slot = slots == NO_SLOT
         if has_no_slot.any():
-            raise _full(table, upsert.ids[has_no_slot][0])
+            raise _full(table, str(upsert.ids[has_no_slot][0]))
         return slots
 
-    def _delete(self, table: Table, ids: Ints) -> int:
+    def _rows_for_names(self, table: Table, names: NameList) -> Ints:
+        """Gives a row to each name that has none. In every table that shares it, such a row is zeros."""
+        keeper = self._view.keeper_of(table)
+        assert keeper.names
+        found = self._find_names(keeper, names, may_add=keeper.names.fixed is None)
+        refused = np.flatnonzero(~np.isin(found.outcomes, (name_edits.FOUND, name_edits.ADDED)))
+        if len(refused) > 0:
+            position = int(refused[0])
+            raise _no_room_for_name(table, keeper.names, names.shown(position), found.outcomes[position])
+        return found.rows
+
+    def _delete(self, table: Table, ids: Ints | NameList) -> int:
         """Returns how many of the ids the table had."""
-        if not table.keys:
+        if isinstance(ids, NameList):
+            ids = self._hashes_to_delete(table, ids)
+        keeper = self._view.keeper_of(table)
+        if not keeper.keys:
             return 0
-        return -self._edit(table, idmap_edits.DELETE, ids, np.zeros_like(ids))
+        if keeper.names:
+            self._clear_rows(keeper, ids)
+        return -self._edit(keeper, idmap_edits.DELETE, ids, np.zeros_like(ids))
+
+    def _hashes_to_delete(self, table: Table, names: NameList) -> Ints:
+        keeper = self._view.keeper_of(table)
+        assert keeper.names
+        found = self._find_names(keeper, names, may_add=False)
+        is_pinned = np.isin(found.rows, keeper.names.pinned_rows)
+        if is_pinned.any():
+            raise RequestError(
+                f"The id {names.shown(int(is_pinned.argmax()))} of table '{table.name}' can't be deleted, "
+                "since the model singles its row out, as for padding. Leave it out."
+            )
+        hashes: Ints = found.hashes[found.outcomes == name_edits.FOUND]
+        return hashes
+
+    def _clear_rows(self, keeper: Table, hashes: Ints) -> None:
+        """Takes their names from some rows, and zeroes them in every table, for new names to have."""
+        rows = np.zeros_like(hashes)
+        self._edit(keeper, idmap_edits.FIND, hashes, rows)
+        rows = np.unique(rows[rows != NO_SLOT])
+        with naming_damage(self._view):
+            self._write_cells = name_edits.forget_names(
+                self._view.layout, self._view.numbers[keeper.name], self._frame_cells, self._write_cells, rows
+            )
+        for table in sharers_of(self._view.tables, keeper):
+            self._replace_rows(table, rows, np.zeros((len(rows), table.data.row_bytes), np.uint8))
+
+    def _find_names(self, keeper: Table, names: NameList, may_add: bool) -> name_edits.Found:
+        found = name_edits.Found(*np.zeros((3, len(names)), np.int64))
+        with naming_damage(self._view):
+            self._write_cells = name_edits.find_names(
+                self._view.layout,
+                self._view.numbers[keeper.name],
+                self._frame_cells,
+                self._write_cells,
+                names.arrays,
+                may_add,
+                found,
+            )
+        return found
 
     def _expire(self, table: Table, ids: Ints, now: float) -> None:
         assert table.expiry
@@ -192,7 +259,23 @@ class Router:
         return int(self._view.layout.parts["first_key"][part_number])
 
 
-def _full(table: Table, new_id: int) -> RequestError:
+def _id_arrays(ids: Ints | NameList) -> tuple[Ints | Bytes, ...]:
+    if isinstance(ids, NameList):
+        return ids.lengths, ids.joined()
+    return (ids,)
+
+
+def _no_room_for_name(table: Table, names: Names, name: str, outcome: int) -> RequestError:
+    if outcome == name_edits.NO_ROW_LEFT:
+        return _full(table, name)
+    if outcome == name_edits.ABSENT:
+        return RequestError(f"Table '{table.name}' has no id {name}, and takes no new one: {names.fixed}.")
+    return RequestError(
+        f"The vocabulary of table '{table.name}' has no room for {name}. Export the model again."
+    )
+
+
+def _full(table: Table, new_id: str) -> RequestError:
     remedy = "Delete some ids, or export it with a larger capacity, or with key_value=True to let it grow."
     if table.grows:
         remedy = "No table grows beyond that. Delete some ids, or export it with `expire`."

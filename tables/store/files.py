@@ -63,6 +63,10 @@ class StoredFile(Mapping):
         starts = range(0, self.size, piece_bytes)
         return self.blobs.checked(self.blob, (self.read(start, piece_bytes) for start in starts))
 
+    def map_pages(self) -> None:
+        """Map all its pages now, so that no request waits for one."""
+        self.advise(_POPULATE_READ, 0, self.size)
+
 
 class RowFile(StoredFile):
     """All the rows of one place, as exported or as compaction has rewritten them."""

@@ -220,7 +220,7 @@ def _load_latest(store: RowStore, limit: int, former: View | None, preload: bool
         snapshot = catalog.snapshots[-1]
         try:
             replay = LogReplay(store, snapshot, former)
-            replay.view.files.verify_hidden_parts(former.files if former else None)
+            replay.view.files.verify_hidden_parts(former.files if former else None, may_defer=preload)
             replay.read_to(limit)
             if limit == LATEST:
                 replay.log.check_end()

@@ -51,6 +51,8 @@ def has_expired(expiry: Expiry, time_cells: Ints, now: float) -> npt.NDArray[np.
 def expired_ids(view: View, table: Table, slots: Ints, now: float) -> Ints:
     """The ids of these slots that have expired at the Unix time `now`."""
     assert table.expiry
+    if table.names:
+        slots = slots[~np.isin(slots, table.names.pinned_rows)]
     time_cells = _cells(view, view.hidden_part(table, "times"), slots)
     ids, _ = owners(view, table, slots[has_expired(table.expiry, time_cells, now)])
     return ids
@@ -58,6 +60,7 @@ def expired_ids(view: View, table: Table, slots: Ints, now: float) -> Ints:
 
 def stored_ids(view: View, table: Table) -> int | None:
     """How many ids have a row. None for an id map of format 1 that would take long to count."""
+    table = view.keeper_of(table)
     if not table.keys:
         return table.data.rows
     if table.keys.count:
@@ -85,6 +88,7 @@ def kept_count(view: View, table: Table) -> int:
 @contextlib.contextmanager
 def naming_damage(view: View) -> Iterator[None]:
     """Turns a kernel's finding that an id map is damaged into an error that names the file."""
+    view.files.raise_damage()
     try:
         yield
     except idmap.DamagedMapError:

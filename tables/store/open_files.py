@@ -15,6 +15,8 @@ from tierserve.tables.store.packs import PackFile, Run
 from tierserve.tables.store.places import FilePlaces
 from tierserve.tables.store.state import Snapshot
 
+_QUICKLY_VERIFIED_BYTES = 16 << 20
+
 
 class RowFiles:
     """The open files of one snapshot. A remote host has only those of its own shards, and no runs.
@@ -33,6 +35,8 @@ class RowFiles:
         self.runs = runs or {}
         self.packs: dict[Blob, PackFile] = {}
         self._loader: threading.Thread | None = None
+        self._unverified: list[RowFile] = []  # left for that thread
+        self._damage: list[FolderError] = []  # what it finds. Later snapshots share the list.
 
         self.records = np.zeros(places.count, FILE)
         for number, file in files.items():
@@ -57,25 +61,41 @@ class RowFiles:
     def stored_files(self) -> list[StoredFile]:
         return [*self.open.values(), *self.packs.values()]
 
-    def verify_hidden_parts(self, verified: "RowFiles | None" = None) -> None:
+    def verify_hidden_parts(self, verified: "RowFiles | None" = None, may_defer: bool = False) -> None:
         """Check the id maps and the like, except for what they share with files that were checked before.
 
-        A damaged row is one wrong row, but a damaged id map serves one id's row for another.
+        A damaged row is one wrong row, but a damaged id map serves one id's row for another. A vocabulary
+        can't, since the name's bytes are compared. So with `may_defer`, a large one is left for `preload`.
         """
         verified = verified or RowFiles(self.places, {})
+        self._damage = verified._damage
         for number, file in self.open.items():
-            if file.place.table is None and verified.open.get(number) is not file:
+            if file.place.table is not None or verified.open.get(number) is file:
+                continue
+            if (
+                may_defer
+                and self.places.is_vocabulary(file.place)
+                and file.place.part.size > _QUICKLY_VERIFIED_BYTES
+            ):
+                self._unverified.append(file)
+            else:
                 file.blobs.verify(file.blob)
         for number, runs in self.runs.items():
             for run in runs:
                 if run.place.table is None and run not in verified.runs.get(number, []):
                     run.read()
 
+    def raise_damage(self) -> None:
+        """Raise FolderError if a check that was deferred has failed."""
+        for error in self._damage:
+            raise FolderError(str(error))
+
     def preload(self) -> threading.Thread:
         """Bring the RAM shards into memory without holding up the start. Returns the thread that does it."""
         if self._loader is None:
+            arguments = (self.stored_files(), self._unverified, self._damage)
             self._loader = threading.Thread(
-                target=_preload, args=(self.stored_files(),), name="tierserve-preload", daemon=True
+                target=_preload, args=arguments, name="tierserve-preload", daemon=True
             )
             self._loader.start()
         return self._loader
@@ -132,6 +152,14 @@ def _run_record(run: Run) -> tuple[int, ...]:
     return (run.index_address, pack.address + offset, offset, pack.direct.fd, pack.serial)
 
 
-def _preload(files: list[StoredFile]) -> None:
+def _preload(files: list[StoredFile], unverified: list[RowFile], damage: list[FolderError]) -> None:
+    for row_file in unverified:
+        try:
+            row_file.blobs.verify(row_file.blob)
+        except (FolderError, OSError) as error:
+            # Compaction or a deploy may have removed it meanwhile, which does its mapping no harm.
+            if isinstance(error, FolderError) and row_file.path.exists():
+                damage.append(error)
+        row_file.map_pages()
     for file in files:
         file.preload()

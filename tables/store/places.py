@@ -68,6 +68,15 @@ class FilePlaces:
         end_row = part.file_start(within_part + 1)
         return FilePlace(part, part_number, first_row, end_row, exported, table)
 
+    def is_vocabulary(self, place: FilePlace) -> bool:
+        """Whether a file holds a part of a vocabulary."""
+        for table in self._tables:
+            if table.names and table.keys:
+                parts = (table.keys.cells, table.names.places, table.names.text)
+                if any(place.part is part for part in parts):
+                    return True
+        return False
+
     def exported_files(self) -> dict[int, Blob]:
         files: dict[int, Blob] = {}
         for first_file, part in zip(self.first_files, self.parts, strict=True):

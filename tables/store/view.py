@@ -38,6 +38,10 @@ class View(NamedTuple):
     def table(self, name: str) -> Table:
         return self.tables[self.numbers[name]]
 
+    def keeper_of(self, table: Table) -> Table:
+        """As `spec.keeper_of`."""
+        return self.table(table.vocabulary or table.name)
+
     def hidden_part(self, table: Table, role: str) -> int:
         """The number of one of `Table.hidden_parts`."""
         return int(self.layout.tables[role][self.numbers[table.name]])
@@ -101,4 +105,6 @@ def _table_records(tables: tuple[Table, ...]) -> tuple[Records, list[int]]:
             record["first_param"] = len(params)
             record["params"] = len(table.keys.params)
             params += table.keys.params
+        if table.names:
+            record["seed"] = table.names.seed
     return table_records, params

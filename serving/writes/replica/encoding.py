@@ -11,8 +11,10 @@ import xxhash
 
 from tierserve.common.errors import ConflictError, RequestError, UnavailableError
 from tierserve.tables.formats import Ints
-from tierserve.tables.spec import Table, parts_of
+from tierserve.tables.name_list import NameList
+from tierserve.tables.spec import Table, keeper_of, parts_of
 from tierserve.tables.store.changes import Change, StoredRows, Write
+from tierserve.tables.vocabulary import kind_of
 
 FORMAT = 2
 _FIRST_FORMAT = (
@@ -86,6 +88,7 @@ class _EncodedChange(msgspec.Struct, array_like=True):
     ids: bytearray
     rows: bytearray | None
     slots: bytearray | None
+    name_lengths: bytearray | None = None  # With these, `ids` is the names' bytes, end to end.
 
 
 class _EncodedRows(NamedTuple):
@@ -111,7 +114,8 @@ def encode(write: Write, only_after: int | None = None) -> Envelope:
     encoded_id = None
     if write.id is not None:
         encoded_id = write.id.encode(errors="surrogatepass")
-    fields: list[object] = [encoded_id, write.changes, write.stored, only_after]  # as in `_EncodedWrite`
+    changes = [_fields_of(change) for change in write.changes]
+    fields: list[object] = [encoded_id, changes, write.stored, only_after]  # as in `_EncodedWrite`
     format_version = _FIRST_FORMAT
     if write.is_expiry:  # A replica that reads only format 1 must stop: it would delete with no condition.
         fields.append(True)
@@ -119,6 +123,13 @@ def encode(write: Write, only_after: int | None = None) -> Envelope:
     body = msgspec.msgpack.encode(fields, enc_hook=np.ndarray.tobytes)
     checksum = xxhash.xxh3_64_intdigest(body)
     return Envelope(EnvelopeKind.WHOLE, os.urandom(_TICKET_BYTES), checksum, body, format_version)
+
+
+def _fields_of(change: Change) -> tuple[object, ...]:
+    """Returns them in the order of `_EncodedChange`."""
+    if isinstance(change.ids, NameList):
+        return change.table, change.ids.joined(), change.rows, None, change.ids.lengths
+    return change
 
 
 def decode(body: bytes, checksum: int, tables: tuple[Table, ...], after: int) -> Write:
@@ -150,7 +161,15 @@ def decode(body: bytes, checksum: int, tables: tuple[Table, ...], after: int) ->
 def _decode_write(encoded: _EncodedWrite, tables: tuple[Table, ...]) -> Write:
     """Checks every size and row number, since the kernels trust them. A reshape checks a size."""
     tables_by_name = {table.name: table for table in tables}
-    changes = [_decode_change(change, tables_by_name[change.table]) for change in encoded.changes]
+    changes = []
+    for change in encoded.changes:
+        table = tables_by_name[change.table]
+        ids: Ints | NameList
+        if table.vocabulary and not encoded.is_expiry:
+            ids = _decode_names(change, keeper_of(tables, table))
+        else:
+            ids = _decode_ids(change, table)
+        changes.append(_decode_change(change, table, ids))
     write_id = None
     if encoded.id is not None:
         write_id = encoded.id.decode(errors="surrogatepass")
@@ -162,10 +181,23 @@ def _decode_write(encoded: _EncodedWrite, tables: tuple[Table, ...]) -> Write:
     return Write(changes, write_id, stored=stored, is_expiry=encoded.is_expiry)
 
 
-def _decode_change(encoded: _EncodedChange, table: Table) -> Change:
+def _decode_ids(encoded: _EncodedChange, table: Table) -> Ints:
     ids = np.frombuffer(encoded.ids, np.int64)
     if not table.keys:
         _check_range(ids, table.data.rows)
+    return ids
+
+
+def _decode_names(encoded: _EncodedChange, keeper: Table) -> NameList:
+    if encoded.name_lengths is None:
+        raise ValueError("it has no names")
+    names = NameList.from_joined(encoded.ids, np.frombuffer(encoded.name_lengths, np.int64), kind_of(keeper))
+    if encoded.rows is not None and names.first_unfit():
+        raise ValueError("a name can't be stored")
+    return names
+
+
+def _decode_change(encoded: _EncodedChange, table: Table, ids: Ints | NameList) -> Change:
     rows = None
     if encoded.rows is not None:
         rows = np.frombuffer(encoded.rows, np.uint8).reshape(len(ids), table.data.row_bytes)

@@ -1,0 +1,59 @@
+"""Read a vocabulary at one version: from names to rows, and back."""
+
+import numpy as np
+
+from tierserve.common.errors import UnknownIdError
+from tierserve.tables.formats import Ints
+from tierserve.tables.kernels import names as kernels
+from tierserve.tables.kernels.idmap import NO_SLOT
+from tierserve.tables.name_list import NameKind, NameList
+from tierserve.tables.spec import Table
+from tierserve.tables.store.ids import naming_damage
+from tierserve.tables.store.view import View
+
+NO_ROW = NO_SLOT
+NO_VOCABULARY = kernels.NO_TABLE
+
+
+def find_rows(view: View, table: Table, names: NameList) -> Ints:
+    """Each name's row in a table that has a vocabulary, or NO_ROW."""
+    keeper = view.numbers[view.keeper_of(table).name]
+    return find_rows_in_each(view, np.array([keeper]), np.array([0, len(names)]), names)
+
+
+def known_rows(view: View, table: Table, names: NameList, label: str) -> Ints:
+    """As `find_rows`, but raises UnknownIdError for an unknown name if the table's `missing` says so."""
+    rows = find_rows(view, table, names)
+    if table.missing == "error" and NO_ROW in rows:
+        raise unknown_name(label, table, names.shown(int(rows.argmin())))
+    return rows
+
+
+def find_rows_in_each(view: View, keepers: Ints, bounds: Ints, names: NameList) -> Ints:
+    """As `find_rows` for the names from `bounds[n]` to `bounds[n + 1]`, in the table numbered `keepers[n]`.
+
+    That table must keep a vocabulary. The names of NO_VOCABULARY get row 0.
+    """
+    with naming_damage(view):
+        return kernels.find_rows(view.layout, keepers, bounds, *names.arrays)
+
+
+def names_of(view: View, table: Table, rows: Ints) -> NameList:
+    """The name of each row. Any number that is no row with a name gets a name of no bytes."""
+    keeper = view.keeper_of(table)
+    with naming_damage(view):
+        text, starts, lengths = kernels.read_names(view.layout, view.numbers[keeper.name], rows)
+    return NameList(text, starts, np.maximum(lengths, 0), kind_of(keeper))
+
+
+def kind_of(keeper: Table) -> NameKind:
+    assert keeper.names
+    return keeper.names.kind
+
+
+def unknown_name(label: str, table: Table, name: str) -> UnknownIdError:
+    """The error for a name without a row, as `NameList.shown` gives it. `label` is the input that had it."""
+    return UnknownIdError(
+        f"'{label}': table '{table.name}' has no id {name}. Write its row first, or export the table with "
+        "missing='zeros'."
+    )
