@@ -20,6 +20,7 @@ from tierserve.tables.kernels.native import (
     int64_intrinsic,
     load_int64,
     non_allocating_kernel,
+    prefetch,
 )
 from tierserve.tables.kernels.records import Record, Records, int64_record
 from tierserve.tables.kernels.simd import emit_load
@@ -128,12 +129,34 @@ _load_int32 = _signed_loader(32)
 
 
 @inlined_kernel
-def bound_scores(chain: Chain, example: int, first_row: int, scores: Floats, bounds: Floats) -> None:
-    """Fill in the most that each of an example's scores can become. NaN stands for anything."""
+def adjustments_that_matter(chain: Chain, example: int, worst_kept: np.float32) -> int:
+    """How many adjustments come before the last masks, which can put no row above the worst score kept."""
+    count = len(chain.adjustments)
+    while count > 0:
+        adjustment = chain.adjustments[count - 1]
+        if adjustment["op"] != FILL or chain.operands[adjustment["operand"]]["stride"] != 0:
+            break
+        if not _floats_at(chain.origins[adjustment["operand"], example])[0] <= worst_kept:
+            break
+        count -= 1
+    return count
+
+
+@inlined_kernel
+def prefetch_operands(chain: Chain, example: int, row: int) -> None:
+    for operand in range(len(chain.operands)):
+        prefetch(_address(chain, operand, example, row))
+
+
+@inlined_kernel
+def bound_scores(
+    chain: Chain, count: int, example: int, first_row: int, scores: Floats, bounds: Floats
+) -> None:
+    """Fill in the most that each score can become in `count` adjustments. NaN stands for anything."""
     for i in range(len(scores)):
         bounds[i] = scores[i]
     is_exact = True
-    for adjustment in chain.adjustments:
+    for adjustment in chain.adjustments[:count]:
         stride = chain.operands[adjustment["operand"]]["stride"]
         values = _floats_at(chain.origins[adjustment["operand"], example] + stride * first_row)
         is_conditional = adjustment["first_test"] < adjustment["end_test"]

@@ -7,6 +7,8 @@ process. So no kernel may use LLVM's half type, except through `emit_halves_to_f
 from llvmlite import ir
 from numba.core.registry import cpu_target
 
+from tierserve.tables.kernels.native import processor_has
+
 _SIGN = 0x8000
 _MAGNITUDE = 0x7FFF
 _SMALLEST_NORMAL = 0x0400
@@ -27,8 +29,8 @@ def emit_halves_to_floats(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
 
 def _has_instruction() -> bool:
     """Whether the processor that Numba compiles for is known to convert float16."""
-    triple, _name, features = cpu_target.target_context.codegen().magic_tuple()
-    return bool(triple.startswith("aarch64")) or "+f16c" in features.split(",")
+    triple, _name, _features = cpu_target.target_context.codegen().magic_tuple()
+    return bool(triple.startswith("aarch64")) or processor_has("f16c")
 
 
 def _convert_with_integers(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:

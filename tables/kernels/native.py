@@ -10,6 +10,7 @@ import numpy.typing as npt
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
+from numba.core.registry import cpu_target
 from numba.core.typing.context import Context
 from numba.core.typing.templates import Signature
 from numba.extending import intrinsic
@@ -27,6 +28,12 @@ I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 _I128 = ir.IntType(128)
+
+
+def processor_has(feature: str) -> bool:
+    """Whether the processor that Numba compiles for has a feature, by LLVM's name for it."""
+    _triple, _name, features = cpu_target.target_context.codegen().magic_tuple()
+    return f"+{feature}" in features.split(",")
 
 
 def kernel(function: Function) -> Function:
@@ -106,16 +113,18 @@ def emit_call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Val
     return builder.call(function, values)
 
 
-def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value, cache_level: int = 1) -> None:
     """Have the processor start loading the cache line at an address. A bad address does no harm."""
     for_reading = I32(0)
-    into_every_cache = I32(3)
+    locality = I32(4 - cache_level)
     as_data = I32(1)
     pointer = emit_pointer(builder, address)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_every_cache, as_data)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, locality, as_data)
 
 
-prefetch = int64_intrinsic(types.void)(emit_prefetch)
+@int64_intrinsic(types.void)
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    emit_prefetch(builder, address)
 
 
 @int64_intrinsic(types.int64)

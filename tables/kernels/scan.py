@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from tierserve.tables.formats import Bytes, Floats, Ints
 from tierserve.tables.kernels.chain import Chain
@@ -16,6 +17,13 @@ from tierserve.tables.kernels.native import (
     non_allocating_kernel,
 )
 from tierserve.tables.kernels.records import Layout
+from tierserve.tables.kernels.screening import (
+    Rescoring,
+    bound_group,
+    bound_one,
+    coded_queries,
+    fill_code_tile,
+)
 from tierserve.tables.kernels.tiles import (
     CHUNK_BYTES,
     QUERY_GROUP,
@@ -76,11 +84,37 @@ def scan_best(
 ) -> None:
     """Offer `best` the rows from `start` up to `end`. `offer` describes the last three arguments."""
     scratch = _new_scratch(queries)
-    bounds = _aligned_floats(BLOCK_ROWS)
+    room = _aligned_floats(BLOCK_ROWS)
+    rescoring = Rescoring(scratch.addresses[:0], queries)
     for first in range(start, end, BLOCK_ROWS):
         count = min(BLOCK_ROWS, end - first)
         _score_block(layout, matrix, first, count, queries, scratch)
-        offer(best, chain, unused, scratch.scores, first, count, bounds)
+        offer(best, chain, unused, scratch.scores, rescoring, first, count, room)
+
+
+@kernel
+def screen_best(
+    layout: Layout,
+    matrix: Matrix,
+    start: int,
+    end: int,
+    queries: Floats,
+    chain: Chain,
+    unused: Ints,
+    best: Best,
+) -> None:
+    """As `scan_best`, for int8 rows of a chunk or more. It scores only those whose bounds are high enough."""
+    scratch = _new_scratch(queries)
+    room = _aligned_floats(BLOCK_ROWS)
+    rescoring = Rescoring(scratch.addresses, queries)
+    coded = coded_queries(queries)
+    for first in range(start, end, BLOCK_ROWS):
+        count = min(BLOCK_ROWS, end - first)
+        _locate_block(layout, matrix, first, count, scratch.addresses)
+        for tile in range(0, count, TILE_ROWS):
+            fill_code_tile(queries.shape[1], address_of(scratch.addresses[tile:]), address_of(scratch.tile))
+            _bound_tile(scratch.tile, coded, scratch.scores, tile)
+        offer(best, chain, unused, scratch.scores, rescoring, first, count, room)
 
 
 @kernel
@@ -111,8 +145,7 @@ def _score_block(
     """Fill in `scratch.scores` for `count` rows from `first` on."""
     part = layout.parts[matrix.part]
     addresses = scratch.addresses
-    locate_range(layout, part, matrix.first_row + first, addresses[:count])
-    addresses[count:] = addresses[0]  # a tile is always full
+    _locate_block(layout, matrix, first, count, addresses)
 
     value_bytes = part["row_bytes"] - matrix.header_bytes
     for start in range(0, count, TILE_ROWS):
@@ -128,6 +161,12 @@ def _score_block(
                 scores = scratch.scores[query, start:]
                 for i in range(TILE_ROWS):
                     scores[i] *= scratch.factors[i]
+
+
+@inlined_kernel
+def _locate_block(layout: Layout, matrix: Matrix, first: int, count: int, addresses: Ints) -> None:
+    locate_range(layout, layout.parts[matrix.part], matrix.first_row + first, addresses[:count])
+    addresses[count:] = addresses[0]  # a tile is always full
 
 
 @inlined_kernel
@@ -148,6 +187,17 @@ def _multiply_tile(tile: Floats, queries: Floats, scores: Floats, start: int) ->
         multiply_group(address_of(tile), dim, address_of(queries[query]), out, scores.strides[0])
     for query in range(grouped, count):
         multiply_one(address_of(tile), dim, address_of(queries[query]), address_of(scores[query, start:]))
+
+
+@inlined_kernel
+def _bound_tile(tile: Floats, coded: npt.NDArray[np.int8], bounds: Floats, start: int) -> None:
+    count, query_bytes = coded.shape
+    grouped = count - count % QUERY_GROUP
+    for query in range(0, grouped, QUERY_GROUP):
+        out = address_of(bounds[query, start:])
+        bound_group(address_of(tile), query_bytes, address_of(coded[query]), out, bounds.strides[0])
+    for query in range(grouped, count):
+        bound_one(address_of(tile), query_bytes, address_of(coded[query]), address_of(bounds[query, start:]))
 
 
 @inlined_kernel

@@ -7,7 +7,7 @@ is in the batch, and whatever the width of the processor's vectors.
 As in `simd`, these functions run while a kernel is compiled, and emit its code.
 """
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils, types
 
 from tierserve.tables.formats import FORMATS, FP16, FP32, RowFormat
@@ -20,24 +20,25 @@ from tierserve.tables.kernels.native import (
     emit_pointer,
     emit_prefetch,
     int64_intrinsic,
+    processor_has,
 )
 from tierserve.tables.kernels.simd import emit_broadcast, emit_load
 
 TILE_ROWS = 64
 CHUNK_BYTES = 16  # of a row are read at a time, so a row's values must take at least as many
 _WORDS_IN_CHUNK = 4
-_LANES = 16
-_VECTOR_BYTES = 4 * _LANES
-_COLUMN_BYTES = 4 * TILE_ROWS
-_PREFETCH_BYTES = 4096  # ahead of the rows that are being read
+LANES = 16
+VECTOR_BYTES = 4 * LANES
+COLUMN_BYTES = 4 * TILE_ROWS
+_PREFETCH_BYTES = 16384  # ahead of the rows that are being read
 
 # A pass over a tile keeps QUERY_GROUP * _PASS_VECTORS sums in registers, and only AVX-512 has room for 16.
 QUERY_GROUP = 4
-_PASS_VECTORS = 4 if binding.get_host_cpu_features().get("avx512f") else 1
+_PASS_VECTORS = 4 if processor_has("avx512f") else 1
 
 _F32 = ir.FloatType()
-_FLOATS = ir.VectorType(_F32, _LANES)
-_WORDS = ir.VectorType(I32, _LANES)
+FLOATS = ir.VectorType(_F32, LANES)
+WORDS = ir.VectorType(I32, LANES)
 
 
 @int64_intrinsic(types.void)
@@ -54,9 +55,9 @@ def fill_tile(
     """
     for row_format in FORMATS.values():
         is_this_format = builder.icmp_signed("==", format_number, I64(row_format.number))
-        with builder.if_then(is_this_format), cgutils.for_range(builder, I64(TILE_ROWS // _LANES)) as loop:
-            own_addresses = _offset(builder, addresses, loop.index, 8 * _LANES)
-            own_lanes = _offset(builder, tile, loop.index, _VECTOR_BYTES)
+        with builder.if_then(is_this_format), cgutils.for_range(builder, I64(TILE_ROWS // LANES)) as loop:
+            own_addresses = emit_offset(builder, addresses, loop.index, 8 * LANES)
+            own_lanes = emit_offset(builder, tile, loop.index, VECTOR_BYTES)
             _fill_lanes(builder, row_format, value_bytes, own_addresses, own_lanes)
 
 
@@ -64,14 +65,13 @@ def _fill_lanes(
     builder: ir.IRBuilder, row_format: RowFormat, value_bytes: ir.Value, addresses: ir.Value, tile: ir.Value
 ) -> None:
     """Dequantize one vector's worth of rows."""
-    rows = [emit_load(builder, I64, addresses, 8 * lane) for lane in range(_LANES)]
-    # Most rows lie end to end, so those to come follow the first of these.
-    coming_rows = builder.add(rows[0], I64(_PREFETCH_BYTES))
+    rows = [emit_load(builder, I64, addresses, 8 * lane) for lane in range(LANES)]
+    streamed = rows[0]
     if row_format.is_integer:
-        emit_prefetch(builder, coming_rows)
-        coming_rows = builder.add(coming_rows, I64(row_format.header_bytes * _LANES))
-        header, *_ = _load_chunk(builder, rows, I64(0))
-        scale, bias = _decode(builder, FP16, header)
+        emit_prefetch_ahead(builder, streamed)
+        streamed = builder.add(streamed, I64(row_format.header_bytes * LANES))
+        header, *_ = emit_chunk(builder, rows, I64(0))
+        scale, bias = emit_decode(builder, FP16, header)
 
     chunks = builder.udiv(builder.add(value_bytes, I64(CHUNK_BYTES - 1)), I64(CHUNK_BYTES))
     last_start = builder.sub(value_bytes, I64(CHUNK_BYTES))
@@ -79,19 +79,27 @@ def _fill_lanes(
         # The last chunk overlaps the one before it, so that nothing is read beyond a row's end.
         even_start = builder.mul(loop.index, I64(CHUNK_BYTES))
         start = emit_call(builder, "llvm.smin.i64", I64, even_start, last_start)
-        for line in range(0, _LANES * CHUNK_BYTES, CACHE_LINE_BYTES):
-            emit_prefetch(builder, builder.add(_offset(builder, coming_rows, start, _LANES), I64(line)))
+        for line in range(0, LANES * CHUNK_BYTES, CACHE_LINE_BYTES):
+            emit_prefetch_ahead(builder, builder.add(emit_offset(builder, streamed, start, LANES), I64(line)))
 
-        target = _offset(builder, tile, start, 8 * _COLUMN_BYTES // row_format.bits)
-        for words in _load_chunk(builder, rows, builder.add(start, I64(row_format.header_bytes))):
-            for values in _decode(builder, row_format, words):
+        target = emit_offset(builder, tile, start, 8 * COLUMN_BYTES // row_format.bits)
+        for words in emit_chunk(builder, rows, builder.add(start, I64(row_format.header_bytes))):
+            for values in emit_decode(builder, row_format, words):
                 if row_format.is_integer:
-                    values = _multiply_add(builder, values, scale, bias)
-                _store(builder, values, target)
-                target = builder.add(target, I64(_COLUMN_BYTES))
+                    values = emit_multiply_add(builder, values, scale, bias)
+                emit_store(builder, values, target)
+                target = builder.add(target, I64(COLUMN_BYTES))
 
 
-def _load_chunk(builder: ir.IRBuilder, rows: list[ir.Value], start: ir.Value) -> list[ir.Value]:
+def emit_prefetch_ahead(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Most rows lie end to end, so those to come follow the bytes at this address.
+
+    They go to the second cache, which can have many more lines on their way than the first.
+    """
+    emit_prefetch(builder, builder.add(address, I64(_PREFETCH_BYTES)), cache_level=2)
+
+
+def emit_chunk(builder: ir.IRBuilder, rows: list[ir.Value], start: ir.Value) -> list[ir.Value]:
     """Load a chunk from `start` bytes into each row. Returns a vector for each of its four 32-bit words."""
     chunk_type = ir.VectorType(I32, _WORDS_IN_CHUNK)
     chunks = [emit_load(builder, chunk_type, builder.add(row, start)) for row in rows]
@@ -125,26 +133,26 @@ def _shuffle_quarters(
 ) -> ir.Value:
     """Pick lanes alike within each quarter. In `pattern`, 0 to 3 are `first`'s and 4 to 7 are `second`'s."""
     picks = []
-    for quarter in range(0, _LANES, _WORDS_IN_CHUNK):
+    for quarter in range(0, LANES, _WORDS_IN_CHUNK):
         for pick in pattern:
             vector, lane = divmod(pick, _WORDS_IN_CHUNK)
-            picks.append(vector * _LANES + quarter + lane)
-    return builder.shuffle_vector(first, second, _WORDS(picks))
+            picks.append(vector * LANES + quarter + lane)
+    return builder.shuffle_vector(first, second, WORDS(picks))
 
 
-def _decode(builder: ir.IRBuilder, row_format: RowFormat, words: ir.Value) -> list[ir.Value]:
+def emit_decode(builder: ir.IRBuilder, row_format: RowFormat, words: ir.Value) -> list[ir.Value]:
     """The values in one word of each row, as vectors of float32. Integer codes have yet to be scaled."""
     if row_format == FP32:
-        return [builder.bitcast(words, _FLOATS)]
+        return [builder.bitcast(words, FLOATS)]
     columns = []
     for shift in range(0, 32, row_format.bits):
-        shifted = builder.lshr(words, _WORDS([shift] * _LANES))
+        shifted = builder.lshr(words, WORDS([shift] * LANES))
         if row_format == FP16:
-            bits = builder.trunc(shifted, ir.VectorType(ir.IntType(16), _LANES))
+            bits = builder.trunc(shifted, ir.VectorType(ir.IntType(16), LANES))
             columns.append(emit_halves_to_floats(builder, bits))
         elif row_format.is_integer:
-            codes = builder.and_(shifted, _WORDS([2**row_format.bits - 1] * _LANES))
-            columns.append(builder.sitofp(codes, _FLOATS))
+            codes = builder.and_(shifted, WORDS([2**row_format.bits - 1] * LANES))
+            columns.append(builder.sitofp(codes, FLOATS))
         else:
             raise NotImplementedError(f"The CPU kernel can't scan {row_format.name} values.")
     return columns
@@ -155,7 +163,7 @@ def multiply_one(
     builder: ir.IRBuilder, tile: ir.Value, dim: ir.Value, query: ir.Value, out: ir.Value
 ) -> None:
     """Write the TILE_ROWS scores of one query. All but `dim` are the addresses of float32 values."""
-    _multiply(builder, tile, dim, [query], [out], TILE_ROWS // _LANES)
+    _multiply(builder, tile, dim, [query], [out], TILE_ROWS // LANES)
 
 
 @int64_intrinsic(types.void)
@@ -168,10 +176,10 @@ def multiply_group(
     out_stride: ir.Value,
 ) -> None:
     """`multiply_one` for QUERY_GROUP queries that lie end to end. Their scores start `out_stride` apart."""
-    each_query = [_offset(builder, queries, dim, 4 * number) for number in range(QUERY_GROUP)]
-    for first_byte in range(0, _COLUMN_BYTES, _PASS_VECTORS * _VECTOR_BYTES):
+    each_query = [emit_offset(builder, queries, dim, 4 * number) for number in range(QUERY_GROUP)]
+    for first_byte in range(0, COLUMN_BYTES, _PASS_VECTORS * VECTOR_BYTES):
         first_out = builder.add(out, I64(first_byte))
-        each_out = [_offset(builder, first_out, out_stride, number) for number in range(QUERY_GROUP)]
+        each_out = [emit_offset(builder, first_out, out_stride, number) for number in range(QUERY_GROUP)]
         _multiply(builder, builder.add(tile, I64(first_byte)), dim, each_query, each_out, _PASS_VECTORS)
 
 
@@ -186,33 +194,33 @@ def _multiply(
     """One pass over the columns, for some queries and some vectors of rows."""
     sums = []  # these become registers
     for _ in queries:
-        sums.append([cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(vectors)])
+        sums.append([cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(vectors)])
 
     with cgutils.for_range(builder, dim) as loop:
         column = _element(builder, tile, builder.mul(loop.index, I64(TILE_ROWS)))
-        first_vector = builder.bitcast(column, _FLOATS.as_pointer())
+        first_vector = builder.bitcast(column, FLOATS.as_pointer())
         values = [builder.load(builder.gep(first_vector, [I64(n)]), align=4) for n in range(vectors)]
         for query, own_sums in zip(queries, sums, strict=True):
-            factor = emit_broadcast(builder, builder.load(_element(builder, query, loop.index)), _LANES)
+            factor = emit_broadcast(builder, builder.load(_element(builder, query, loop.index)), LANES)
             for value, total in zip(values, own_sums, strict=True):
-                builder.store(_multiply_add(builder, value, factor, builder.load(total)), total)
+                builder.store(emit_multiply_add(builder, value, factor, builder.load(total)), total)
 
     for out, own_sums in zip(outs, sums, strict=True):
         for number, total in enumerate(own_sums):
-            _store(builder, builder.load(total), builder.add(out, I64(number * _VECTOR_BYTES)))
+            emit_store(builder, builder.load(total), builder.add(out, I64(number * VECTOR_BYTES)))
 
 
 @int64_intrinsic(types.void)
 def sum_squares(builder: ir.IRBuilder, tile: ir.Value, dim: ir.Value, out: ir.Value) -> None:
     """Write the squared length of each of a tile's rows."""
-    sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(TILE_ROWS // _LANES)]
+    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(TILE_ROWS // LANES)]
     with cgutils.for_range(builder, dim) as loop:
-        column = _offset(builder, tile, loop.index, _COLUMN_BYTES)
+        column = emit_offset(builder, tile, loop.index, COLUMN_BYTES)
         for number, total in enumerate(sums):
-            values = emit_load(builder, _FLOATS, column, number * _VECTOR_BYTES)
-            builder.store(_multiply_add(builder, values, values, builder.load(total)), total)
+            values = emit_load(builder, FLOATS, column, number * VECTOR_BYTES)
+            builder.store(emit_multiply_add(builder, values, values, builder.load(total)), total)
     for number, total in enumerate(sums):
-        _store(builder, builder.load(total), builder.add(out, I64(number * _VECTOR_BYTES)))
+        emit_store(builder, builder.load(total), builder.add(out, I64(number * VECTOR_BYTES)))
 
 
 @int64_intrinsic(types.int64)
@@ -223,7 +231,7 @@ def lanes_above(builder: ir.IRBuilder, values: ir.Value, threshold: ir.Value) ->
     return builder.bitcast(builder.fcmp_unordered(">", loaded, thresholds), I64)
 
 
-def _offset(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, size: int) -> ir.Value:
+def emit_offset(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, size: int) -> ir.Value:
     return builder.add(address, builder.mul(count, I64(size)))
 
 
@@ -232,9 +240,9 @@ def _element(builder: ir.IRBuilder, address: ir.Value, number: ir.Value) -> ir.V
     return builder.gep(emit_pointer(builder, address, _F32), [number])
 
 
-def _multiply_add(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, addend: ir.Value) -> ir.Value:
-    return emit_call(builder, f"llvm.fma.v{_LANES}f32", _FLOATS, first, second, addend)
+def emit_multiply_add(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, addend: ir.Value) -> ir.Value:
+    return emit_call(builder, f"llvm.fma.v{LANES}f32", FLOATS, first, second, addend)
 
 
-def _store(builder: ir.IRBuilder, values: ir.Value, address: ir.Value) -> None:
-    builder.store(values, emit_pointer(builder, address, _FLOATS), align=4)
+def emit_store(builder: ir.IRBuilder, values: ir.Value, address: ir.Value) -> None:
+    builder.store(values, emit_pointer(builder, address, FLOATS), align=4)

@@ -8,9 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tierserve.tables.formats import Floats, Ints
-from tierserve.tables.kernels.chain import Chain, bound_scores, final_score, is_listed
-from tierserve.tables.kernels.native import address_of, inlined_kernel, non_allocating_kernel
+from tierserve.tables.kernels.chain import (
+    Chain,
+    adjustments_that_matter,
+    bound_scores,
+    final_score,
+    is_listed,
+    prefetch_operands,
+)
+from tierserve.tables.kernels.native import address_of, inlined_kernel, non_allocating_kernel, stack_scratch
 from tierserve.tables.kernels.runs import lowest_bit
+from tierserve.tables.kernels.screening import Rescoring, exact_score
 from tierserve.tables.kernels.tiles import TILE_ROWS, lanes_above
 
 BLOCK_ROWS = 8 * TILE_ROWS  # are scored, and then offered, at a time
@@ -26,7 +34,14 @@ class Best(NamedTuple):
 
 @non_allocating_kernel
 def offer(
-    best: Best, chain: Chain, unused: Ints, scores: Floats, first_row: int, count: int, bounds: Floats
+    best: Best,
+    chain: Chain,
+    unused: Ints,
+    scores: Floats,
+    rescoring: Rescoring,
+    first_row: int,
+    count: int,
+    room: Floats,
 ) -> None:
     """Adjust some rows' scores, and keep those that are among the best so far.
 
@@ -35,29 +50,46 @@ def offer(
         chain: The adjustments.
         unused: The rows that are never kept, in order.
         scores: For each example, the scores of `count` rows from `first_row` on.
-        bounds: Room for BLOCK_ROWS floats.
+        rescoring: If it has the rows' addresses, `scores` are only upper bounds. No adjustment may then turn
+            the order of scores round.
+        room: For BLOCK_ROWS floats.
     """
+    candidates = stack_scratch()
     for example in range(len(scores)):
         kept_scores = best.scores[example]
         kept_rows = best.rows[example]
         for start in range(0, count, BLOCK_ROWS):
             block = scores[example, start : min(count, start + BLOCK_ROWS)]
-            bound_scores(chain, example, first_row + start, block, bounds[: len(block)])
+            bounds = address_of(block)
+            adjustments = adjustments_that_matter(chain, example, kept_scores[0])
+            if adjustments > 0 or len(block) < BLOCK_ROWS:
+                bound_scores(chain, adjustments, example, first_row + start, block, room[: len(block)])
+                bounds = address_of(room)
+
+            # Candidates lie far apart, so all their operands are prefetched before any is read.
+            found = 0
             for tile in range(0, len(block), TILE_ROWS):
-                candidates = lanes_above(address_of(bounds[tile:]), address_of(kept_scores))
+                lanes = lanes_above(bounds + 4 * tile, address_of(kept_scores))
                 if kept_rows[0] == NO_ROW:
-                    candidates = -1
-                while candidates:
-                    place = tile + lowest_bit(candidates)
-                    candidates &= candidates - 1
-                    if place >= len(block):
-                        break
-                    row = first_row + start + place
-                    score = final_score(chain, example, row, block[place])
-                    if not _is_worse(kept_scores[0], kept_rows[0], score, row):
-                        continue
-                    if not is_listed(address_of(unused), len(unused), row):
-                        _replace_worst(kept_scores, kept_rows, score, row)
+                    lanes = -1
+                while lanes and tile + lowest_bit(lanes) < len(block):
+                    candidates[found] = tile + lowest_bit(lanes)
+                    prefetch_operands(chain, example, first_row + start + candidates[found])
+                    lanes &= lanes - 1
+                    found += 1
+
+            for number in range(found):
+                place = start + candidates[number]
+                row = first_row + place
+                score = final_score(chain, example, row, scores[example, place])
+                if not _is_worse(kept_scores[0], kept_rows[0], score, row):
+                    continue
+                if len(rescoring.addresses):
+                    score = exact_score(rescoring.addresses[place], rescoring.queries[example])
+                    score = final_score(chain, example, row, score)
+                is_better = _is_worse(kept_scores[0], kept_rows[0], score, row)
+                if is_better and not is_listed(address_of(unused), len(unused), row):
+                    _replace_worst(kept_scores, kept_rows, score, row)
 
 
 @inlined_kernel

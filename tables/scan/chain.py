@@ -18,12 +18,16 @@ class ChainBuilder:
         values: The operands, by name.
         examples: The shape of the scores, but for their last axis.
         rows: The size of that axis.
+
+    Attributes:
+        keeps_order: Whether a higher score never ends up below what a lower one would, by the chain built.
     """
 
     def __init__(self, values: Mapping[str, Array], examples: tuple[int, ...], rows: int) -> None:
         self._values = values
         self._examples = examples
         self._rows = rows
+        self.keeps_order = True
         self._arrays: list[Array] = []
         self._operands: list[tuple[int, int, int]] = []
         self._origins: list[Ints] = []
@@ -36,6 +40,8 @@ class ChainBuilder:
             if adjustment.where is not None:
                 tests += map(self._test, adjustment.where.flattened())
             floats = np.ascontiguousarray(self._array(adjustment.operand), np.float32)
+            if adjustment.op in ("multiply", "divide") and np.signbit(floats).any():
+                self.keeps_order = False
             records.append((ARITHMETIC[adjustment.op], self._add_values(floats), first_test, len(tests)))
 
         origins = np.zeros((len(self._origins), *self._examples), np.int64)

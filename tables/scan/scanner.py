@@ -13,7 +13,9 @@ from tierserve.tables.data_format import Array
 from tierserve.tables.devices import CPU, SSD, Device, DeviceKind
 from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.chain import Chain
-from tierserve.tables.kernels.scan import Matrix, scan_all, scan_best
+from tierserve.tables.kernels.scan import Matrix, scan_all, scan_best, screen_best
+from tierserve.tables.kernels.screening import CAN_SCREEN, Rescoring
+from tierserve.tables.kernels.tiles import CHUNK_BYTES
 from tierserve.tables.kernels.top_k import BLOCK_ROWS, NO_ROW, Best, offer
 from tierserve.tables.rows_in_use import rows_in_use
 from tierserve.tables.scan.chain import ChainBuilder
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 MAX_SCORE_BYTES = 8 << 30  # of one scan's result
 _BYTES_A_PLACE = 12  # in a top k: a score and a row
+_ORDINARY_RANGE = 1e20  # beyond it, a query's bounds might overflow or underflow
+_MAX_SCREENED_DIM = 1 << 16  # the sum of the codes' products must fit in 32 bits
 _PRODUCTS_A_THREAD = 8_000_000  # with fewer, waking a thread costs more than it saves
 
 Result = TypeVar("Result")
@@ -38,6 +42,16 @@ class _Span(NamedTuple):
     device: Device
     start: int
     end: int
+
+
+class _Search(NamedTuple):
+    """One batch's search for its best rows."""
+
+    queries: Floats
+    chain: Chain
+    unused: Ints
+    k: int
+    kernel: Callable[..., None]  # for the rows on this host
 
 
 class Scanner:
@@ -96,10 +110,20 @@ class Scanner:
         _check_size(scan, len(flat_queries) * len(spans) * k * _BYTES_A_PLACE)
         builder = ChainBuilder(values, examples, rows)
         chain = builder.build(scan.adjustments)
-        found = self._on_threads(
-            lambda span: self._find_best(view, span, flat_queries, chain, unused, k), spans
-        )
+        kernel = scan_best
+        if builder.keeps_order and self._can_screen(table, flat_queries):
+            kernel = screen_best
+        search = _Search(flat_queries, chain, unused, k, kernel)
+        found = self._on_threads(lambda span: self._find_best(view, span, search), spans)
         return [result.reshape(*examples, k) for result in _merged(found, unused, k)]
+
+    def _can_screen(self, table: Table, queries: Floats) -> bool:
+        """Whether `screen_best` takes these rows, and its bounds hold for these queries."""
+        if not CAN_SCREEN or table.dtype != "int8" or self._scan.norm is not None:
+            return False
+        largest = np.abs(queries).max(axis=1)
+        is_ordinary = (largest == 0) | ((largest > 1 / _ORDINARY_RANGE) & (largest < _ORDINARY_RANGE))
+        return CHUNK_BYTES <= table.dim <= _MAX_SCREENED_DIM and bool(is_ordinary.all())
 
     def _spans(self, table: Table, rows: int, queries: int) -> list[_Span]:
         """Cut the scanned rows at the shards' edges, and into a share for each thread where that pays."""
@@ -142,18 +166,18 @@ class Scanner:
             for start, end in self._host_ranges(view, span):
                 scan_all(view.layout, self._matrix, start, end, queries, out)
 
-    def _find_best(
-        self, view: View, span: _Span, queries: Floats, chain: Chain, unused: Ints, k: int
-    ) -> Best:
+    def _find_best(self, view: View, span: _Span, search: _Search) -> Best:
+        queries, chain, unused, k, kernel = search
         shape = (len(queries), k)
         best = Best(np.full(shape, -np.inf, np.float32), np.full(shape, NO_ROW, np.int64))
         if span.device.kind is DeviceKind.CUDA:
-            bounds = np.empty(BLOCK_ROWS, np.float32)
+            room = np.empty(BLOCK_ROWS, np.float32)
+            no_rescoring = Rescoring(np.zeros(0, np.int64), queries)
             for start, scores in self._gpu_scores(view, span, queries):
-                offer(best, chain, unused, scores, start, scores.shape[1], bounds)
+                offer(best, chain, unused, scores, no_rescoring, start, scores.shape[1], room)
         else:
             for start, end in self._host_ranges(view, span):
-                scan_best(view.layout, self._matrix, start, end, queries, chain, unused, best)
+                kernel(view.layout, self._matrix, start, end, queries, chain, unused, best)
         return best
 
     def _host_ranges(self, view: View, span: _Span) -> Iterator[tuple[int, int]]:

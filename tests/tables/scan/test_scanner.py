@@ -71,6 +71,29 @@ def test_scores_and_top_k_equal_numpy(dtype, dim, tmp_path, monkeypatch):
     assert (np.diff(np.sort(indices)) > 0).all()
 
 
+@pytest.mark.parametrize("dim", [16, 23, 64, 300])
+def test_screening_int8_rows_loses_none_of_the_best(dim, tmp_path):
+    """The rows are nearly equal, so their order rests on what the queries' own codes leave out."""
+    rng = np.random.default_rng(dim)
+    rows = rng.choice([-1, 1], dim) + rng.normal(size=(ROWS, dim)) / 200 + 3
+    store = Store(tmp_path)
+    table = store.add("items", rows.astype(np.float32))
+    stored = table.format.dequantize(table.format.quantize(rows.astype(np.float32)), dim)
+    queries = rng.normal(size=(6, dim)) * np.array([1, 1e-9, 1e9, 1, 1, 0])[:, None]
+    queries[3, 0] = 300
+    queries = queries.astype(np.float32)
+    seen = rng.integers(10, ROWS, size=(6, 400))
+    adjustments = (Adjustment("fill", MASKED, Condition("listed", ("seen",))),)
+
+    best, indices = run(store.reader().view, Scan("items", k=10, adjustments=adjustments), queries, seen=seen)
+    expected = queries.astype(np.float64) @ stored.T
+    np.put_along_axis(expected, seen, -np.inf, -1)
+    rounding = 4e-6 * np.abs(queries).sum(axis=1, keepdims=True)
+    assert (np.abs(best + np.sort(-expected)[:, :10]) <= rounding).all()
+    assert (np.abs(best - np.take_along_axis(expected, indices, -1)) <= rounding).all()
+    assert indices[-1].tolist() == list(range(10))  # of equal scores, the lowest rows
+
+
 def test_unused_rows_come_after_masked_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(scanner, "rows_in_use", lambda view, table: RowsInUse(6, np.array([0, 4, 5])))
     store = Store(tmp_path)
