@@ -91,7 +91,7 @@ def compare_with_faiss(results: Results, model: Retriever, ours: Predictor) -> N
     our_recall = recall(ours.predict({"user": np.arange(USERS)}).outputs["items"], best)
     for name, index in indexes.items():
         _, found = index.search(vectors, K)
-        recalls = {"Our recall": f"{our_recall:.3f}", "Peer's recall": f"{recall(found, best):.3f}"}
+        recalls = {"Our recall": f"{our_recall:.4f}", "Peer's recall": f"{recall(found, best):.4f}"}
         ratio = Ratio(times[name] / times["ours"])
         work = f"Top {K}, against faiss's {name} index"
         results.compare("scan", work, in_ms(times["ours"]), in_ms(times[name]), ratio, recalls)

@@ -191,7 +191,7 @@ class Scanner:
 
     def _gpu_scores(self, view: View, span: _Span, queries: Floats) -> Iterator[tuple[int, Floats]]:
         """Yield the span's scores a block at a time, each with its first row."""
-        from tierserve.tables.gpu.scan import scores_in_blocks
+        from tierserve.tables.scan.on_gpu import scores_in_blocks
 
         table = view.table(self._scan.table)
         first_row = self._scan.first_row
