@@ -17,6 +17,7 @@ class TensorInputDescription(Struct, tag_field="kind", tag="tensor"):
     name: str
     dtype: str
     shape: list[int | str]  # An axis is a fixed size or a name. The first one is the batch.
+    finite: bool = False  # whether it refuses NaN. A server of the first release doesn't say.
 
     @property
     def holds_integers(self) -> bool:

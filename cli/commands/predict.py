@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from tierserve.cli.arguments.encoding import EncodingOption
+from tierserve.cli.arguments.layout import ColumnOption, FillOption, HeaderOption
 from tierserve.cli.arguments.target import (
     CaFileOption,
     EntryOption,
@@ -37,13 +38,14 @@ BATCH = 1024
 class ScoreFormat(StrEnum):
     JSONL = "jsonl"
     CSV = "csv"
+    PARQUET = "parquet"
 
 
 def predict(
     target: TargetArgument,
     file: Annotated[Path, Argument(help="Examples in JSON, JSON Lines, CSV or Parquet.")],
     out: Annotated[Path | None, Option(help="Where to write. Default: standard output.")] = None,
-    format: Annotated[ScoreFormat | None, Option(help="Default: csv if --out ends so, else jsonl.")] = None,
+    format: Annotated[ScoreFormat | None, Option(help="Default: as --out ends, or else jsonl.")] = None,
     keep: Annotated[list[str] | None, Option(help="A column to copy to the output. Repeatable.")] = None,
     entry: EntryOption = None,
     batch: Annotated[int | None, Option(min=1, help=f"Examples in a request. Default: {BATCH}.")] = None,
@@ -52,26 +54,34 @@ def predict(
     state: StateOption = None,
     key_file: KeyFileOption = None,
     ca_file: CaFileOption = None,
+    header: HeaderOption = None,
+    column: ColumnOption = None,
+    fill: FillOption = None,
 ) -> None:
     """Score a file of examples, and write a row for each."""
     from tierserve.cli.description import ModelDescription
     from tierserve.cli.files import scores
     from tierserve.cli.files.examples import read_requests
+    from tierserve.cli.files.layout import parse_layout
+    from tierserve.cli.files.parquet_writer import write_parquet
 
     if out and out.exists() and file.exists() and out.samefile(file):
         raise RequestError(f"--out would overwrite the input, {file}. Choose another file.")
     if format is None:
         format = _default_format(out)
+    layout = parse_layout(header, column, fill)
 
     with open_model(target, name, state, key_file, ca_file) as model, scores.open_output(out) as output:
         description = ModelDescription.parse(model.describe())
         entry_description = description.entry(entry)
         if batch is None:
             batch = _default_batch(entry_description)
-        requests = read_requests(file, encoding, entry_description.inputs, entry, batch, keep or ())
+        requests = read_requests(file, encoding, entry_description.inputs, entry, batch, keep or (), layout)
         rows = _score(model, description, file, requests, hide_progress=out is None)
         if format == ScoreFormat.CSV:
             scores.write_csv(output, rows)
+        elif format == ScoreFormat.PARQUET:
+            write_parquet(output.buffer, rows)
         else:
             scores.write_json_lines(output, rows)
 
@@ -80,10 +90,10 @@ def _default_format(out: Path | None) -> ScoreFormat:
     if out is None:
         return ScoreFormat.JSONL
     suffix = out.suffix.lower()
-    if suffix in (".parquet", ".xlsx", ".npz"):
-        raise RequestError("Scores are written as JSON Lines or CSV. End --out with .jsonl or .csv.")
-    if suffix == ".csv":
-        return ScoreFormat.CSV
+    if suffix in (".xlsx", ".npz"):
+        raise RequestError(f"Scores can't be written as {suffix}. End --out with .jsonl, .csv or .parquet.")
+    if suffix in (".csv", ".parquet"):
+        return ScoreFormat(suffix.removeprefix("."))
     return ScoreFormat.JSONL
 
 

@@ -3,6 +3,7 @@
 import re
 
 from tierserve.common.errors import RequestError, shown
+from tierserve.serving.inputs.values import TEXT_ID_ADVICE
 
 _MISSING_VALUES = {"", "null", "none", "na", "n/a", "#n/a", "nan", "\\n"}
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
@@ -10,7 +11,8 @@ _EXACT_FLOAT_LIMIT = 2**53  # From here on, a float64 doesn't hold every integer
 
 # "7", "7.0" and "7.0000" are seven, but "7.000" may be seven thousand.
 _WHOLE_NUMBER = re.compile(r"(?P<digits>[+-]?[0-9]{1,30})(?:\.0{1,2}|\.0{4,})?")
-_EXPONENT = re.compile(r"[0-9][eE]\+?[0-9]")  # as in 1.23457E+17
+_ROUNDED = re.compile(r"[+-]?[0-9]+([.,][0-9]*[eE]\+?|[eE]\+)[0-9]+")  # as in 1.23457E+17, but not 12e45678
+_LETTER = re.compile(r"[^\W\d_]")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+")  # as in 1,234
 _WHOLE_WITH_DECIMAL_COMMA = re.compile(r"[0-9]+,0+")  # as in 7,0
 # A bar, a semicolon, a comma before a space, or spaces alone.
@@ -39,8 +41,10 @@ def whole_number(cell: object) -> int:
         if match:
             return int(match["digits"])
     message = f"{shown(cell)} is not a whole number written in plain digits."
-    if _EXPONENT.search(str(cell)):
+    if _ROUNDED.fullmatch(_unwrapped(str(cell))):
         message += " A spreadsheet or a float has rounded it: save ids as text."
+    elif isinstance(cell, str) and _LETTER.search(cell) and not is_missing(cell):
+        message += f" {TEXT_ID_ADVICE}"
     raise RequestError(message)
 
 

@@ -47,8 +47,12 @@ def require_column(columns: Sequence[str], name: str, *other_names: str) -> str:
         column = find_column(columns, candidate)
         if column is not None:
             return column
+    raise no_such_column(columns, name)
+
+
+def no_such_column(columns: Sequence[str], name: str) -> RequestError:
     shortened = [column[:40] for column in columns]
-    raise RequestError(f"there is no column {shown(name)}. {choices(name, shortened)}")
+    return RequestError(f"there is no column {shown(name)}. {choices(name, shortened)}")
 
 
 def find_numbered_columns(columns: Sequence[str], name: str) -> list[str]:

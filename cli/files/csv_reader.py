@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tierserve.cli.files.lines import END_OF_FILE_MARK, read_lines
-from tierserve.cli.files.records import FileRecord
+from tierserve.cli.files.records import FileRecord, FileTable
 from tierserve.common.errors import RequestError
 from tierserve.common.text import BYTE_ORDER_MARK
 from tierserve.serving.messages import MAX_BODY_BYTES
@@ -35,12 +35,7 @@ class CsvRow(NamedTuple):
     cells: list[str]
 
 
-class CsvTable(NamedTuple):
-    columns: list[str]
-    records: Iterator[FileRecord]
-
-
-def read_csv(path: Path, encoding: str | None, is_known: Callable[[str], bool]) -> CsvTable:
+def read_csv(path: Path, encoding: str | None, is_known: Callable[[str], bool]) -> FileTable:
     """Read a file that has a header.
 
     Args:
@@ -59,7 +54,17 @@ def read_csv(path: Path, encoding: str | None, is_known: Callable[[str], bool]) 
     header = max(opening_rows(path, encoding, _USUAL_DELIMITERS), key=score)
     columns = _column_names(header)
     rows = read_csv_rows(path, encoding, header.delimiter, header.line + 1, multiline_cells=True)
-    return CsvTable(columns, _records(path, columns, rows))
+    return FileTable(columns, _records(path, columns, rows))
+
+
+def read_csv_without_header(path: Path, encoding: str | None, columns: list[str]) -> FileTable:
+    """Read a file whose columns the user has named. Its delimiter is the one that gives as many cells."""
+    rows = (row for row in opening_rows(path, encoding, _USUAL_DELIMITERS) if "".join(row.cells).strip())
+    first = min(rows, key=lambda row: (row.line, abs(len(row.cells) - len(columns))), default=None)
+    if first is None:
+        return FileTable(columns, iter([]))
+    records = read_csv_rows(path, encoding, first.delimiter, first.line, multiline_cells=True)
+    return FileTable(columns, _records(path, columns, records))
 
 
 def opening_rows(path: Path, encoding: str | None, delimiters: Sequence[str]) -> Iterator[CsvRow]:

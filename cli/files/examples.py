@@ -1,20 +1,23 @@
 """Streams a file of examples as prediction requests."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from tierserve.cli.description import InputDescription
 from tierserve.cli.files.columns import normalized, require_column, stem_of
-from tierserve.cli.files.csv_reader import read_csv
+from tierserve.cli.files.csv_reader import read_csv, read_csv_without_header
 from tierserve.cli.files.input_columns import find_input_columns
 from tierserve.cli.files.json_reader import read_json
 from tierserve.cli.files.kinds import FileKind, kind_of
+from tierserve.cli.files.layout import FileLayout
 from tierserve.cli.files.parquet_reader import read_parquet
-from tierserve.cli.files.records import FileRecord, located, with_place
+from tierserve.cli.files.records import FileRecord, FileTable, located, with_place
 from tierserve.common.errors import RequestError, choices, shown
 from tierserve.serving.messages import Query
+
+_PLAIN_LAYOUT = FileLayout()
 
 
 class FileExample(NamedTuple):
@@ -36,6 +39,7 @@ def read_requests(
     entry: str | None,
     batch: int,
     keep: Sequence[str] = (),
+    layout: FileLayout = _PLAIN_LAYOUT,
 ) -> Iterator[FileRequest]:
     """Yield the file's examples in batches. A JSON file of REST bodies gives those bodies as they are.
 
@@ -46,11 +50,12 @@ def read_requests(
         entry: The entry that the requests call, or None for the main one.
         batch: How many examples make a request.
         keep: The columns to carry along with each example.
+        layout: What the user says of the columns.
 
     Raises:
         RequestError: The file is empty or faulty. The message names the place.
     """
-    examples = _read_examples(path, encoding, inputs, keep)
+    examples = _read_examples(path, encoding, inputs, keep, layout)
     first = next(examples, None)
     if first is None:
         raise RequestError(f"{path} holds no examples.")
@@ -101,16 +106,27 @@ def _request_from_examples(examples: list[FileExample], entry: str | None) -> Fi
 
 
 def _read_examples(
-    path: Path, encoding: str | None, inputs: Sequence[InputDescription], keep: Sequence[str]
+    path: Path,
+    encoding: str | None,
+    inputs: Sequence[InputDescription],
+    keep: Sequence[str],
+    layout: FileLayout,
 ) -> Iterator[FileExample]:
     kind = kind_of(path, encoding)
-    if kind is FileKind.JSON:
+    if kind not in (FileKind.JSON, FileKind.CSV, FileKind.PARQUET):
+        raise RequestError(f"{path} is {kind}. Examples are read from JSON, JSON Lines, CSV or Parquet.")
+    if layout.header is not None and kind is not FileKind.CSV:
+        raise RequestError(f"{path} is {kind}, which names its own columns. Leave --header out.")
+    if kind is FileKind.JSON and layout == _PLAIN_LAYOUT:
         return _from_json(path, encoding, keep)
+
     if kind is FileKind.CSV:
-        return _from_csv(path, encoding, inputs, keep)
-    if kind is FileKind.PARQUET:
-        return _from_parquet(path, inputs, keep)
-    raise RequestError(f"{path} is {kind}. Examples are read from JSON, JSON Lines, CSV or Parquet.")
+        table = _csv_table(path, encoding, inputs, layout)
+    elif kind is FileKind.PARQUET:
+        table = _as_table(read_parquet(path))
+    else:
+        table = _as_table(read_json(path, encoding))
+    return _from_columns(path, table, inputs, keep, layout)
 
 
 def _from_json(path: Path, encoding: str | None, keep: Sequence[str]) -> Iterator[FileExample]:
@@ -122,38 +138,40 @@ def _from_json(path: Path, encoding: str | None, keep: Sequence[str]) -> Iterato
         yield FileExample(place, fields, kept)
 
 
-def _from_csv(
-    path: Path, encoding: str | None, inputs: Sequence[InputDescription], keep: Sequence[str]
-) -> Iterator[FileExample]:
-    input_names = {normalized(model_input.name) for model_input in inputs}
+def _csv_table(
+    path: Path, encoding: str | None, inputs: Sequence[InputDescription], layout: FileLayout
+) -> FileTable:
+    if layout.header is not None:
+        return read_csv_without_header(path, encoding, layout.header)
+    expected = {normalized(model_input.name) for model_input in inputs}
+    expected.update(map(normalized, chain.from_iterable(layout.columns.values())))
 
-    def is_input(column: str) -> bool:
-        return normalized(column) in input_names or stem_of(column) in input_names
+    def is_expected(column: str) -> bool:
+        return normalized(column) in expected or stem_of(column) in expected
 
-    table = read_csv(path, encoding, is_input)
-    return _from_columns(path, table.columns, table.records, inputs, keep)
+    return read_csv(path, encoding, is_expected)
 
 
-def _from_parquet(
-    path: Path, inputs: Sequence[InputDescription], keep: Sequence[str]
-) -> Iterator[FileExample]:
-    records = read_parquet(path)
+def _as_table(records: Iterator[FileRecord]) -> FileTable:
+    """The first record's fields are the columns."""
     first = next(records, None)
-    if first is not None:
-        yield from _from_columns(path, list(first.fields), chain([first], records), inputs, keep)
+    if first is None:
+        return FileTable([], records)
+    # A JSON record may leave out what is empty.
+    empty: dict[str, object] = dict.fromkeys(first.fields)
+    rest = (FileRecord(place, empty | fields) for place, fields in records)
+    return FileTable(list(first.fields), chain([first], rest))
 
 
 def _from_columns(
-    path: Path,
-    columns: list[str],
-    records: Iterable[FileRecord],
-    inputs: Sequence[InputDescription],
-    keep: Sequence[str],
+    path: Path, table: FileTable, inputs: Sequence[InputDescription], keep: Sequence[str], layout: FileLayout
 ) -> Iterator[FileExample]:
+    if not table.columns:
+        return
     with located(path):
-        readers = find_input_columns(inputs, columns)
-        kept_columns = {name: require_column(columns, name) for name in keep}
-    for place, fields in records:
+        readers = find_input_columns(inputs, table.columns, layout)
+        kept_columns = {name: require_column(table.columns, name) for name in keep}
+    for place, fields in table.records:
         values = {}
         for reader in readers:
             try:  # This runs for every cell, where `located` would be slow.

@@ -14,6 +14,11 @@ class FileRecord(NamedTuple):
     fields: dict[str, object]
 
 
+class FileTable(NamedTuple):
+    columns: list[str]
+    records: Iterator[FileRecord]
+
+
 def with_place(error: TierserveError, *place: object) -> TierserveError:
     """Return a copy of the error whose message starts with a place, such as "in.csv, line 7, user"."""
     prefix = ", ".join(map(str, place))

@@ -50,6 +50,7 @@ class LookupState:
         offset_storages: The addresses of the tensors that lookups were given as their bags' offsets.
         counts: How many lookups each table has answered outside a recording, by its name.
         symbolic: While a graph is recorded, its input for each table that is one, by the table's name.
+        padding_ids: The `padding_idx` of each table that was looked up with one.
     """
 
     def __init__(self) -> None:
@@ -60,6 +61,7 @@ class LookupState:
         self.offset_storages: set[int] = set()
         self.counts = Counter[str]()
         self.symbolic: dict[str, Tensor] = {}
+        self.padding_ids: dict[str, int] = {}
 
 
 def _matrix_operator(name: str) -> Callable[..., object]:
@@ -198,6 +200,8 @@ class TableWeight:
 
     def _look_up(self, function: Callable[..., Tensor], arguments: Mapping[str, object]) -> Tensor:
         call = EmbeddingCall.of(self.source, arguments)
+        if call.padding_id is not None:
+            self._state.padding_ids[self.source.name] = call.padding_id
         if self._state.tracing is not None:
             return call.record(self._state.tracing).to(self.dtype)
         self._state.counts[self.source.name] += 1

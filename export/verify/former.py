@@ -50,7 +50,7 @@ class FormerGeneration:
         self._manifest = manifest
         self._folder = folder
 
-        queries = list(_queries(manifest, self._entry, Padding(captured)))
+        queries = list(_queries(manifest, self._entry, Padding(captured, {})))
         # The next generation is verified before it goes to int8, so this one answers in float too.
         loaded = LoadedEntry(name, in_float(self._entry), manifest, folder, whole_batches=False)
         self._trials = []

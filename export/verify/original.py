@@ -78,7 +78,7 @@ class OriginalModel:
         self.tolerance = tolerance_for(entry_point.prepared.model.parameters())
         self.captured = captured
         self.taken: list[Sample] = []
-        self._padding = Padding(captured)
+        self._padding = Padding(captured, entry_point.prepared.lookups.padding_ids)
         self._id_limits = _id_limits(manifest, usage)
         self._keeps_tables = keeps_tables
         scanned_rows = [entry_point.prepared.sources[name].rows for name in captured.interface.scanned]
@@ -92,7 +92,7 @@ class OriginalModel:
         tensors = []
         for tensor in entry.tensors:
             finite = bool(self.samples.example[tensor.name].isfinite().all())
-            tensors.append(replace(tensor, finite=finite))
+            tensors.append(replace(tensor, finite=finite, padding_id=self._padding.ids.get(tensor.name)))
         used_inputs = {each.name for each in entry.tensors + entry.features}
         example = self.samples.as_json(used_inputs)
         fixed = self.entry_point.signature.fixed_arguments()

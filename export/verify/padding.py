@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch.fx import Node
@@ -32,13 +34,14 @@ class Padding:
     wrong guess gives just another batch, or one that the model refuses and that is then left out.
     """
 
-    def __init__(self, captured: Captured) -> None:
+    def __init__(self, captured: Captured, table_padding: Mapping[str, int]) -> None:
+        """`table_padding` has the tables' `padding_idx`, of which the graph shows only those of bags."""
         model = captured.graph()
-        self._padding_ids: dict[str, int] = {}  # of the tensors that have a row for each example
+        self.ids: dict[str, int | None] = {}  # of the tensors that have a row for each example
         self._looked_up = set()
         for node, name in model.inputs.items():
             if name in captured.interface.batched and node not in model.feature_inputs:
-                self._padding_ids[name] = _padding_id(node)
+                self.ids[name] = _padding_id(node, table_padding)
             if any(user.target is LOOKUP and LookupArguments.of(user).ids is node for user in node.users):
                 self._looked_up.add(name)
 
@@ -50,7 +53,7 @@ class Padding:
             values: Its values, with a row for each example.
             kept: For each example, the share of its places that stay, above 0.
         """
-        if name not in self._padding_ids:
+        if name not in self.ids:
             return values
         is_integer = np.issubdtype(values.dtype, np.integer)
         if values.size == len(values):  # one number for each example
@@ -61,7 +64,7 @@ class Padding:
 
         rows = values.reshape(len(values), values.shape[1], -1)
         if is_integer:
-            filler = np.array(self._padding_ids[name])
+            filler = np.array(self.ids[name] or 0)  # 0 is the custom
         elif np.isin(values, (0, 1)).all():  # a mask, whichever of its values marks the padding
             filler = rows[:, :1] == 0
         else:
@@ -73,18 +76,20 @@ class Padding:
         return np.where(is_padding[:, :, None], filler.astype(values.dtype), rows).reshape(values.shape)
 
 
-def _padding_id(ids: Node) -> int:
-    """Return the id that the model sets apart in this input, or 0, which is the custom."""
+def _padding_id(ids: Node, table_padding: Mapping[str, int]) -> int | None:
+    """Return the id that the model sets apart in this input, if there is one."""
     for user in ids.users:
         if user.target is LOOKUP:
-            padding_id = LookupArguments.of(user).padding_id
-            if padding_id is not None:
-                return padding_id
+            lookup = LookupArguments.of(user)
+            if lookup.padding_id is not None:
+                return lookup.padding_id
+            if lookup.table in table_padding:
+                return table_padding[lookup.table]
         if user.target in _PADDING_TESTS:
             _, number = user.args
             if isinstance(number, int):
                 return number + _PADDING_TESTS[user.target]
-    return 0
+    return None
 
 
 def with_other_bags(sample: Sample, features: Sequence[Feature]) -> Sample:

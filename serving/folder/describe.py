@@ -31,7 +31,7 @@ def describe(manifest: Manifest, version: int, live: dict[str, Description] | No
 
 
 def _entry(entry: Entry, tables: tuple[Table, ...]) -> Description:
-    inputs = [_tensor(tensor) | {"kind": "tensor"} for tensor in entry.tensors]
+    inputs = [_tensor(tensor) | {"kind": "tensor", "finite": tensor.finite} for tensor in entry.tensors]
     inputs += [_feature(feature) for feature in entry.features]
     outputs = [_tensor(tensor) for tensor in entry.outputs]
     if entry.names:

@@ -30,6 +30,7 @@ class Tensor(Struct, frozen=True):
     batch: BatchInfo
     feature: str | None = None  # if jagged: it has a row for each id of this feature
     finite: bool = True  # an input may hold NaN or infinity only if the example did
+    padding_id: int | None = None  # for an input of ids: the one that the model sets apart, if it has one
 
 
 class Term(Struct, frozen=True, array_like=True):

@@ -24,7 +24,7 @@ from tierserve.serving.inputs.features import (
 from tierserve.serving.inputs.fixed import check_fixed_arguments
 from tierserve.serving.inputs.names import FlatInputs, flatten, flatten_records, part_names, split_part
 from tierserve.serving.inputs.request_names import RequestNames
-from tierserve.serving.inputs.values import Array, irregular_array, to_array, to_ids
+from tierserve.serving.inputs.values import Array, IrregularArrayError, irregular_array, to_array, to_ids
 from tierserve.serving.messages import Query
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, join
@@ -111,10 +111,14 @@ class FormReader:
     def _read_tensor(
         self, spec: Tensor, inputs: FlatInputs, shared: FlatInputs, names: RequestNames | None
     ) -> Array:
-        value = self._find_tensor(spec.name, inputs, shared)
-        if names and names.takes_names(spec.name):
-            value = names.rows(spec.name, value, spec.name)
-        return to_array(value, spec.name, spec.dtype, spec.finite)
+        takes_names = bool(names and names.takes_names(spec.name))
+        try:
+            value = self._find_tensor(spec.name, inputs, shared)
+            if names and takes_names:
+                value = names.rows(spec.name, value, spec.name)
+            return to_array(value, spec.name, spec.dtype, spec.finite)
+        except IrregularArrayError as error:
+            raise RequestError(f"{error} {_padding_advice(spec, takes_names)}") from None
 
     def _find_tensor(self, name: str, inputs: FlatInputs, shared: FlatInputs) -> object:
         if name in inputs and name not in shared:
@@ -261,6 +265,18 @@ class FormReader:
             if isinstance(keys, list | tuple):  # The keys may not have been checked yet.
                 names.extend(map(str, keys))
         return names
+
+
+def _padding_advice(spec: Tensor, takes_names: bool) -> str:
+    if not spec.dtype.startswith(("int", "uint")):
+        return "Pad them as in training."
+    if spec.padding_id is None:
+        filler = "the id that training used, which is usually 0"
+    else:
+        filler = f"the model's padding id, {spec.padding_id}"
+    if takes_names:
+        filler = f'the name, usually "", of {filler}'
+    return f"Fill up the shorter ones with {filler}, on the same side as in training."
 
 
 def _qualified_name(feature: Feature) -> str:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from tierserve.common.errors import LimitError, RequestError, shown
 from tierserve.serving.folder.manifest import FeaturePart
+from tierserve.serving.inputs.data_frames import columns_of
 from tierserve.serving.inputs.strings import PackedStrings
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_NESTING
 
@@ -92,7 +93,7 @@ def is_jagged_tensor(value: object) -> bool:
 
 
 def fields_of(value: object) -> Mapping[str, object] | None:
-    """Returns the fields of a jagged tensor, mapping, dataclass or named tuple, and None for all else."""
+    """Returns the fields of a jagged tensor, mapping, dataclass, named tuple or data frame, or else None."""
     if is_jagged_tensor(value):
         return _jagged_tensor_fields(value)
     if isinstance(value, Mapping):
@@ -102,7 +103,7 @@ def fields_of(value: object) -> Mapping[str, object] | None:
     if hasattr(value, "_asdict"):
         fields: Mapping[str, object] = value._asdict()
         return fields
-    return None
+    return columns_of(value)
 
 
 def _jagged_tensor_fields(tensor: Any) -> dict[str, object]:

@@ -248,6 +248,9 @@ def check_count(name: str, count: int, limit: int) -> None:
         )
 
 
+class IrregularArrayError(RequestError):
+    """An array's rows differ in length. Whoever knows its input can say what to pad them with."""
+
+
 def irregular_array(name: str) -> RequestError:
-    """Returns the error for an array whose rows differ in length."""
-    return RequestError(f"'{name}' is not a regular array: pad its rows to one length.")
+    return IrregularArrayError(f"'{name}' is not a regular array: pad its rows to one length.")

@@ -78,7 +78,7 @@ def test_csv_output_is_safe_in_a_spreadsheet(folder, tmp_path, capsys):
     [
         (CSV.replace(",9,", ",200,"), "line 3: "),
         (CSV.replace(",199,", ",1.99E+2,"), "line 4, item"),
-        (CSV.replace(",2,3,", ",2,,"), "line 3: 'dense'"),
+        (CSV.replace(",2,3,", ",2,,"), "line 3, dense: the cell of 'dense_1' is empty"),
         (CSV.replace("user", "usr"), "no column 'user'. Did you mean 'usr'"),
         (CSV.replace("note", "user"), "2 columns are named 'user'"),
         (CSV.replace("dense_1", "dense_2"), "skip or repeat"),
