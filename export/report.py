@@ -1,6 +1,7 @@
 """What export measured."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,16 @@ from tierserve.export.placement.plan_file import Plan
 from tierserve.serving.folder.manifest import Manifest
 
 
-class Report(NamedTuple):
+class _ReportFields(NamedTuple):
+    manifest: Manifest
+    trained_bytes: dict[str, int]
+    errors: dict[str, QuantizationLoss]
+    score_difference: float
+    auc: tuple[float, float] | None
+    plan: Plan
+
+
+class Report(_ReportFields):
     """What `export()` returns.
 
     Attributes:
@@ -25,13 +35,7 @@ class Report(NamedTuple):
             with its float rows has in the same list. Another entry's outputs are named 'ENTRY.OUTPUT'.
     """
 
-    manifest: Manifest
-    trained_bytes: dict[str, int]
-    errors: dict[str, QuantizationLoss]
-    score_difference: float
-    auc: tuple[float, float] | None
-    plan: Plan
-    overlap: dict[str, float]
+    overlap: Mapping[str, float] = MappingProxyType({})  # It is no part of the tuple, which has six values.
 
 
 def auc(scores: Iterable[ArrayLike], labels: Iterable[ArrayLike]) -> float:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tierserve.common.errors import FolderError
 from tierserve.serving.folder.manifest import (
     BATCH,
     Crossing,
@@ -23,6 +24,7 @@ from tierserve.serving.runtime.values import FeatureParts
 from tierserve.tables.devices import DeviceKind
 from tierserve.tables.scan.scanner import working_bytes_per_query
 from tierserve.tables.spec import Table
+from tierserve.tables.store.blobs import RESTORE
 
 _BYTES_PER_ID = 16  # a lookup keeps a row number and an address for each
 _BYTES_PER_SSD_ROW = 96  # besides the row: a tag, a read, and a place in the index of reads
@@ -164,7 +166,12 @@ def _size_from_shape(crossing: Crossing) -> list[Term]:
 def _item_bytes(crossing: Crossing) -> int:
     if crossing.tensor.dtype == "bfloat16":  # NumPy lacks it
         return 2
-    return np.dtype(crossing.tensor.dtype).itemsize
+    try:
+        return np.dtype(crossing.tensor.dtype).itemsize
+    except (TypeError, ValueError, SyntaxError):
+        raise FolderError(
+            f"manifest.json gives '{crossing.tensor.name}' an unknown dtype. {RESTORE}"
+        ) from None
 
 
 def _times(terms: Iterable[Term], factor: float) -> list[Term]:
