@@ -1,8 +1,6 @@
 """Give sequences and bags other lengths, since an example may have no padding, and only short bags."""
 
-from collections.abc import Sequence
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch

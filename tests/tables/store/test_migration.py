@@ -1,8 +1,13 @@
-"""A state of format 1 becomes one of runs, whenever the power fails."""
+"""A state of format 1 becomes one of runs, whenever the power fails or the writer is killed."""
 
+import functools
+import itertools
 import json
+import multiprocessing
+import os
 import random
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +17,7 @@ from tests.support.power import NoSync, SimulatedDisk
 from tests.support.tables import rows
 from tierserve.serving.folder.generations import files_of, read_manifest
 from tierserve.tables.store.changes import Change, Write
+from tierserve.tables.store.disk import Disk
 from tierserve.tables.store.follower import LogFollower
 from tierserve.tables.store.policy import Policy
 from tierserve.tables.store.replay import RowStore, past_view
@@ -97,3 +103,47 @@ def test_a_power_cut_at_any_step_of_the_migration_loses_nothing(tmp_path, seed, 
         writer.close()
     assert len(cuts) > 25 and formats == {1, 2}
     assert bool(list(state.rglob("*.delta"))) == bool(rollback_bytes)
+
+
+class DiesAtStep(Disk):
+    """The real disk, in a process that gets SIGKILL just before one of its changes or syncs."""
+
+    def __init__(self, step):
+        self._steps = itertools.count(-step)
+        for name in ("write", "sync", "rename", "remove", "sync_folder"):
+            setattr(self, name, functools.partial(self._step, getattr(self, name)))
+
+    def _step(self, action, *arguments):
+        if next(self._steps) == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        action(*arguments)
+
+
+def migrate(state, step):
+    writer = Writer(store_at(state, DiesAtStep(step)), Policy(rollback_bytes=0))
+    set_user(writer, 7)
+    writer.close()
+
+
+@pytest.mark.soak
+def test_a_writer_that_is_killed_at_any_step_of_the_migration_loses_nothing(tmp_path):
+    before = contents(LogFollower(store_at(shutil.copytree(RELEASED / "state", tmp_path / "before"))).view)
+    for step in itertools.count():
+        state = shutil.copytree(RELEASED / "state", tmp_path / str(step))
+        worker = LogFollower(store_at(state))
+        process = multiprocessing.get_context("fork").Process(target=migrate, args=(state, step))
+        process.start()
+        process.join()
+
+        writer = Writer(store_at(state), Policy(rollback_bytes=0))
+        was_written = writer.follower.version > RELEASED_VERSION
+        set_user(writer, 8)
+        writer.wait()
+        worker.refresh()
+        assert worker.view.snapshot.delta is None
+        assert contents(worker.view) == with_user(with_user(before, 7) if was_written else before, 8)
+        writer.close()
+        if process.exitcode == 0:
+            break
+        assert process.exitcode == -signal.SIGKILL
+    assert step > 15 and was_written

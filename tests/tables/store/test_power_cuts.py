@@ -9,6 +9,7 @@ import itertools
 import random
 import shutil
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,9 +18,11 @@ from tests.support.power import NoSync, SimulatedDisk
 from tests.support.tables import EXPORT, Store, delete, rows
 from tierserve.common.errors import FolderError, TierserveError
 from tierserve.tables.store.changes import Write
+from tierserve.tables.store.replay import past_view
 
 IDS = {"plain": list(range(24)), "keyed": [0, 1, 2, -5, 2**40, 2**62, 77, 78, 79]}
-POLICY = {"rollback_bytes": 1500, "rewrite_share": 0.7, "free_merge_bytes": 0}
+# A run's index is as large as these files, so they need a large share to get several runs.
+POLICY = {"rollback_bytes": 1500, "rewrite_share": 2.5, "free_merge_bytes": 0}
 
 
 class Killed(BaseException):
@@ -40,6 +43,7 @@ class Simulation:
         self.writer = None
         self.cuts_at_every_step = cuts_at_every_step
         self.readers = []
+        self.snapshots, self.seen = {}, set()  # each version's first snapshot; what compaction was seen to do
         self.error, self.steps_until_error = None, None
 
     def before_step(self):
@@ -78,6 +82,7 @@ class Simulation:
         version = reader.version
         assert self.acknowledged <= version < len(self.history)
         assert self.contents(reader) == self.history[version]
+        self.check_older_snapshot(reader)
 
         writer = self.store.writer(NoSync(), after / "state", **POLICY)
         if retry := self.requests.get(version):
@@ -86,6 +91,20 @@ class Simulation:
         writer.close()
         reader.refresh()
         assert self.contents(reader) == self.history[version] | {("plain", 3): -1}
+
+    def check_older_snapshot(self, reader):
+        """Compaction changes those that are kept for rollbacks too."""
+        snapshots = reader.store.updates.snapshots()
+        older = snapshots[self.cuts % len(snapshots)]
+        view = past_view(reader.store, snapshots, older.version, reader.view)
+        assert self.contents(SimpleNamespace(view=view)) == self.history[older.version]
+
+        if self.snapshots.setdefault(older.version, older) != older:
+            self.seen.add("an older snapshot was moved")
+        if older.rewritten:
+            self.seen.add("a rewrite")
+        if view.layout.files["runs"].max() > 1:
+            self.seen.add("several runs")
 
     def contents(self, reader):
         found = {
@@ -202,8 +221,8 @@ class Simulation:
     [
         (0, 4),
         pytest.param(1, 4, marks=pytest.mark.slow),
-        # A round has every kind of action. Two of them keep CI well within its time, with every seed.
-        *(pytest.param(seed, 2, marks=pytest.mark.slow) for seed in range(2, 60)),
+        # A round has every kind of action. Two of them keep CI well within its time.
+        *(pytest.param(seed, 2, marks=pytest.mark.slow) for seed in range(2, 14)),
         *(pytest.param(seed, 4, marks=pytest.mark.soak) for seed in range(2, 60)),
     ],
 )
@@ -211,6 +230,8 @@ def test_recovery_gives_whole_requests_in_order_with_all_that_were_acknowledged(
     simulation = Simulation(tmp_path, seed).run(rounds)
     assert not simulation.faults
     assert simulation.cuts > 200
+    if seed == 0:
+        assert simulation.seen == {"an older snapshot was moved", "a rewrite", "several runs"}
 
 
 ERRORS = {
