@@ -1,4 +1,4 @@
-"""Writes docs/performance.md, its chart and the README's "Speed" section from the results of one run."""
+"""Writes docs/performance.md, its chart and the README's "Speed" section from the benchmarks' results."""
 
 import re
 from pathlib import Path
@@ -14,16 +14,16 @@ README = Path("README.md")
 _SPEED_SECTION = re.compile(r"^## Speed\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
 
 
-def write(machine: str, run: list[Results]) -> None:
+def write(figures: dict[str, Results]) -> None:
     """The templates are filled in first, so that one that doesn't fit the results changes no file."""
     rows: dict[str, list[Row]] = {}
     ratios: dict[str, Ratio] = {}
-    for results in run:
+    for results in figures.values():
         rows |= results.tables
         ratios |= results.ratios
 
     tables = {name: markdown_table(table) for name, table in rows.items()}
-    page = (TEMPLATES / "performance.md").read_text().format(machine=machine, **tables)
+    page = (TEMPLATES / "performance.md").read_text().format(machine=_machines(figures), **tables)
     for name, table in tables.items():
         if table not in page:
             raise SystemExit(f"The table {name} has no place in {TEMPLATES / 'performance.md'}.")
@@ -38,6 +38,16 @@ def write(machine: str, run: list[Results]) -> None:
     PAGE.write_text(page)
     README.write_text(readme)
     print(f"Wrote {PAGE}, {CHART} and the speed section of {README}.")
+
+
+def _machines(figures: dict[str, Results]) -> str:
+    names_by_machine: dict[str, list[str]] = {}
+    for name, results in figures.items():
+        names_by_machine.setdefault(results.machine, []).append(f"`{name}`")
+    rows = [
+        {"Benchmarks": ", ".join(names), "Machine": machine} for machine, names in names_by_machine.items()
+    ]
+    return markdown_table(rows)
 
 
 def markdown_table(rows: list[Row]) -> str:

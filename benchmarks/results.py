@@ -6,6 +6,8 @@ from typing import Self
 
 import msgspec
 
+from benchmarks.machine import describe_machine
+
 Row = dict[str, str]  # the text of each cell, by its column's title
 
 
@@ -17,6 +19,7 @@ class Ratio(msgspec.Struct):
 class Results(msgspec.Struct):
     """Each row is printed as it is added. A table's name is its place in templates/performance.md."""
 
+    machine: str = ""  # where it ran
     tables: dict[str, list[Row]] = {}
     ratios: dict[str, Ratio] = {}  # by the name of the work
 
@@ -46,6 +49,7 @@ class Results(msgspec.Struct):
     def save(self, path: Path | None) -> None:
         """Without a path, nothing is kept."""
         if path:
+            self.machine = self.machine or describe_machine()
             path.write_bytes(msgspec.json.format(msgspec.json.encode(self)))
 
     @classmethod

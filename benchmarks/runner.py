@@ -1,7 +1,7 @@
 """Runs the benchmarks, each in a process of its own.
 
 python -m benchmarks                  Run those on the performance page, and then write the page.
-python -m benchmarks --resume         Run those that the last full run lacks, and then write the page.
+python -m benchmarks --resume         Run those that have no figures, and then write the page.
 python -m benchmarks --resume ssd     The same, and measure these again.
 python -m benchmarks lookup predict   Only print the figures of these.
 """
@@ -40,13 +40,13 @@ OFF_THE_PAGE = ["gpu", "remote"]  # they need a GPU, or Ray
 
 PROGRAMS = {"rest": "wrk", "servers": "wrk", "ssd": "fio"}  # what a benchmark needs beside Python's packages
 
-RUN_FOLDER = Path("build/bench/run")  # the last full run: its machine, and the results of each benchmark
+FIGURES = Path("benchmarks/figures")  # the latest results of each benchmark, from which the page is written
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ON_THE_PAGE + OFF_THE_PAGE))
-    parser.add_argument("--resume", action="store_true", help="complete the last full run")
+    parser.add_argument("--resume", action="store_true", help="keep the figures of the others")
     options = parser.parse_args(arguments)
 
     known = ON_THE_PAGE if options.resume else ON_THE_PAGE + OFF_THE_PAGE
@@ -54,14 +54,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if name not in known:
             parser.error(f"{name} is not one of: {', '.join(known)}")
 
-    machine = describe_machine()
-    print(machine, flush=True)
+    print(describe_machine(), flush=True)
     if options.resume:
-        resume_run(machine, again=options.names)
+        update_page(again=options.names)
     elif options.names:
         print_only(options.names)
     else:
-        start_run(machine)
+        update_page(again=ON_THE_PAGE)
 
 
 def print_only(names: list[str]) -> None:
@@ -71,29 +70,13 @@ def print_only(names: list[str]) -> None:
         sys.exit(f"Failed: {', '.join(failed)}")
 
 
-def start_run(machine: str) -> None:
-    check_programs(ON_THE_PAGE)
-    shutil.rmtree(RUN_FOLDER, ignore_errors=True)
-    RUN_FOLDER.mkdir(parents=True)
-    (RUN_FOLDER / "machine.txt").write_text(machine)
-    complete_run(machine)
-
-
-def resume_run(machine: str, again: list[str]) -> None:
-    machine_file = RUN_FOLDER / "machine.txt"
-    if not machine_file.exists():
-        sys.exit("There is no run to resume. Start one with: make bench")
-    if machine_file.read_text() != machine:
-        sys.exit(f"The last run was on another machine or other versions:\n{machine_file.read_text()}")
-    for name in again:
-        results_file(name).unlink(missing_ok=True)
-    complete_run(machine)
-
-
-def complete_run(machine: str) -> None:
-    """Run each benchmark that has no results yet. The page is written only once all have them."""
-    missing = [name for name in ON_THE_PAGE if not results_file(name).exists()]
+def update_page(again: list[str]) -> None:
+    """Run these benchmarks, and those that have no figures. The page is written only once all have them."""
+    missing = [name for name in ON_THE_PAGE if name in again or not results_file(name).exists()]
     check_programs(missing)
+    FIGURES.mkdir(parents=True, exist_ok=True)
+    for name in missing:
+        results_file(name).unlink(missing_ok=True)
     failed = []
     for name in missing:
         if not run_benchmark(name, "--save", str(results_file(name))):
@@ -104,11 +87,11 @@ def complete_run(machine: str) -> None:
             f"Failed: {', '.join(failed)}. The page is unchanged, and the other results are kept.\n"
             "To run only what is missing: make bench ARGS=--resume"
         )
-    page.write(machine, [Results.load(results_file(name)) for name in ON_THE_PAGE])
+    page.write({name: Results.load(results_file(name)) for name in ON_THE_PAGE})
 
 
 def results_file(name: str) -> Path:
-    return RUN_FOLDER / f"{name}.json"
+    return FIGURES / f"{name}.json"
 
 
 def check_programs(names: list[str]) -> None:

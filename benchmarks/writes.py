@@ -56,8 +56,9 @@ class Writes:
         self.seconds += time.perf_counter() - started
         self.disk_bytes += psutil.Process().io_counters().write_bytes - bytes_before
 
-    def send(self, write: Callable[[np.ndarray], object], until_rows: float) -> None:
-        while self.rows < until_rows:
+    def send(self, write: Callable[[np.ndarray], object], until_rows: float, for_s: float = math.inf) -> None:
+        ends = time.perf_counter() + for_s
+        while self.rows < until_rows and time.perf_counter() < ends:
             self.last_ids = self.rng.integers(self.table_rows, size=REQUEST_ROWS)
             started = time.perf_counter()
             write(self.last_ids)
@@ -152,8 +153,8 @@ def write_ours(results: Results, folder: Path, table_rows: int, name: str) -> Wr
     return writes
 
 
-def write_rocksdb(folder: Path, path: Path, table_rows: int) -> Writes:
-    """It is given rows that are quantized already."""
+def write_rocksdb(folder: Path, path: Path, table_rows: int, for_s: float) -> Writes:
+    """It is given rows that are quantized already, and as long as we took."""
     database = rocksdb_peer.copy_to_rocksdb(folder, path, rocksdb_peer.uncompressed_options())
     rows = [row.tobytes() for row in INT8.quantize(VALUES)]
     synced = rocksdict.WriteOptions()
@@ -168,7 +169,7 @@ def write_rocksdb(folder: Path, path: Path, table_rows: int) -> Writes:
     os.sync()
     writes = Writes(table_rows, path)
     with writes.measured():
-        writes.send(write, 2 * table_rows)
+        writes.send(write, 2 * table_rows, for_s)
     assert database[rocksdb_peer.keys_of(writes.last_ids)[-1]] == rows[-1]
     database.close()
     return writes
@@ -203,12 +204,13 @@ def measure(results: Results, table_rows: int) -> None:
         workload.export_one_table(table_rows, DIM, folder / "table", placement="ssd")
         os.sync()
         ours = write_ours(results, folder / "table", table_rows, name)
-        peer = write_rocksdb(folder / "table", folder / "rocksdb", table_rows)
+        peer = write_rocksdb(folder / "table", folder / "rocksdb", table_rows, ours.seconds)
     more = {
         "Bytes written a byte": f"{ours.amplification:.1f}",
         "RocksDB's": f"{peer.amplification:.1f}",
         "Longest write": f"{ours.longest_s:.2f} s",
         "RocksDB's longest": f"{peer.longest_s:.2f} s",
+        "Passes that RocksDB made": f"{peer.rows / table_rows:.2f}",
     }
     results.compare_rates("writes", f"Writes to {name} beside RocksDB", ours.rate, peer.rate, more)
 

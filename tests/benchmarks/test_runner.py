@@ -105,11 +105,11 @@ def test_after_a_failure_only_that_benchmark_runs_again(fakes):
 def test_a_partial_run_keeps_nothing(fakes):
     runner.main(["lookup", "predict"])
     assert fakes.ran == ["lookup", "predict"]
-    assert not runner.RUN_FOLDER.exists()
+    assert not runner.FIGURES.exists()
     assert_nothing_was_written()
 
 
-def test_runs_are_never_mixed(fakes, monkeypatch):
+def test_a_full_run_takes_no_earlier_figures_and_each_benchmark_names_its_machine(fakes, monkeypatch):
     fakes.failing = ["rest"]
     with pytest.raises(SystemExit):
         runner.main([])
@@ -117,12 +117,12 @@ def test_runs_are_never_mixed(fakes, monkeypatch):
     fakes.failing = ["ssd"]  # the first run has results for it, which the second must not take
     with pytest.raises(SystemExit, match="Failed: ssd"):
         runner.main([])
+    assert_nothing_was_written()
 
     fakes.failing.clear()
-    monkeypatch.setattr(runner, "describe_machine", lambda: "Another machine.")
-    with pytest.raises(SystemExit, match="another machine"):
-        runner.main(["--resume"])
-    assert_nothing_was_written()
+    monkeypatch.setattr("benchmarks.results.describe_machine", lambda: "Another machine.")
+    runner.main(["--resume"])
+    assert "| `ssd` | Another machine. |" in page.PAGE.read_text()
 
 
 def test_a_missing_program_stops_a_run_before_it_starts(fakes, monkeypatch):
@@ -136,7 +136,7 @@ def test_no_table_is_left_off_the_page(fakes):
     results = made_up_results("lookup")
     results.add_row("unheard_of", {"Figure": "1"})
     with pytest.raises(SystemExit, match="unheard_of has no place"):
-        page.write("A machine.", [results])
+        page.write({"lookup": results})
     assert_nothing_was_written()
 
 
