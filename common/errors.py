@@ -27,6 +27,10 @@ class UnknownIdError(RequestError):
     """A table has no row for an id, and was exported to refuse such ids."""
 
 
+class ConditionError(RequestError):
+    """A request doesn't meet a condition under which the model's graph was recorded."""
+
+
 class AuthError(RequestError):
     """A key is missing or wrong."""
 

@@ -117,6 +117,8 @@ def _print_boundary(page: Page, entry: Entry) -> None:
         page.line(f"{source} -> {target}", indent=2, style="bold")
         _print_crossing_tensors(page, entry, tensors, are_outputs=target == "response")
 
+    for text in dict.fromkeys(condition.text for condition in entry.conditions):
+        page.line(f"A request is scored only if {text}.", indent=2)
     if entry.unmergeable:
         page.line(f"Requests are never merged, since {entry.unmergeable}.", indent=2)
     else:

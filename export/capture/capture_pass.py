@@ -3,26 +3,31 @@
 Requires: A model that `prepare.py` has copied, with its trained weights and a stand-in for each table.
 Ensures: The batch size, each feature's number of ids, and any other axis that the model allows are dynamic.
     The graph has no in-place op, no FBGEMM op and no table. A data table or a scanned one is one more input.
+    What must be true of a request is in REQUIRE nodes. Only if the model needs the batch size as a number is
+    the graph for one example.
 """
 
 import torch
 from torch import Tensor
+from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
 
 from tierserve.common.errors import ExportError
-from tierserve.export.capture.captured import Captured, Interface
+from tierserve.export.capture.advice import advice_for
+from tierserve.export.capture.captured import Captured, Interface, PerExample
 from tierserve.export.capture.data_tables import Substitution
 from tierserve.export.capture.entry_point import EntryPoint
+from tierserve.export.capture.example_values import ExampleValues
+from tierserve.export.capture.one_example import OneExample, plan_one_example
 from tierserve.export.capture.signature import Sample
 from tierserve.export.capture.table_source import TableSource
+from tierserve.export.patches.guards import FixedSize, Guards, at_line
 from tierserve.export.patches.quiet import quiet
-from tierserve.export.patches.tracing import Tracing
+from tierserve.export.patches.tracing import Tracing, read_numbers_plainly
 from tierserve.serving.folder.manifest import FeaturePart
 
-_ADVICE = (
-    "A graph can't branch on or loop over the values in a tensor, nor hand them to NumPy. Use torch.where "
-    "or a mask in place of `if`, and pad to a fixed length in place of .tolist() or a packed sequence."
-)
+_BATCH_SIZE = "the batch size"
+_NOT_CAPTURED = "can't be captured as a graph"
 
 
 def capture(entry_point: EntryPoint) -> Captured:
@@ -37,41 +42,82 @@ def capture(entry_point: EntryPoint) -> Captured:
     Raises:
         ExportError: The model's code can't be recorded, or it is random in eval mode.
     """
-    sample = entry_point.samples.for_capture()
-    recorder = _Recorder(entry_point, sample)
+    recorder = _Recorder(entry_point)
+    per_example = None
     try:
-        try:
-            program = recorder.record(inner_axes_are_free=True)
-        except Exception:  # the model's code may need those sizes as numbers
-            program = recorder.record(inner_axes_are_free=False)
+        program = recorder.record()
+    except FixedSize as fixed:
+        recorder = _Recorder(entry_point, _one_example(entry_point, fixed))
+        program = _record_one_example(entry_point, recorder)
+        per_example = recorder.per_example(f"it needs {fixed.size} as a number{at_line(fixed.line)}")
     except Exception as error:
-        raise entry_point.failure("can't be captured as a graph", error, _ADVICE) from error
+        raise entry_point.failure(_NOT_CAPTURED, error, advice_for(error)) from error
     _check_tables_are_only_read(entry_point, program, recorder.tables)
     _check_deterministic(entry_point, program)
 
     interface = Interface(
-        inputs=list(sample),
+        inputs=list(entry_point.samples.example),
         batched=entry_point.samples.batched,
         features=entry_point.signature.features,
         outputs=recorder.output_names,
         tables=recorder.tables,
         scanned=[name for name in recorder.tables if entry_point.prepared.sources[name].is_scanned],
+        per_example=per_example,
     )
     return Captured(program, interface)
+
+
+def _one_example(entry_point: EntryPoint, fixed: FixedSize) -> OneExample:
+    """Return how to record a graph for one example, or raise why that is no way round the fixed size."""
+    if fixed.size != _BATCH_SIZE:
+        raise entry_point.failure(_NOT_CAPTURED, fixed, "", fixed.line) from fixed
+    try:
+        return plan_one_example(entry_point)
+    except ExportError as error:
+        both = ExportError(f"{fixed} Nor can it run for each example alone, since {error}.")
+        raise entry_point.failure(_NOT_CAPTURED, both, "", fixed.line) from fixed
+
+
+def _record_one_example(entry_point: EntryPoint, recorder: "_Recorder") -> ExportedProgram:
+    try:
+        return recorder.record()
+    except FixedSize as fixed:
+        raise entry_point.failure(_NOT_CAPTURED, fixed, "", fixed.line) from fixed
+    except Exception as error:
+        raise entry_point.failure(_NOT_CAPTURED, error, advice_for(error)) from error
 
 
 class _Recorder:
     """Runs an entry point under `torch.export`, which sees only a tuple of tensors in and a tuple out."""
 
-    def __init__(self, entry_point: EntryPoint, sample: Sample) -> None:
+    def __init__(self, entry_point: EntryPoint, one_example: OneExample | None = None) -> None:
         self._entry_point = entry_point
-        self._sample = sample
+        self._one_example = one_example
+        self._sample = one_example.sample if one_example else entry_point.samples.for_capture()
+        self._batched = [] if one_example else entry_point.samples.batched  # the inputs with a free batch
+        self._weights = _weights_of(entry_point.prepared.model)  # the real ones, which export swaps for fakes
+        self._guards: Guards  # of the latest recording
         self.output_names: list[str] = []  # known once `record` has run
         self.tables = [name for name, source in entry_point.prepared.sources.items() if source.is_graph_input]
 
-    def record(self, inner_axes_are_free: bool) -> ExportedProgram:
-        """Export the model. The inner axes of an input are all but its first."""
-        module = _FlatModule(self._entry_point.prepared.model, self)
+    def per_example(self, reason: str) -> PerExample:
+        """Describe the graph for one example, once it is recorded."""
+        assert self._one_example is not None
+        return PerExample(reason, self._one_example.copies, list(self._one_example.ranks))
+
+    def record(self) -> ExportedProgram:
+        """Export the model, with as many free axes as its code allows."""
+        try:
+            return self._export(inner_axes_are_free=True)
+        except FixedSize:
+            raise
+        except Exception:  # the model's code may need those sizes as numbers
+            return self._export(inner_axes_are_free=False)
+
+    def _export(self, inner_axes_are_free: bool) -> ExportedProgram:
+        """The inner axes of an input are all but its first."""
+        prepared = self._entry_point.prepared
+        module = _FlatModule(prepared.model, self)
         inputs = tuple(self._sample.values())
         shapes = tuple(self._dynamic_shape(name, inner_axes_are_free) for name in self._sample)
         for name in self.tables:
@@ -80,15 +126,17 @@ class _Recorder:
         # Without gradients, nn.Transformer takes a fused path that no engine has.
         with quiet(), torch.enable_grad():
             program = torch.export.export(module, inputs, dynamic_shapes=(shapes,), strict=False)
+            read_numbers_plainly(program.graph_module)
             # With an empty table nothing is decomposed, and only the in-place ops are rewritten.
             functional: ExportedProgram = program.run_decompositions({})
+        self._guards.add_deferred_conditions(functional.graph_module)
         return functional
 
     def _dynamic_shape(self, name: str, inner_axes_are_free: bool) -> dict[int, object]:
         """A DYNAMIC axis must stay free, and an AUTO one stays free unless the model's code fixes it."""
         shape: dict[int, object] = {}
         for axis in range(self._sample[name].dim()):
-            if axis == 0 and name in self._entry_point.samples.batched:
+            if axis == 0 and name in self._batched:
                 shape[axis] = Dim.DYNAMIC
             elif axis == 0 or inner_axes_are_free:
                 shape[axis] = Dim.AUTO
@@ -104,22 +152,44 @@ class _Recorder:
         symbolic = dict(zip(self.tables, tensors[len(inputs) :], strict=True))
         self._declare_equal_sizes(inputs)
 
-        tracing = Tracing(self._free_sizes(inputs))
+        guards = self._guards = Guards(
+            self._example_values(inputs, symbolic), self._free_sizes(inputs), self._id_counts(inputs)
+        )
+        fake_mode = detect_fake_mode(tensors)
+        assert fake_mode is not None
+        tracing = Tracing(guards)
         prepared.lookups.tracing = tracing
         prepared.lookups.symbolic = symbolic
         substitution = Substitution([(tensor, symbolic[name]) for name, tensor in prepared.data.items()])
         try:
-            with entry_point.len_callers.symbolic(), tracing.active(), substitution.active():
-                outputs = entry_point.call(inputs)
+            with (
+                entry_point.builtin_callers.symbolic(),
+                guards.active(fake_mode),
+                tracing.active(),
+                substitution.active(),
+            ):
+                if self._one_example:
+                    outputs = self._one_example.call(entry_point.call, inputs)
+                else:
+                    outputs = entry_point.call(inputs)
         finally:
             prepared.lookups.tracing = None
             prepared.lookups.symbolic = {}
         self.output_names = list(outputs)
         return tuple(map(substitution.replaced, outputs.values()))
 
+    def _example_values(self, inputs: Sample, tables: Sample) -> ExampleValues:
+        prepared = self._entry_point.prepared
+        pairs = [(inputs[name], real) for name, real in self._sample.items()]
+        pairs += [(tables[name], real) for name, real in prepared.data.items()]
+        for name, fake in _weights_of(prepared.model).items():
+            if name in self._weights:
+                pairs.append((fake, self._weights[name]))
+        return ExampleValues(pairs, prepared.sources)
+
     def _declare_equal_sizes(self, inputs: Sample) -> None:
         """torch gives every axis a symbol of its own, until it is told that two are equal."""
-        batched = self._entry_point.samples.batched
+        batched = self._batched
         for name in batched[1:]:
             torch._check(inputs[name].shape[0] == inputs[batched[0]].shape[0])
         for feature in self._entry_point.signature.features:
@@ -131,13 +201,28 @@ class _Recorder:
     def _free_sizes(self, inputs: Sample) -> dict[str, torch.SymInt]:
         """Return the sizes that the model must not fix, each under the words that an error uses for it."""
         sizes: dict[str, int | torch.SymInt] = {}
-        batched = self._entry_point.samples.batched
+        batched = self._batched
         if batched:
-            sizes["the batch size"] = inputs[batched[0]].shape[0]
+            sizes[_BATCH_SIZE] = inputs[batched[0]].shape[0]
         for feature in self._entry_point.signature.features:
             ids = inputs[feature.part_name(FeaturePart.VALUES)]
             sizes[f"the number of ids in '{feature.name}'"] = ids.shape[0]
         return {words: size for words, size in sizes.items() if isinstance(size, torch.SymInt)}
+
+    def _id_counts(self, inputs: Sample) -> list[torch.SymInt]:
+        features = self._entry_point.signature.features
+        counts: list[object] = [inputs[each.part_name(FeaturePart.VALUES)].shape[0] for each in features]
+        return [count for count in counts if isinstance(count, torch.SymInt)]
+
+
+def _weights_of(model: torch.nn.Module) -> dict[str, Tensor]:
+    """This reads each module's own fields, since TorchRec's collections list theirs in other ways."""
+    weights = {}
+    for path, module in model.named_modules():
+        for name, value in (module._parameters | module._buffers | vars(module)).items():
+            if isinstance(value, Tensor):
+                weights[f"{path}.{name}"] = value
+    return weights
 
 
 def _stand_in(source: TableSource) -> Tensor:

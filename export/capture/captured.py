@@ -15,6 +15,14 @@ from tierserve.serving.runtime.engines import load_program
 _INTERFACE_FILE = "interface.json"
 
 
+class PerExample(msgspec.Struct, frozen=True):
+    """What is to know of a graph that takes one example. Model folders store these fields."""
+
+    reason: str  # why it takes no batch, as a clause
+    copies: int  # how many times the model is given the example
+    outputs: list[str]  # those that have a part for each example
+
+
 class Interface(msgspec.Struct, frozen=True):
     """The names of a captured program's inputs and outputs. Model folders store these fields."""
 
@@ -25,6 +33,7 @@ class Interface(msgspec.Struct, frozen=True):
     tables: list[str] = []  # those that the program takes whole, after its inputs
     scanned: list[str] = []  # the embedding tables among those
     names: EntryNames | None = None  # those that callers see as names
+    per_example: PerExample | None = None
 
 
 @dataclass

@@ -1,10 +1,8 @@
 """An entry point: the model's forward, or another function of the model, called with named plain tensors."""
 
 import contextlib
-import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy.typing as npt
@@ -18,21 +16,10 @@ from tierserve.export.capture.prepare import Prepared
 from tierserve.export.capture.samples import Samples
 from tierserve.export.capture.signature import Sample, Signature
 from tierserve.export.patches.quiet import quiet
-from tierserve.export.patches.symbolic_len import LenCallers, package_of
+from tierserve.export.patches.symbolic_builtins import BuiltinCallers
+from tierserve.export.user_code import Line, line_of
 from tierserve.serving.folder.manifest import MAIN
 
-# An error points at the innermost line that is in none of these packages.
-_LIBRARIES = (
-    "torch",
-    "torchrec",
-    "tierserve",
-    "fbgemm_gpu",
-    "sympy",
-    "contextlib",
-    "functools",
-    "unittest",
-    "copy",
-)
 _MAX_CAUSE_LENGTH = 400
 
 
@@ -48,7 +35,7 @@ class EntryPoint:
     Attributes:
         signature: Converts between the function's arguments and named plain tensors.
         samples: Makes more batches from the example.
-        len_callers: The Python modules that called `len(tensor)` when the example ran.
+        builtin_callers: The Python modules that need a symbolic `len`, `int` or `float`.
 
     Raises:
         ExportError: The example doesn't suit the function, or the function fails on it.
@@ -66,7 +53,7 @@ class EntryPoint:
         else:
             self._function = partial(function, prepared.model)
             self.signature = Signature.of(self._function, example)
-        self.len_callers = LenCallers()
+        self.builtin_callers = BuiltinCallers()
         self.samples = Samples(self.signature)
         if not self._examples_can_be_picked():
             self.samples.batched = []
@@ -87,13 +74,14 @@ class EntryPoint:
             outputs = self.call(_cloned(sample))
         return {name: output.detach().numpy() for name, output in outputs.items()}
 
-    def failure(self, what: str, error: BaseException, advice: str) -> ExportError:
+    def failure(self, what: str, error: BaseException, advice: str, line: Line | None = None) -> ExportError:
         """Turn an error from the model into one that points at the user's own line.
 
         Args:
             what: What went wrong, as words that follow `title`, such as 'fails on example_inputs'.
             error: The error that the model raised.
             advice: What to do about it. It is left out for our own errors, which have their own.
+            line: The line at fault, if the error didn't pass through it.
         """
         if isinstance(error, TierserveError):
             cause = str(error)
@@ -102,7 +90,7 @@ class EntryPoint:
             first_line, _, _ = str(error).strip().partition("\n")
             cause = f"{type(error).__name__}: {first_line[:_MAX_CAUSE_LENGTH]}"
         summary = f"{self.title} {what}"
-        line = _users_line(error)
+        line = line or line_of(error)
         if line:
             summary += f" at {line}"
         return ExportError(f"{summary}. {cause}\n{advice}".strip())
@@ -154,12 +142,12 @@ class EntryPoint:
         )
 
     def _probe(self, sample: Sample) -> bool:
-        """Run a batch, note who calls `len`, and return whether an input was used as a bag's offsets."""
+        """Run a batch, note who uses builtins, and return whether an input was used as a bag's offsets."""
         sample = _cloned(sample)
         offset_storages = self.prepared.lookups.offset_storages
         offset_storages.clear()
         uses = UseCounter(self.prepared.data, self.prepared.lookups.counts)
-        with _eager_inference(), torch.random.fork_rng(devices=[]), self.len_callers, uses:
+        with _eager_inference(), torch.random.fork_rng(devices=[]), self.builtin_callers, uses:
             self.call(sample)
         input_storages = {sample[name].untyped_storage().data_ptr() for name in self.signature.tensors}
         return not input_storages.isdisjoint(offset_storages)
@@ -180,13 +168,3 @@ def _eager_inference() -> Iterator[None]:
 
 def _cloned(sample: Sample) -> Sample:
     return {name: tensor.clone() for name, tensor in sample.items()}
-
-
-def _users_line(error: BaseException) -> str | None:
-    """Return 'file:number' for the innermost line of the user's code that the error passed through."""
-    innermost = None
-    for frame, line_number in traceback.walk_tb(error.__traceback__):
-        file = frame.f_code.co_filename
-        if package_of(frame) not in _LIBRARIES and Path(file).exists():
-            innermost = f"{file}:{line_number}"
-    return innermost

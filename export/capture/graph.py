@@ -20,8 +20,9 @@ from tierserve.export.capture.axes import (
     find_free_axes,
     find_row_axes,
 )
-from tierserve.export.capture.data_reads import add_data_reads
+from tierserve.export.capture.data_reads import add_data_reads, is_data_read
 from tierserve.export.capture.matrices import MatrixUses, add_whole_tables
+from tierserve.export.patches.guards import REQUIRE
 from tierserve.serving.folder.manifest import Axis, Feature, FeaturePart, Tensor
 from tierserve.tables.spec import Lookup
 
@@ -98,6 +99,15 @@ class ModelGraph:
         (results,) = self.graph.output_node().args
         return list(cast(list[Node], results))
 
+    @property
+    def conditions(self) -> list[Node]:
+        """The REQUIRE nodes that a request could fail. One about weights alone holds for every request."""
+        conditions = []
+        for node in self.graph.find_nodes(op="call_function", target=REQUIRE):
+            if any(each in self.inputs or is_data_read(each) for each in ancestors([node])):
+                conditions.append(node)
+        return conditions
+
     def name_of(self, node: Node) -> str:
         """Return the name by which steps know a node's value."""
         if node in self.inputs:
@@ -143,8 +153,8 @@ class ModelGraph:
         return MatrixUses(nodes, varying)
 
     def prune(self) -> None:
-        """Remove what no result depends on. A check of sizes stays if the tensors that it checks do."""
-        needed = ancestors(self.results)
+        """Remove what no result or condition depends on. A check of sizes stays if its tensors do."""
+        needed = ancestors(self.results + self.conditions)
         for node in self.graph.nodes:
             if not is_size_check(node):
                 continue
@@ -286,6 +296,11 @@ def ancestors(nodes: Iterable[Node]) -> set[Node]:
 def is_size(node: Node) -> bool:
     """Return whether a node's value is a number or a truth value, rather than a tensor."""
     return isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat | int | float)
+
+
+def is_condition(node: Node) -> bool:
+    """Return whether a node requires something of each request."""
+    return node.target is REQUIRE
 
 
 def is_size_check(node: Node) -> bool:

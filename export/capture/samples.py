@@ -57,7 +57,7 @@ class Samples:
                 picked[name] = tensor.clone()
         for feature in self._features:
             lengths = sample[feature.part_name(FeaturePart.LENGTHS)].tolist()
-            for name in _per_id_inputs(feature):
+            for name in per_id_inputs(feature):
                 bags = sample[name].split(lengths)
                 picked[name] = torch.cat([bags[example] for example in examples])
         return picked
@@ -96,7 +96,7 @@ class Samples:
         for feature in self._features:
             lengths = feature.part_name(FeaturePart.LENGTHS)
             sample[lengths] = torch.zeros_like(sample[lengths])
-            for name in _per_id_inputs(feature):
+            for name in per_id_inputs(feature):
                 sample[name] = sample[name][:0]
         return sample
 
@@ -137,15 +137,16 @@ class Samples:
         """Return a batch as the inputs that `predict` takes."""
         return {name: tensor.numpy() for name, tensor in sample.items()}
 
-    def as_json(self, used: Collection[str]) -> dict[str, object]:
-        """Return the first two examples as a person would write them in a request.
+    def as_json(self, used: Collection[str], count: int = _JSON_EXAMPLES) -> dict[str, object]:
+        """Return the first examples as a person would write them in a request.
 
         Args:
             used: The names of the tensors and the features to include.
+            count: How many examples to include, if there are that many.
         """
         sample = self.example
         if self.batched:
-            sample = self.pick(sample, range(min(_JSON_EXAMPLES, self.size)))
+            sample = self.pick(sample, range(min(count, self.size)))
         inputs: dict[str, object] = {}
         for name in self._tensors:
             if name in used:
@@ -156,7 +157,7 @@ class Samples:
         return inputs
 
 
-def _per_id_inputs(feature: Feature) -> list[str]:
+def per_id_inputs(feature: Feature) -> list[str]:
     """Return the names of a feature's parts that have an element for each id."""
     names = [feature.part_name(FeaturePart.VALUES)]
     if feature.weighted:

@@ -52,7 +52,7 @@ def find_usage(graphs: Iterable[ModelGraph]) -> dict[str, Usage]:
     """Return the usage of each table that an output of one of the graphs depends on, by table name."""
     usage: dict[str, Usage] = {}
     for model in graphs:
-        needed = ancestors(model.results)
+        needed = ancestors(model.results + model.conditions)
         for node in model.graph.nodes:
             if node.target is LOOKUP and node in needed:
                 lookup = LookupArguments.of(node)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch.export import ExportedProgram
 
-from tierserve.export.capture.captured import save_program
 from tierserve.export.engines.choice import ONNX, TORCH, TORCHSCRIPT
 from tierserve.export.engines.to_onnx import to_onnx
+from tierserve.export.engines.to_torch import to_torch
 from tierserve.export.engines.to_torchscript import to_torchscript
 from tierserve.serving.folder.manifest import Engine
 from tierserve.tables.spec import Blob
@@ -20,7 +20,7 @@ class _Converter(NamedTuple):
 
 
 _CONVERTERS: dict[Engine, _Converter] = {
-    TORCH: _Converter("pt2", save_program),
+    TORCH: _Converter("pt2", to_torch),
     TORCHSCRIPT: _Converter("pt", to_torchscript),
     ONNX: _Converter("onnx", to_onnx),
 }

@@ -1,5 +1,8 @@
 """Convert a step's `torch.export` program to ONNX."""
 
+import operator
+from typing import Any
+
 import torch
 from torch.export import ExportedProgram
 
@@ -17,9 +20,14 @@ def to_onnx(program: ExportedProgram) -> bytes:
     import onnxruntime
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+    from tierserve.export.engines.recurrent_onnx import TRANSLATIONS
+
     _keep_integers_exact(program.graph_module)
+    translations = {**TRANSLATIONS, operator.le: _at_most}
     with quiet():
-        converted = torch.onnx.export(program, dynamo=True, verbose=False)
+        converted = torch.onnx.export(
+            program, dynamo=True, verbose=False, custom_translation_table=translations
+        )
         assert converted is not None
         ClearMetadataAndDocStringPass()(converted.model)  # the metadata holds the paths of the user's files
         data: bytes = converted.model_proto.SerializeToString()
@@ -29,6 +37,15 @@ def to_onnx(program: ExportedProgram) -> bytes:
     options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
     onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
     return data
+
+
+def _at_most(number: Any, limit: Any) -> Any:
+    """torch's own bound on a size from data can be a multiple of the largest int64, which ONNX can't hold."""
+    from onnxscript import opset18
+
+    if isinstance(limit, int):
+        limit = min(limit, torch.iinfo(torch.int64).max)
+    return opset18.LessOrEqual(number, limit)
 
 
 def _keep_integers_exact(module: torch.fx.GraphModule) -> None:

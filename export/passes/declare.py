@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from tierserve.export.capture.axes import AxisKind
-from tierserve.export.capture.captured import Captured
+from tierserve.export.capture.captured import Captured, Interface, PerExample
 from tierserve.export.capture.graph import ModelGraph
 from tierserve.export.passes.memory import size_of
 from tierserve.serving.folder.manifest import (
+    BATCH,
     REQUEST,
     RESPONSE,
     Crossing,
@@ -35,7 +36,7 @@ def declare_entry(
     for node, name in zip(model.results, captured.interface.outputs, strict=True):
         outputs.append(model.tensor(node, name))
     ranges = _size_ranges(model, captured)
-    return Entry(
+    entry = Entry(
         tensors=tensors,
         features=_used_features(model, captured.interface.features, used_inputs),
         ranges=ranges,
@@ -47,6 +48,40 @@ def declare_entry(
         example={},
         captured=captured_file,
         names=captured.interface.names,
+    )
+    if captured.interface.per_example:
+        return _for_each_example(entry, captured.interface, captured.interface.per_example)
+    if entry.unmergeable is None and any(step.conditions for step in entry.graph_steps[entry.check_count :]):
+        return replace(entry, unmergeable="it has a condition on table rows, which each request must meet")
+    return entry
+
+
+def _for_each_example(entry: Entry, interface: Interface, per_example: PerExample) -> Entry:
+    """Declare what callers send and get, which is a batch. The steps and the boundary are for one example."""
+    tensors = []
+    for tensor in entry.tensors:
+        if tensor.name in interface.batched:
+            tensor = replace(tensor, shape=(BATCH, *tensor.shape[1:]), batch="example")
+        tensors.append(tensor)
+
+    outputs = []
+    for output in entry.outputs:
+        if output.name not in per_example.outputs:
+            outputs.append(replace(output, batch="constant"))
+            continue
+        rows, *others = output.shape
+        if rows == 1:
+            output = replace(output, shape=(BATCH, *others), batch="example")
+        elif output.batch != "jagged":
+            output = replace(output, shape=(f"{output.name}.0", *others), batch="request")
+        outputs.append(output)
+
+    return replace(
+        entry,
+        tensors=tuple(tensors),
+        outputs=tuple(outputs),
+        unmergeable="it runs one example at a time",
+        per_example=per_example.reason,
     )
 
 

@@ -6,9 +6,17 @@ from typing import NamedTuple
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_size_check
-from tierserve.export.passes.nodes import SizeArguments, arguments_of, makes_size_from_data, tensor_of
+from tierserve.export.capture.graph import ModelGraph, is_condition, is_size, is_size_check
+from tierserve.export.passes.conditions import round_of, size_depths
+from tierserve.export.passes.nodes import (
+    SizeArguments,
+    arguments_of,
+    makes_size_from_data,
+    operand_of,
+    tensor_of,
+)
 from tierserve.export.passes.split import Piece
 from tierserve.export.patches.quiet import quiet
 
@@ -31,7 +39,7 @@ def extract(model: ModelGraph, piece: Piece, pieces: list[Piece]) -> Extracted:
     subgraph = _Subgraph(model, piece, pieces)
     inputs = [node for node in model.graph.nodes if node in subgraph.inputs]
     needed_later = _needed_after(model, piece, pieces)
-    outputs = [node for node in piece.nodes if node in needed_later]
+    outputs = [node for node in piece.nodes if node in needed_later or is_condition(node)]
 
     examples = tuple(_example_of(node) for node in inputs)
     shapes = tuple(_dynamic_axes(model, node) for node in inputs)
@@ -60,7 +68,7 @@ class _Subgraph:
         self.size_sources: dict[Node, SizeArguments] = {}
 
         self._include(piece.nodes)
-        self._include_size_checks()
+        self._include_size_checks(piece)
         self._include_size_sources()
 
     def _include(self, nodes: Iterable[Node]) -> None:
@@ -75,18 +83,29 @@ class _Subgraph:
                 if node.target is not _SIZE_OP:
                     waiting += node.all_input_nodes
 
-    def _include_size_checks(self) -> None:
-        """A size that depends on data is known to be valid only through the checks that came with it."""
-        own_sizes = {node for node in self.members if self._is_own_size(node)}
-        for node in self._model.graph.nodes:
-            if is_size_check(node) and _sizes_checked_by(node) <= own_sizes:
-                self._include([node])
+    def _include_size_checks(self, piece: Piece) -> None:
+        """A size that depends on data is known to be valid only through the checks that came with it.
 
-    def _is_own_size(self, node: Node) -> bool:
-        """Say whether the node is a size that arises within this piece."""
-        if is_size(node) and makes_size_from_data(node):
-            return True
-        return node.target is _SIZE_OP and arguments_of(node, SizeArguments).tensor in self.members
+        A piece that tests such a size must not take it to be valid, or torch would fold the test away.
+        """
+        checks = [node for node in self._model.graph.nodes if is_size_check(node)]
+        conditions = [node for node in piece.nodes if is_condition(node)]
+        if checks and conditions:
+            depths = size_depths(self._model)
+            checks = [check for check in checks if depths[check] <= round_of(conditions[0], depths)]
+
+        crossing_axes = {axis for node in self.inputs for axis in self._model.shape_of(node)}
+        for check in checks:
+            from_data = [size for size in _sizes_checked_by(check) if _is_from_data(size)]
+            if from_data and all(self._has_size(size, crossing_axes) for size in from_data):
+                self._include([check])
+
+    def _has_size(self, size: Node, crossing_axes: set[int | str]) -> bool:
+        """Say whether a size from data arises within this piece, or comes with one of its inputs."""
+        if size.target is not _SIZE_OP:
+            return size in self.members
+        tensor, axis = arguments_of(size, SizeArguments)
+        return tensor in self.members or self._model.shape_of(tensor)[axis] in crossing_axes
 
     def _include_size_sources(self) -> None:
         """Find a tensor to read each size from. Including that tensor may bring in more sizes."""
@@ -105,6 +124,8 @@ class _Subgraph:
     def _source_of_size(self, size: Node) -> SizeArguments:
         """Prefer an equal axis of one of the inputs, so that no tensor crosses just for its size."""
         captured = arguments_of(size, SizeArguments)
+        if captured.tensor in self.members and makes_size_from_data(captured.tensor):
+            return captured  # an input's axis may be equal only by a condition that this size is to test
         wanted_axis = self._model.shape_of(captured.tensor)[captured.axis]
         for node in self._model.graph.nodes:
             if node in self.inputs:
@@ -117,10 +138,22 @@ class _Subgraph:
 def _sizes_checked_by(check: Node) -> set[Node]:
     """Return the sizes that the check's condition starts from: those computed from no other size."""
     sizes = set()
-    for node in ancestors([check]):
-        if is_size(node) and not any(map(is_size, node.all_input_nodes)):
+    waiting = list(check.all_input_nodes)
+    while waiting:
+        node = waiting.pop()
+        if any(map(is_size, node.all_input_nodes)):
+            waiting += node.all_input_nodes
+        else:
             sizes.add(node)
     return sizes
+
+
+def _is_from_data(size: Node) -> bool:
+    """Say whether a number is read from a tensor's values, or is a size of a tensor that such a one has."""
+    if size.target is not _SIZE_OP:
+        return True
+    tensor = arguments_of(size, SizeArguments).tensor
+    return makes_size_from_data(tensor) or bool(free_unbacked_symbols(size.meta["val"]))
 
 
 def _needed_after(model: ModelGraph, piece: Piece, pieces: list[Piece]) -> set[Node]:
@@ -141,10 +174,15 @@ def _copy_to_module(
     weights = torch.nn.Module()
     graph = torch.fx.Graph()
     copies = {node: graph.placeholder(f"input_{number}") for number, node in enumerate(inputs)}
+    hidden_sizes = _hide_sizes_from_data(graph, copies)
     for node in model.graph.nodes:
         if node not in subgraph.members:
             continue
-        if node in subgraph.size_sources:
+        if is_condition(node):
+            copy = graph.call_function(aten.clone.default, (copies[operand_of(node)],))
+        elif is_size(node) and makes_size_from_data(node) and str(node.meta["val"]) in hidden_sizes:
+            copy = hidden_sizes[str(node.meta["val"])]
+        elif node in subgraph.size_sources:
             source = subgraph.size_sources[node]
             copy = graph.call_function(_SIZE_OP, (copies[source.tensor], source.axis))
         elif node in model.weights:
@@ -164,6 +202,25 @@ def _copy_to_module(
     return torch.fx.GraphModule(weights, graph)
 
 
+def _hide_sizes_from_data(graph: torch.fx.Graph, copies: dict[Node, Node]) -> dict[str, Node]:
+    """Make the inputs' sizes from data as unknown to torch as they were at capture, and return them by name.
+
+    Otherwise it would decide by a made-up example, say, whether a slice of that length is cut short.
+    """
+    hidden: dict[str, Node] = {}
+    for node, copy in list(copies.items()):
+        for axis, size in enumerate(tensor_of(node).shape):
+            if not free_unbacked_symbols(size):
+                continue
+            if str(size) not in hidden:
+                known = graph.call_function(_SIZE_OP, (copy, axis))
+                tensor = graph.call_function(aten.scalar_tensor.default, (known,), {"dtype": torch.int64})
+                hidden[str(size)] = graph.call_function(aten.item.default, (tensor,))
+            copy = graph.call_function(aten.narrow.default, (copy, axis, 0, hidden[str(size)]))
+        copies[node] = copy
+    return hidden
+
+
 def _dynamic_axes(model: ModelGraph, node: Node) -> dict[int, object]:
     return {number: Dim.DYNAMIC for number, axis in enumerate(model.shape_of(node)) if isinstance(axis, str)}
 
@@ -179,5 +236,5 @@ def _example_size(size: int | torch.SymInt) -> int:
         return int(size)
     if size.node.has_hint():
         return int(size.node.hint)
-    expression = size.node.expr
-    return int(expression.subs(dict.fromkeys(expression.free_symbols, _EXAMPLE_SIZE)))
+    values = dict.fromkeys(size.node.expr.free_symbols, _EXAMPLE_SIZE) | size.node.shape_env.backed_var_to_val
+    return int(size.node.expr.xreplace(values))

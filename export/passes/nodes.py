@@ -62,6 +62,11 @@ class GetItemArguments(NamedTuple):
     position: int
 
 
+class RequireArguments(NamedTuple):
+    holds: Node
+    text: str
+
+
 class SizeArguments(NamedTuple):
     tensor: Node
     axis: int

@@ -7,6 +7,9 @@ Ensures: A piece holds TBE nodes, reads of data tables, one scan or ATen nodes, 
 Ids are checked on the host, so whatever computes them runs on the CPU, before their lookups. All else
 follows on the dense part's device, so data goes to a GPU once and comes back once. A heavy branch that
 reads only some of the inputs is a piece of its own, which can run once for a request that shares them.
+
+A condition is a result of its piece. Those on the request alone come first, in pieces that share nothing with
+the others, so that they can run for each request of a merged batch. The rest come as early as their rows do.
 """
 
 import operator
@@ -18,6 +21,7 @@ from torch.fx import Node
 from tierserve.export.capture.data_reads import is_data_read
 from tierserve.export.capture.graph import ModelGraph, ancestors, is_size, is_tbe
 from tierserve.export.passes.branches import InputsRead, find_branches, inputs_read
+from tierserve.export.passes.conditions import in_rounds
 from tierserve.export.passes.nodes import device_of
 from tierserve.export.passes.scan.nodes import is_scan, is_scan_result
 from tierserve.tables.devices import CPU, Device
@@ -56,6 +60,11 @@ def split(model: ModelGraph, dense_device: Device, branches: bool) -> list[Piece
     taken.update(filter(is_scan_result, model.graph.nodes))
     pieces = []
 
+    on_rows = [node for node in model.conditions if any(map(_reads_a_table, ancestors([node])))]
+    on_request = [node for node in model.conditions if node not in on_rows]
+    for conditions in in_rounds(model, on_request):
+        pieces.append(Piece(CPU, conditions))
+
     for table_reads in _lookup_rounds(model):
         arguments = []
         for node in table_reads:
@@ -71,6 +80,11 @@ def split(model: ModelGraph, dense_device: Device, branches: bool) -> list[Piece
             query_nodes = _nodes_to_compute(model, scan.all_input_nodes, taken, reads)
             taken.update(query_nodes)
             pieces += [Piece(dense_device, query_nodes), Piece(CPU, [scan, *scan.users])]
+
+    for conditions in in_rounds(model, on_rows):
+        nodes = _nodes_to_compute(model, conditions, taken, reads)
+        taken.update(nodes)
+        pieces.append(Piece(dense_device, nodes))
 
     dense_nodes = _nodes_to_compute(model, model.results, taken, reads)
     if branches:

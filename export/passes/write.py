@@ -15,17 +15,18 @@ from torch.fx import Node
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.data_reads import DataReadArguments
-from tierserve.export.capture.graph import ModelGraph, lookups_of
+from tierserve.export.capture.graph import ModelGraph, ancestors, is_condition, lookups_of
 from tierserve.export.engines.choice import AUTO, ONNX, TORCH, EngineChoice, engine_to_write
 from tierserve.export.engines.converters import save_for_engine
 from tierserve.export.notes import Note, NoteKind
 from tierserve.export.passes.declare import declare_entry
 from tierserve.export.passes.extract import extract
 from tierserve.export.passes.memory import peak_of
-from tierserve.export.passes.nodes import GetItemArguments, arguments_of, sources_of
+from tierserve.export.passes.nodes import GetItemArguments, RequireArguments, arguments_of, sources_of
 from tierserve.export.passes.scan.nodes import ScanCall
 from tierserve.export.passes.split import Piece
 from tierserve.serving.folder.manifest import (
+    Condition,
     DataRead,
     DataStep,
     Engine,
@@ -181,7 +182,18 @@ def _graph_step(
     inputs = tuple(map(model.name_of, extracted.inputs))
     outputs = tuple(map(model.name_of, extracted.outputs))
     memory = peak_of(model, piece.nodes, on_onnx=engine == ONNX)
-    return GraphStep(inputs, outputs, engine, saved, piece.once, memory), notes
+    conditions = tuple(_condition(model, node) for node in piece.nodes if is_condition(node))
+    return GraphStep(inputs, outputs, engine, saved, piece.once, memory, conditions), notes
+
+
+def _condition(model: ModelGraph, node: Node) -> Condition:
+    inputs = set()
+    for source in ancestors([node]) & model.inputs.keys():
+        if source in model.feature_inputs:
+            inputs.add(model.feature_inputs[source].feature)
+        else:
+            inputs.add(model.name_of(source))
+    return Condition(model.name_of(node), arguments_of(node, RequireArguments).text, tuple(sorted(inputs)))
 
 
 def _root_cause(error: BaseException) -> str:

@@ -6,12 +6,16 @@ No patch outlives the export. Each holds within a `with` block, or applies to ex
 While a graph is recorded:
 
 - `tracing` intercepts torch's `cat`, `split` and `squeeze`, since they would lose a feature's size or
-  the batch axis. It also turns on the next two patches.
+  the batch axis. It also turns on the next three patches.
 - `torchrec_jagged` replaces methods of TorchRec's KeyedJaggedTensor, JaggedTensor, KeyedTensor and
   KTRegroupAsDict, since they read sizes out of tensors or call FBGEMM.
 - `fbgemm_ops` replaces FBGEMM's jagged ops with ATen ops, since a saved model may not need FBGEMM.
-- `symbolic_len` shadows Python's `len` in the modules that call it on a tensor, since it would fix the
-  batch size.
+- `recurrent` replaces the `forward` of nn.RNN, nn.GRU and nn.LSTM, and torch's packing of sequences, since
+  they would fix the length or stop the recording.
+- `guards` takes over the questions that torch's ShapeEnv, SymNode and SymInt are asked, since torch stops at
+  one about a tensor's values, and trusts its answer to others without a check that every engine runs.
+- `symbolic_builtins` shadows Python's `len`, `int` and `float` in the model's modules, since they would fix
+  a size, or stop at one that is read from data.
 
 In the copy of the model:
 

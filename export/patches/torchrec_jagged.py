@@ -168,6 +168,11 @@ def _known_pieces(kjt: KeyedJaggedTensor, cats: Concatenations, packed: Tensor) 
         return pieces
     if key_count == 1:
         return [packed]
+    inner_pieces = []  # the model may have joined several KeyedJaggedTensors
+    for piece in pieces:
+        inner_pieces += cats.pieces_of(piece) or [piece]
+    if len(inner_pieces) == key_count:
+        return inner_pieces
     return None
 
 

@@ -6,13 +6,48 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tierserve.common.errors import ExportError
 from tierserve.export.patches import fbgemm_ops
+from tierserve.export.patches.guards import Guards
+from tierserve.export.patches.recurrent import Packing, recurrent_layers_patched
 from tierserve.export.patches.torchrec_jagged import Concatenations, torchrec_patched
+
+
+def _itself(tensor: Tensor, *_: object) -> Tensor:
+    return tensor
+
+
+def _are_equal(tensor: Tensor, other: Tensor) -> Tensor:
+    if tensor.shape != other.shape:
+        return torch.tensor(False)
+    return (tensor == other).all()
+
+
+def _are_close(*args: Any, **kwargs: Any) -> Tensor:
+    return torch.isclose(*args, **kwargs).all()
+
+
+def _contains(tensor: Tensor, element: Tensor | float) -> Tensor:
+    return tensor.eq(element).any()
+
+
+# The functions that make a Python bool of tensors' values, each with how to compute it as a tensor.
+_QUESTIONS: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    Tensor.__bool__: _itself,
+    Tensor.is_nonzero: _itself,
+    torch.is_nonzero: _itself,
+    torch._assert: _itself,
+    torch._assert_async: _itself,
+    torch.equal: _are_equal,
+    Tensor.equal: _are_equal,
+    torch.allclose: _are_close,
+    Tensor.allclose: _are_close,
+    Tensor.__contains__: _contains,
+}
 
 
 class Tracing(TorchFunctionMode):
@@ -21,20 +56,24 @@ class Tracing(TorchFunctionMode):
     - An FBGEMM op is replaced with ATen ops.
     - A `split` that undoes a `cat` gives back the tensors that went in.
     - A `squeeze` with no axis leaves the free axes alone.
+    - A tensor's truth is what it is for the example, and becomes a condition.
+    - A mask that picks elements is replaced with their places.
+    - Sequences are packed and padded with plain indexing.
 
     Args:
-        free_sizes: The sizes that must stay symbolic, each under the words that an error uses for it.
+        guards: What answers the recording's questions about sizes and values.
     """
 
-    def __init__(self, free_sizes: Mapping[str, torch.SymInt]) -> None:
-        self._free_sizes = free_sizes
+    def __init__(self, guards: Guards) -> None:
+        self._guards = guards
         self._concatenations = Concatenations()
+        self._packing = Packing()
         self._lengths_by_offsets = WeakIdKeyDictionary()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Turn on this mode, and the patches of TorchRec that depend on it."""
-        with torchrec_patched(self._concatenations), self:
+        """Turn on this mode, and the patches of TorchRec and of recurrent layers that depend on it."""
+        with torchrec_patched(self._concatenations), recurrent_layers_patched(self._packing), self:
             yield
 
     def lengths_of(self, offsets: Tensor, ids: Tensor, include_last_offset: bool) -> Tensor:
@@ -58,22 +97,23 @@ class Tracing(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         result = self._call(func, args, kwargs or {})
-        self._check_sizes_are_free()
+        self._guards.check_sizes_are_free()
         return result
-
-    def _check_sizes_are_free(self) -> None:
-        """torch reports a fixed size only at the end, when the line that fixed it can't be told."""
-        for description, size in self._free_sizes.items():
-            if size.node.expr.is_number:
-                raise ExportError(
-                    f"Here or just before, it fixes {description}. Take sizes from tensor.size(0), and "
-                    "neither loop over them in Python nor pass them to int()."
-                )
 
     def _call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, object]) -> object:
         fbgemm_op = fbgemm_ops.op_name(func)
         if fbgemm_op is not None:
             return self._call_in_aten(fbgemm_op, args, kwargs)
+
+        if func in _QUESTIONS:
+            return self._guards.truth_of(_QUESTIONS[func](*args, **kwargs))
+        if func is torch._pack_padded_sequence:
+            return self._packing.pack(*args)
+        if func is torch._pad_packed_sequence:
+            return self._packing.pad(*args)
+
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            args = _with_places_for_masks(*args)
 
         if func in (torch.squeeze, Tensor.squeeze) and len(args) == 1 and not kwargs:
             return _squeeze_fixed_axes(*args)
@@ -116,3 +156,39 @@ def _squeeze_fixed_axes(tensor: Tensor) -> Tensor:
     """A batch of one must keep its axis, which a `squeeze` of all axes would drop."""
     axes = [axis for axis, size in enumerate(tensor.shape) if type(size) is int and size == 1]
     return tensor.squeeze(axes)
+
+
+def _with_places_for_masks(tensor: Tensor, index: object, *assigned: object) -> tuple[object, ...]:
+    """The number of picked elements then comes from the mask alone, and can be checked before any lookup."""
+    if any(not isinstance(value, Tensor) or value.dim() == 0 for value in assigned):
+        return tensor, index, *assigned  # filling with one value needs no size
+    items = index if isinstance(index, tuple) else (index,)
+    if not any(map(_is_mask, items)):
+        return tensor, index, *assigned
+
+    places: list[object] = []
+    for number, item in enumerate(items):
+        if not _is_mask(item):
+            places.append(item)
+            continue
+        if all(isinstance(earlier, slice) for earlier in items[:number]):  # so the mask's axes are known
+            for size, mask_size in zip(tensor.shape[number:], item.shape, strict=False):
+                torch._check(size == mask_size)
+        places += item.nonzero().unbind(1)
+    return tensor, tuple(places), *assigned
+
+
+def _is_mask(item: object) -> bool:
+    return isinstance(item, Tensor) and item.dtype == torch.bool and item.dim() > 0
+
+
+def read_numbers_plainly(module: GraphModule) -> None:
+    """Make a graph's `item` calls fit for another trace, which would fail on `x[-1].item()`."""
+    for part in module.modules():  # a `with` block of autocast or no_grad is a graph of its own
+        if not isinstance(part, GraphModule):
+            continue
+        for node in part.graph.find_nodes(op="call_function", target=torch.ops.aten.item.default):
+            (source,) = node.all_input_nodes
+            if isinstance(source.meta["val"].storage_offset(), torch.SymInt):
+                node.target = torch.ops.aten._local_scalar_dense.default
+        part.recompile()

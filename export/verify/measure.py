@@ -1,5 +1,6 @@
 """Measure a verified entry for export's report: what quantization costs, and what limits its requests."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
@@ -13,6 +14,7 @@ from tierserve.common.errors import ExportError, TierserveError
 from tierserve.export.capture.signature import Sample
 from tierserve.export.engines.choice import ONNX_INT8
 from tierserve.export.notes import Note, NoteKind
+from tierserve.export.patches.guards import is_branch
 from tierserve.export.report import auc
 from tierserve.export.verify.compare import find_difference, gaps, same_shape
 from tierserve.export.verify.loaded import LoadedEntry
@@ -50,6 +52,8 @@ def measure(original: OriginalModel, entry: Entry, verified: LoadedEntry) -> Mea
         served = LoadedEntry(original.name, entry, verified.manifest, verified.folder, whole_batches=True)
         notes += int8_notes(original.title, served, verified, map(original.query, original.taken))
     notes += _request_limits(original.title, entry)
+    notes += _branch_notes(original.title, entry)
+    notes += _per_example_notes(original, served)
     notes += _fast_path_notes(original, verified)
 
     score_difference = 0.0
@@ -176,10 +180,42 @@ def _request_limits(title: str, entry: Entry) -> list[Note]:
         sizes = f"{max(low, 1):,} to {high:,}"
         text = f"{title} takes only {sizes} on the axis '{axis}', since its code tests that size."
         notes.append(Note(NoteKind.REQUEST_LIMIT, text))
-    if entry.unmergeable:
+    if entry.unmergeable and not entry.per_example:
         text = f"{title} is never given merged requests, since {entry.unmergeable}."
         notes.append(Note(NoteKind.REQUEST_LIMIT, text))
     return notes
+
+
+def _branch_notes(title: str, entry: Entry) -> list[Note]:
+    """The original fails on a request that misses any other condition, so those need no warning."""
+    branches = dict.fromkeys(each.text for each in entry.conditions if is_branch(each.text))
+    if not branches:
+        return []
+    text = (
+        f"{title} branches on its inputs, and scores a request only if {', and '.join(branches)}. It refuses "
+        "any other. To serve both ways of a branch, write it with torch.where or a mask."
+    )
+    return [Note(NoteKind.REQUEST_LIMIT, text)]
+
+
+def _per_example_notes(original: OriginalModel, served: LoadedEntry) -> list[Note]:
+    per_example = original.captured.interface.per_example
+    if per_example is None:
+        return []
+    query = original.query(original.samples.example)
+    started = time.thread_time()
+    served.run(query)
+    milliseconds = 1000 * (time.thread_time() - started) / original.samples.size
+    text = (
+        f"{original.title} runs one example at a time, since {per_example.reason}. Each example took about "
+        f"{milliseconds:.2g} ms of CPU at export, so a request of 100 costs 100 times that, and requests are "
+        "never merged. For speed, write that line with batched torch ops and sizes from tensor.size(0)."
+    )
+    if per_example.copies > 1:
+        text += (
+            " It also goes wrong on a batch of one, as after squeeze(), so each example is computed twice."
+        )
+    return [Note(NoteKind.REQUEST_LIMIT, text)]
 
 
 def auc_before_and_after(

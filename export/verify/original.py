@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
-from tierserve.common.errors import ExportError
+from tierserve.common.errors import ConditionError, ExportError, RequestError, TierserveError
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.signature import Sample
@@ -98,10 +98,20 @@ class OriginalModel:
         fixed = self.entry_point.signature.fixed_arguments()
         return replace(entry, tensors=tuple(tensors), example=example, fixed=fixed)
 
+    def with_usable_example(self, entry: Entry, loaded: LoadedEntry) -> Entry:
+        """Give the entry the user's whole example, if it doesn't take the first few examples alone."""
+        try:
+            loaded.run(Query(entry.example))
+        except RequestError:
+            return replace(entry, example=self.samples.as_json(entry.example.keys(), self.samples.size))
+        return entry
+
     def trials(self, loaded: LoadedEntry) -> Iterator[Trial]:
         """Yield each trial batch that the model takes. Raises ExportError if it fails on its own example."""
         self.taken = []
         for label, sample in self._trial_samples(loaded.entry):
+            if sample is not self.samples.example and _fails_a_condition(self.query(sample), loaded):
+                continue  # a server refuses it too
             run = partial(self.run_dequantized, sample, loaded)
             try:
                 expected = run()
@@ -216,6 +226,16 @@ class _TrainingPath(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         return func(*args, **(kwargs or {}))
+
+
+def _fails_a_condition(query: Query, loaded: LoadedEntry) -> bool:
+    if not loaded.entry.conditions:
+        return False
+    try:
+        loaded.run(query)
+    except TierserveError as error:
+        return isinstance(error, ConditionError)
+    return False
 
 
 def _look_up(view: View, rows: _Rows, source: TableSource, ids: Ints) -> tuple[Floats, NDArray[np.bool_]]:

@@ -111,7 +111,7 @@ class _OtherEngine(TorchDispatchMode):
         if self._generator is None:
             return func(*args, **kwargs)
 
-        if name in _AMPLIFIERS:
+        if name in _AMPLIFIERS or name.removesuffix("_forward") in _AMPLIFIERS:  # FBGEMM's arrive so
             args = self._noisy_operands(func, args)
         result = func(*args, **kwargs)
         if name in _THROUGH_ONE:

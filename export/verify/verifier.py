@@ -78,6 +78,7 @@ class Verifier:
 
         # Export finds out what may be merged and shared. A reshard keeps what export found.
         if isinstance(reference, OriginalModel):
+            entry = reference.with_usable_example(entry, loaded)
             entry = replace(entry, unmergeable=why_unmergeable(loaded, reference))
             if not branches_are_safe(entry, loaded, reference):
                 return UnsafeBranches()

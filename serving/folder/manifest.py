@@ -143,6 +143,14 @@ class ScanStep(Struct, frozen=True, tag="scan"):
         return tuple(dict.fromkeys([self.queries, *names]))
 
 
+class Condition(Struct, frozen=True):
+    """Something that must be true of a request, since the graph was recorded for that case alone."""
+
+    value: str  # the step's output that says whether it is
+    text: str  # a clause, which names the line of the model's code
+    inputs: tuple[str, ...]  # the request's inputs that it depends on
+
+
 class GraphStep(Struct, frozen=True, tag="graph"):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -150,6 +158,7 @@ class GraphStep(Struct, frozen=True, tag="graph"):
     files: dict[Engine, Blob]  # always 'torch', the engine's own, and for 'onnx-int8' also 'onnx'
     once: bool = False  # if all its inputs are shared, one example's worth is computed for all
     memory: tuple[Term, ...] = ()  # the most that its results hold at once, its outputs included
+    conditions: tuple[Condition, ...] = ()
 
 
 Step = LookupStep | DataStep | ScanStep | GraphStep
@@ -202,6 +211,7 @@ class Entry(Struct, frozen=True):
     captured: Blob  # the graph before sharding, from which `reshard` starts
     fixed: dict[str, Any] = {}  # the arguments that are not tensors, with the values that the graph has
     names: EntryNames | None = None  # All else in the entry is about row numbers.
+    per_example: str | None = None  # why the steps take one example at a time, if they do
 
     def vocabulary_of_input(self, name: str) -> str | None:
         """The table whose ids a tensor or a feature holds, if callers send it as names."""
@@ -229,6 +239,18 @@ class Entry(Struct, frozen=True):
     @property
     def graph_steps(self) -> list[GraphStep]:
         return [step for step in self.steps if isinstance(step, GraphStep)]
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [condition for step in self.graph_steps for condition in step.conditions]
+
+    @property
+    def check_count(self) -> int:
+        """How many of the first steps do nothing but test conditions on the request."""
+        for count, step in enumerate(self.steps):
+            if not isinstance(step, GraphStep) or len(step.conditions) != len(step.outputs):
+                return count
+        return len(self.steps)
 
     @property
     def lookup_steps(self) -> list[LookupStep]:

@@ -42,7 +42,24 @@ class Parser:
             LimitError: The query has too many examples or ids.
         """
         request = self._forms.read(query, names)
+        if self._entry.per_example:  # its numbers of ids are those of one example
+            return check_request(request, self._entry, {})
         return check_request(request, self._entry, self._constrained_features)
+
+    def check_example(self, example: Batch) -> None:
+        """Checks the numbers of ids in one example, for an entry that runs one at a time.
+
+        Raises:
+            RequestError: A number is not one that the entry takes.
+        """
+        if not self._constrained_features:
+            return
+        axes = _AxisSizes(self._entry.ranges)
+        for spec in self._entry.tensors:
+            _check_named_axes(example.tensors[spec.name], spec, False, axes)
+        id_counts = _id_counts(example.bags, 1)
+        for position, feature in self._constrained_features.items():
+            _check_id_count(feature, int(id_counts[position]), axes)
 
 
 def check_request(request: CanonicalRequest, entry: Entry, constrained_features: dict[int, Feature]) -> Batch:

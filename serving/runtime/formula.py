@@ -89,6 +89,10 @@ class Formula:
                     work += own
         for output, result in zip(entry.outputs, entry.results, strict=True):
             self.answers[output.name] = self._sizes([result])
+            if entry.per_example and output.batch in ("example", "request"):  # the size is one example's
+                sizes = self.answers[output.name]
+                self.answers[output.name] = [Term(term.bytes, (*term.axes, BATCH)) for term in sizes]
+                work += self.answers[output.name]
         work += self._sizes(self._shared.intersection(entry.results))  # repeated for each example
         self.work = _collected(work)
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tierserve.common.errors import RequestError
+from tierserve.serving.folder.manifest import Tensor
 from tierserve.serving.inputs.batch import Batch
 from tierserve.serving.inputs.forms import NO_BAGS
 from tierserve.serving.inputs.values import Array
@@ -62,7 +64,7 @@ def cut_batch(batch: Batch, start: int, end: int) -> Batch:
     return Batch(end - start, tensors, batch.bags._replace(spans=spans), batch.shared)
 
 
-def join_outputs(parts: Sequence[Outputs], outputs: Sequence[Output]) -> Outputs:
+def join_outputs(parts: Sequence[Outputs], outputs: Sequence[Output | Tensor]) -> Outputs:
     """What the whole batch gives, from what its parts gave."""
     joined = {}
     for output in outputs:
@@ -72,3 +74,18 @@ def join_outputs(parts: Sequence[Outputs], outputs: Sequence[Output]) -> Outputs
         else:
             joined[output.name] = np.concatenate(pieces)
     return joined
+
+
+def join_examples(parts: Sequence[Outputs], outputs: Sequence[Tensor]) -> Outputs:
+    """What a request gives, from what a graph for one example gave for each.
+
+    Raises:
+        RequestError: The examples' outputs have different shapes.
+    """
+    for output in outputs:
+        if len({part[output.name].shape[1:] for part in parts}) > 1:
+            raise RequestError(
+                f"The model runs one example at a time, and these give '{output.name}' different shapes. "
+                "Send them in separate requests."
+            )
+    return join_outputs(parts, outputs)

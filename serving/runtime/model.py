@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tierserve.common.errors import (
+    ConditionError,
     FolderError,
     LimitError,
     RequestError,
@@ -140,7 +141,8 @@ class Model:
             batch = program.parse(Query(program.entry.example))
             program.budget.allow(batch)
             # Other requests work even if the example's ids were deleted, or their host is down.
-            with contextlib.suppress(UnknownIdError, ShardError):
+            # A write may also have made the example fail a condition.
+            with contextlib.suppress(UnknownIdError, ShardError, ConditionError):
                 program.run(batch)
                 if not program.entry.unmergeable and 2 * batch.size <= program.max_merged:
                     program.run_merged([batch, batch])

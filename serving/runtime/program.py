@@ -20,7 +20,14 @@ from tierserve.serving.messages import Query
 from tierserve.serving.runtime.boundary import Boundary, check_shards, check_table_kinds
 from tierserve.serving.runtime.budget import Budget
 from tierserve.serving.runtime.data_step import DataReader
-from tierserve.serving.runtime.merging import Outputs, cut_batch, join_outputs, merge_batches, part_outputs
+from tierserve.serving.runtime.merging import (
+    Outputs,
+    cut_batch,
+    join_examples,
+    join_outputs,
+    merge_batches,
+    part_outputs,
+)
 from tierserve.serving.runtime.scan_step import TableScan
 from tierserve.serving.runtime.steps import Graph, TableBatch
 from tierserve.serving.runtime.tiers import Tiers
@@ -64,6 +71,7 @@ class Program:
 
         _, max_examples = entry.ranges.get(BATCH, (1, MAX_MERGED_EXAMPLES))
         self.max_merged = min(max_examples, MAX_MERGED_EXAMPLES)
+        self._checks = self._steps[: entry.check_count]
         self._reading_steps = _count_reading_steps(entry)
         self._reading_thread = ThreadPoolExecutor(1, "tierserve-read")
 
@@ -81,10 +89,15 @@ class Program:
         """What each batch gives alone, computed together."""
         if len(batches) == 1:
             return [self.run(batches[0])]
+        if self._checks:  # a condition may hold for the merged batch, and not for a request in it
+            for batch in batches:
+                self._run_steps(self._checks, Values(batch, self._parts))
         merged = self.run(merge_batches(batches))
         return part_outputs(merged, self._outputs, batches)
 
     def run(self, batch: Batch) -> Outputs:
+        if self.entry.per_example:
+            return self._run_for_each_example(batch)
         if self._reading_steps and batch.size >= 2 * _PART_EXAMPLES:
             return self._run_in_parts(batch)
         values = self._run_steps(self._steps, Values(batch, self._parts))
@@ -102,6 +115,18 @@ class Program:
 
     def _outputs_of(self, values: Values) -> Outputs:
         return dict(zip(self._output_names, values.results(self._results), strict=True))
+
+    def _run_for_each_example(self, batch: Batch) -> Outputs:
+        whole = {
+            spec.name: batch.tensors[spec.name] for spec in self.entry.tensors if spec.batch != "example"
+        }
+        cuttable = batch._replace(shared=batch.shared.union(whole))
+        parts = []
+        for number in range(batch.size):
+            example = cut_batch(cuttable, number, number + 1)._replace(shared=frozenset())
+            self._parser.check_example(example)
+            parts.append(self._outputs_of(self._run_steps(self._steps, Values(example, self._parts))))
+        return join_examples(parts, self.entry.outputs)
 
     def _run_in_parts(self, batch: Batch) -> Outputs:
         """One part's dense layers run while another thread waits for the next part's SSD rows."""
@@ -130,6 +155,8 @@ def _count_reading_steps(entry: Entry) -> int:
     if entry.unmergeable or min_examples > _PART_EXAMPLES:
         return 0
     if entry.scan_steps:  # each part would read the whole table again
+        return 0
+    if entry.conditions:  # one may hold for a request, and not for a part of it
         return 0
     reading_steps = 0
     reads_ssd = False

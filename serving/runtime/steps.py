@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tierserve.serving.folder.manifest import FeaturePart, GraphStep, LookupStep, Source, Submodule
+from tierserve.common.errors import ConditionError
+from tierserve.serving.folder.manifest import Condition, FeaturePart, GraphStep, LookupStep, Source, Submodule
 from tierserve.serving.inputs.features import checked_bags
 from tierserve.serving.inputs.values import Array, for_kernel
 from tierserve.serving.runtime.boundary import Arrivals, Boundary
@@ -52,6 +53,16 @@ class Graph:
         values.update(zip(step.outputs, outputs, strict=True))
         if runs_once:
             values.shared.update(step.outputs)
+        for condition in step.conditions:
+            if not values[condition.value]:
+                raise _unmet(condition)
+
+
+def _unmet(condition: Condition) -> ConditionError:
+    inputs = ", ".join(f"'{name}'" for name in condition.inputs) or "the tables"
+    return ConditionError(
+        f"The model scores a request only if {condition.text}. That isn't so for this one: check {inputs}."
+    )
 
 
 class TableBatch:

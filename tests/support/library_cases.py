@@ -101,8 +101,11 @@ def rechub_mmoe():
     return rechub(lambda m, f: m.multi_task.MMOE([f.user, f.item], ["classification"] * 2, 2, MLP, [MLP] * 2))
 
 
-def _histories(size):
-    return torch.randint(1, 20, (size, 5)) * (torch.arange(5) <= torch.randint(5, (size, 1)))
+def _histories(size, width=5):
+    """Padded with 0. The first is full, as NARM needs one to be."""
+    lengths = torch.randint(1, width + 1, (size, 1))
+    lengths[0] = width
+    return torch.randint(1, 20, (size, width)) * (torch.arange(width) < lengths)
 
 
 def rechub_stamp():
@@ -119,6 +122,38 @@ def rechub_hstu(**options):
     return Case(scrambled(model), lambda size: (_histories(size),), tolerance=1e-4)
 
 
+def rechub_sasrec():
+    library = _rechub()
+    kind = library.basic.features.SequenceFeature
+    features = [kind("seq", 20, DIM, "concat")]
+    features += [kind(name, 20, DIM, "concat", shared_with="seq") for name in ("pos", "neg")]
+    model = library.models.matching.SASRec(features, max_len=5)
+    return Case(scrambled(model), lambda n: ({each.name: _histories(n, 5) for each in features},), 1e-4)
+
+
+def rechub_narm():
+    library = _rechub()
+    model = library.models.matching.NARM(library.basic.features.SequenceFeature("seen", 20, DIM), 6, 0.2, 0.2)
+    return Case(scrambled(model), lambda n: ({"seen": _histories(n, 3 + n % 6)},), 1e-4)
+
+
+def rechub_dien():
+    library = _rechub()
+    kinds = library.basic.features
+    user = kinds.SparseFeature("user", 30, DIM)
+    item = kinds.SparseFeature("item", 20, DIM, padding_idx=0)
+    seen = kinds.SequenceFeature("seen", 20, DIM, "concat", shared_with="item", padding_idx=0)
+    unseen = kinds.SequenceFeature("unseen", 20, DIM, "concat", shared_with="item", padding_idx=0)
+
+    def batch(size):
+        ids = {"user": torch.randint(30, (size,)), "item": torch.randint(1, 20, (size,))}
+        ids |= {"seen": _histories(size, 4), "unseen": _histories(size, 4)}
+        ids["seen"][2::3] = 0  # new users
+        return (ids,)
+
+    return Case(scrambled(library.models.ranking.DIEN([user], [seen], [unseen], [item], MLP)), batch)
+
+
 CASES = [
     torchfm_deepfm,
     torchfm_xdeepfm,
@@ -132,4 +167,5 @@ CASES = [
     rechub_youtube,
     rechub_gru,
     rechub_mmoe,
+    rechub_narm,
 ]

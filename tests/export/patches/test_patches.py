@@ -11,6 +11,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PosixPath
 
+import numpy as np
 import pytest
 import torch
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -19,9 +20,10 @@ from torchrec.modules.regroup import KTRegroupAsDict
 
 from tierserve.export import patches
 from tierserve.export.patches import CHECKED_VERSIONS, LibraryVersions
+from tierserve.export.patches.guards import Guards
 from tierserve.export.patches.hidden_slots import SLOT_METHODS
 from tierserve.export.patches.quiet import quiet, quiet_device_meshes
-from tierserve.export.patches.symbolic_len import LenCallers
+from tierserve.export.patches.symbolic_builtins import BuiltinCallers
 from tierserve.export.patches.torch_load import safe_globals_replaced, sparse_tensors_unchecked
 from tierserve.export.patches.tracing import Tracing
 
@@ -54,10 +56,11 @@ def test_the_package_lists_each_of_its_patches():
 @pytest.mark.parametrize(
     ("owner", "patch"),
     [
-        (KeyedJaggedTensor, Tracing({}).active),
-        (JaggedTensor, Tracing({}).active),
-        (KeyedTensor, Tracing({}).active),
-        (KTRegroupAsDict, Tracing({}).active),
+        (KeyedJaggedTensor, Tracing(Guards(None, {}, [])).active),
+        (JaggedTensor, Tracing(Guards(None, {}, [])).active),
+        (KeyedTensor, Tracing(Guards(None, {}, [])).active),
+        (KTRegroupAsDict, Tracing(Guards(None, {}, [])).active),
+        (torch.nn.GRU, Tracing(Guards(None, {}, [])).active),
         (torch._utils, sparse_tensors_unchecked),
     ],
     ids=lambda value: value.__name__,
@@ -111,7 +114,7 @@ def test_the_users_allowlist_is_overridden_and_then_put_back():
 
 
 def test_len_is_lent_only_to_a_module_that_called_it_on_a_tensor():
-    callers = LenCallers()
+    callers = BuiltinCallers()
     with callers:
         len([1, 2])
     with callers.symbolic():
@@ -131,7 +134,7 @@ def on_another_thread(function):
 
 def test_another_thread_keeps_torchrecs_own_methods():
     features = KeyedJaggedTensor(["a"], torch.arange(3), lengths=torch.tensor([1, 2]))
-    with Tracing({}).active():
+    with Tracing(Guards(None, {}, [])).active():
         assert features.to(torch.device("meta")) is features
         assert on_another_thread(lambda: features.to(torch.device("meta"))).values().is_meta
         rebuilt = on_another_thread(lambda: KeyedJaggedTensor.from_jt_dict(features.to_dict()))
@@ -151,3 +154,25 @@ def test_another_thread_is_not_silenced(capsys, recwarn):
     print("logged", file=kept_by_a_handler)
     assert capsys.readouterr().err.split() == ["trainer", "after", "logged"]
     assert [str(warning.message) for warning in recwarn] == ["trainer", "after"]
+
+
+def test_the_lent_int_and_float_do_all_else_that_pythons_do():
+    def convert():
+        ones = torch.ones(2)
+        numbers = [int(ones.sum()), int("11", 2), int(2.5), float("1.5"), float(ones[0])]
+        kinds = [
+            isinstance(3, int),
+            isinstance(3.0, int | str),
+            isinstance(3.0, float),
+            issubclass(bool, int),
+        ]
+        dtypes = [ones.to(int).dtype, torch.zeros(1, dtype=float).dtype, np.ones(1).astype(int).dtype]
+        return numbers, list(map(type, numbers)), kinds, dtypes
+
+    callers = BuiltinCallers()
+    with callers:
+        expected = convert()
+    with callers.symbolic():
+        assert {"int", "float"} <= globals().keys()
+        assert convert() == expected
+    assert "int" not in globals()

@@ -1,8 +1,5 @@
 """What export measures, what it refuses, and what a refusal leaves behind."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -63,31 +60,6 @@ def test_a_softmax_over_candidates_is_found_out_and_never_merged(tmp_path):
 def test_an_example_too_uniform_to_show_mixing_is_not_trusted(tmp_path):
     model = Model(lambda m, x: m.table(x + 1) - m.table(x + 1).mean(0))
     assert "too uniform" in export(model, torch.tensor([0]), tmp_path, format="torch").manifest.notes[-1]
-
-
-def branches(model, x):
-    if x.max() > 3:  # branches
-        x = x // 2
-    return model.table(x)
-
-
-def loops(model, x):
-    return torch.stack([model.table(x[n]) for n in range(x.size(0))])  # loops
-
-
-def leaves_torch(model, x):
-    return model.table(torch.from_numpy(x.numpy() // 2))  # leaves_torch
-
-
-@pytest.mark.parametrize(
-    ("score", "advice"), [(branches, "torch.where"), (loops, "fixes the batch size"), (leaves_torch, "NumPy")]
-)
-def test_what_cannot_be_captured_gets_its_line_and_a_suggestion(score, advice, tmp_path):
-    lines = Path(__file__).read_text().splitlines()
-    line = 1 + next(number for number, text in enumerate(lines) if text.endswith(f"# {score.__name__}"))
-    with pytest.raises(TierserveError, match=rf"(?s)captured .* at {re.escape(__file__)}:{line}\..*{advice}"):
-        run(Model(score), tmp_path / "model")
-    assert not (tmp_path / "model").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,48 @@
+"""What to tell a user whose model can't be recorded. Advice that may not fit the cause is left out."""
+
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+_NUMBER_FROM_DATA = (
+    "Python needs a number here that comes from a tensor's values, as range(), an index into a list and a "
+    "dict's key do. A graph has that number only when it runs. Loop over the padded length and mask the "
+    "steps that are too many, and index a tensor in place of a list or a dict."
+)
+_LEAVES_TORCH = (
+    "It gives a tensor's values to NumPy or to another library, whose work a graph can't hold. Write that "
+    "step with torch's own ops, or do it before the request is sent."
+)
+_OPAQUE_OP = (
+    "torch can't tell the shape of this op's result without running it. Write that step with other ops, or "
+    "give it the size that it needs, such as `output_size` or `num_classes`."
+)
+_SPARSE = (
+    "No engine has sparse tensors. Compute what depends on weights alone before export, and keep it in an "
+    "nn.Embedding. Write the rest with `gather`, `index_add` or a dense product."
+)
+
+# torch raises plain errors for these causes, so their words decide. The tests draw each from torch itself.
+_ADVICE_BY_WORDS = (
+    (".numpy() is not supported", _LEAVES_TORCH),
+    ("cannot access data pointer", _LEAVES_TORCH),
+    ("unhashable type: non-nested symint", _NUMBER_FROM_DATA),
+    ("unhashable type: 'sym", _NUMBER_FROM_DATA),
+    ("sparse", _SPARSE),
+)
+
+
+def advice_for(error: BaseException) -> str:
+    """Return what to do about an error that the recording raised, or '' if its cause is unknown."""
+    if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
+        return _NUMBER_FROM_DATA
+    message = str(error).lower()
+    for words, advice in _ADVICE_BY_WORDS:
+        if words in message:
+            return advice
+    if isinstance(error, DynamicOutputShapeException | UnsupportedOperatorException):
+        return _OPAQUE_OP
+    return ""

@@ -1,0 +1,136 @@
+"""A `len`, an `int` and a `float` that leave sizes and the values of tensors symbolic.
+
+Python's own must return plain numbers, so `len(tensor)` would fix the batch size in a graph, and
+`int(lengths.max())` couldn't be recorded at all. A run of the model first shows which modules work with
+tensors. While the graph is recorded, those that use one of these names get a global of that name.
+"""
+
+import contextlib
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from tierserve.export.user_code import is_users, package_of
+
+_Namespace = dict[str, object]
+
+
+class BuiltinCallers(TorchFunctionMode):
+    """The Python modules that may have given a size or a tensor to a builtin, in a `with` block of this."""
+
+    def __init__(self) -> None:
+        self._namespaces: dict[tuple[int, str], _Namespace] = {}  # by their id and the builtin's name
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        self._note_callers(calls_len=func is Tensor.__len__)
+        return func(*args, **(kwargs or {}))
+
+    def _note_callers(self, calls_len: bool) -> None:
+        """No mode sees `int(x.size(0))`, so each function of the model that names `int` counts."""
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_globals.get("__name__") == "tierserve.export.capture.entry_point":
+                return  # the frames from here on are export's callers, and not the model
+            if calls_len and package_of(frame) not in ("torch", "tierserve"):
+                self._namespaces[id(frame.f_globals), "len"] = frame.f_globals
+                calls_len = False
+            for name in ("int", "float"):
+                if name in frame.f_code.co_names and is_users(frame):
+                    self._namespaces[id(frame.f_globals), name] = frame.f_globals
+
+    @contextlib.contextmanager
+    def symbolic(self) -> Iterator[None]:
+        """Lend the symbolic builtins to each of those modules that has no global of the same name."""
+        lent = []
+        for (_, name), namespace in self._namespaces.items():
+            if name not in namespace:
+                namespace[name] = _SYMBOLIC[name]
+                lent.append((namespace, name))
+        try:
+            yield
+        finally:
+            for namespace, name in lent:
+                namespace.pop(name, None)
+
+
+def _symbolic_len(value: Sized) -> int:
+    if isinstance(value, Tensor) and value.dim() > 0:
+        return value.shape[0]
+    return len(value)
+
+
+class _NumberType(type):
+    """Lets a stand-in for `int` or `float` serve as a type too: in `isinstance`, and as a dtype."""
+
+    builtin: type
+    symbolic: type
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, cls.builtin | cls.symbolic)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, cls.builtin)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.builtin
+
+    def __hash__(cls) -> int:
+        return hash(cls.builtin)
+
+    @property
+    def dtype(cls) -> np.dtype[Any]:
+        """NumPy asks an unknown type for this."""
+        return np.dtype(cls.builtin)
+
+    @classmethod
+    def __torch_function__(
+        mcs,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        """torch calls this in the place of a function that is given the stand-in, as `x.to(int)` is."""
+        args, kwargs = tree_map_only(mcs, lambda stand_in: stand_in.builtin, (args, kwargs or {}))
+        return func(*args, **kwargs or {})
+
+
+class _Int(int, metaclass=_NumberType):
+    builtin = int
+    symbolic = torch.SymInt
+
+    def __new__(cls, value: Any = 0, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(value, Tensor):
+            value = value.long().item()
+        if isinstance(value, torch.SymBool):
+            value = torch.ops.aten.scalar_tensor(value, dtype=torch.int64).item()
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return torch.sym_int(value)
+        return int(value, *args, **kwargs)
+
+
+class _Float(float, metaclass=_NumberType):
+    builtin = float
+    symbolic = torch.SymFloat
+
+    def __new__(cls, value: Any = 0.0) -> Any:
+        if isinstance(value, Tensor):
+            value = value.item()
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return torch.sym_float(value)
+        return float(value)
+
+
+_SYMBOLIC: dict[str, object] = {"len": _symbolic_len, "int": _Int, "float": _Float}
