@@ -20,7 +20,7 @@ def test_a_public_model_matches(make, tmp_path):
     ("make", "table"),
     [
         (cases.rechub_stamp, "item_emb"),
-        pytest.param(cases.rechub_hstu, "token_embedding", marks=pytest.mark.slow),
+        pytest.param(cases.rechub_hstu, "token_embedding", marks=pytest.mark.soak),
         pytest.param(
             lambda: cases.rechub_hstu(score_norm="l2", temperature=0.1),
             "token_embedding",

@@ -34,6 +34,7 @@ def products(model, x, seen, genre):
     }
 
 
+@pytest.mark.slow
 def test_every_spelling_of_a_product_is_a_scan_of_a_live_table(tmp_path):
     case = retriever(products)
     manifest = check(case, tmp_path).manifest
@@ -84,7 +85,7 @@ def rankings(model, x, seen, genre):
     }
 
 
-@pytest.mark.parametrize("tables", [(), pytest.param(["stock", "price", "*genre*"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tables", [(), pytest.param(["stock", "price", "*genre*"], marks=pytest.mark.soak)])
 def test_masks_and_rankings_are_fused_with_the_scan(tables, tmp_path):
     manifest = check(retriever(rankings), tmp_path, tables=tables).manifest
     assert not manifest.notes
@@ -93,6 +94,7 @@ def test_masks_and_rankings_are_fused_with_the_scan(tables, tmp_path):
     assert not [each.tensor for each in entry.boundary if each.tensor.shape == ("batch", ITEMS)]
 
 
+@pytest.mark.slow
 def test_a_ranking_that_is_not_fused_is_right_and_noted(tmp_path):
     def score(model, x, seen, genre):
         scores = x @ model.items.weight.T
