@@ -19,6 +19,10 @@ TorchFunction = Callable[..., Sequence["torch.Tensor"]]
 
 _LOADING = threading.Lock()  # torch's deserializer is a global
 _ONLY_FATAL_ERRORS = 4  # one of ONNX Runtime's log levels
+# Within all three of these, waking ONNX Runtime's other threads takes longer than they would save.
+_SMALL_GRAPH_BYTES = 4 << 20
+_SMALL_INPUT_ROWS = 4
+_SMALL_INPUT_BYTES = 32 << 10
 
 
 def load_engine(engine: Engine, saved: bytes, gpu: "torch.device | None", threads: int) -> Run:
@@ -89,6 +93,22 @@ def _load_torchscript(saved: bytes, device: "torch.device") -> TorchFunction:
 
 
 def _load_onnx(saved: bytes, threads: int) -> Run:
+    """A session's threads are fixed, so a small graph gets a second one for small inputs, with one thread."""
+    on_all_threads = _onnx_session(saved, threads)
+    if threads == 1 or len(saved) > _SMALL_GRAPH_BYTES:
+        return on_all_threads
+    on_one_thread = _onnx_session(saved, 1)
+
+    def run(inputs: Sequence[Array]) -> Sequence[Array]:
+        for array in inputs:
+            if array.nbytes > _SMALL_INPUT_BYTES or (array.ndim and len(array) > _SMALL_INPUT_ROWS):
+                return on_all_threads(inputs)
+        return on_one_thread(inputs)
+
+    return run
+
+
+def _onnx_session(saved: bytes, threads: int) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
