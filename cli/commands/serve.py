@@ -47,6 +47,9 @@ def serve(
     rollback_window: Annotated[
         str, Option(metavar="SIZE", help="How much of the latest update log can be rolled back.")
     ] = "256MB",
+    request_memory: Annotated[
+        str, Option(metavar="SIZE", help="A request that would take more memory to score is refused.")
+    ] = "1GB",
     require_gpu: Annotated[
         bool, Option("--require-gpu", help="Fail rather than run a GPU plan on the CPU.")
     ] = False,
@@ -75,6 +78,7 @@ def serve(
         ray=ray,
         rollback_bytes=parse_size(rollback_window),
         updates=updates,
+        max_request_bytes=parse_size(request_memory),
     )
     models = [settings_of(str(folder)) for folder in folders]
     launcher = Server(

@@ -55,7 +55,7 @@ class Budget:
             raise LimitError(
                 f"This request would take {format_size(need.work_bytes)} of memory to score, over the limit "
                 f"of {format_size(self._limit_bytes)}. Send fewer examples, fewer ids or shorter sequences "
-                "at a time."
+                "at a time, or raise the server's --request-memory."
             )
 
     def need(self, batch: Batch, outputs: Collection[str] | None = None) -> Need:

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.server import Serve, call, kill, row_folder, rows_of, scores, until
-from tierserve.common.errors import AuthError
+from tierserve.common.errors import AuthError, LimitError
 from tierserve.serving import Client
 from tierserve.serving.http.keys import write_key
 
@@ -15,6 +15,7 @@ from tierserve.serving.http.keys import write_key
 def test_each_model_has_its_own_rows_keys_metrics_and_events(tmp_path, kind):
     folder, states = row_folder(tmp_path), tmp_path / "states"
     options = [folder, "--name", "live,canary", "--workers", 1, "--log-format", "json"]
+    options += ["--request-memory", "1MB"]
     with Serve(folder, *options, "--metrics-host", "127.0.0.2", state=states, server=kind) as server:
         server.ready()
         assert re.findall(r"Ready: (\w+)", server.output) == ["live", "canary"]
@@ -29,6 +30,8 @@ def test_each_model_has_its_own_rows_keys_metrics_and_events(tmp_path, kind):
             with pytest.raises(AuthError):
                 mistaken.write("users", [1], rows_of([0]))
             assert (scores(live, [1, 2]), scores(canary, [1, 2])) == ([500, 2], [1, 600])
+            with pytest.raises(LimitError, match="--request-memory"):
+                scores(canary, range(50_000))
             canary.rollback(0)
             assert (scores(live, [1, 2]), scores(canary, [1, 2])) == ([500, 2], [1, 2])
 
