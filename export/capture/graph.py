@@ -1,7 +1,7 @@
 """The graph that the passes rewrite, and what they need to know about its nodes."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import sympy
@@ -22,6 +22,7 @@ from tierserve.export.capture.axes import (
 )
 from tierserve.export.capture.data_reads import add_data_reads, is_data_read
 from tierserve.export.capture.matrices import MatrixUses, add_whole_tables
+from tierserve.export.capture.value_names import ValueNames
 from tierserve.export.patches.guards import REQUIRE
 from tierserve.serving.folder.manifest import Axis, Feature, FeaturePart, Tensor
 from tierserve.tables.spec import Lookup
@@ -41,6 +42,7 @@ class ModelGraph:
         feature_inputs: Those of the inputs that are parts of sparse features. The rest are plain tensors.
         weights: The values of dense weights and constants, and the bodies of control flow.
         axes: What each symbolic size of the inputs stands for, by the name of torch's symbol.
+        value_names: The names by which steps know the other nodes' values.
     """
 
     graph: torch.fx.Graph
@@ -48,6 +50,7 @@ class ModelGraph:
     feature_inputs: dict[Node, FeatureInput]
     weights: dict[Node, Any]
     axes: dict[str, FreeAxis]
+    value_names: ValueNames = field(default_factory=ValueNames, kw_only=True)
 
     @classmethod
     def of(
@@ -112,7 +115,7 @@ class ModelGraph:
         """Return the name by which steps know a node's value."""
         if node in self.inputs:
             return self.inputs[node]
-        return f"%{node.name}"
+        return self.value_names.of(node)
 
     def part_of(self, node: Node) -> FeaturePart | None:
         """Return which part of a sparse feature an input is, or None for any other node."""

@@ -96,7 +96,7 @@ def _boundary(model: ModelGraph, submodules: Sequence[Submodule]) -> tuple[Cross
     for node in model.results:
         uses.append((model.name_of(node), RESPONSE))
 
-    nodes = {model.name_of(node): node for node in model.graph.nodes}
+    nodes = {name: node for node, name in model.inputs.items()} | model.value_names.nodes
     crossings = []
     for name, target in dict.fromkeys(uses):
         node = nodes[name]
