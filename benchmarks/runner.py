@@ -36,7 +36,7 @@ ON_THE_PAGE = [
     "export_memory",
     "swap_memory",
 ]
-OFF_THE_PAGE = ["gpu", "remote"]  # they need a GPU, or Ray
+OFF_THE_PAGE = ["gpu", "remote", "export_time"]  # the first two need a GPU, or Ray
 
 PROGRAMS = {"rest": "wrk", "servers": "wrk", "ssd": "fio"}  # what a benchmark needs beside Python's packages
 

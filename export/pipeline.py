@@ -44,6 +44,7 @@ from tierserve.export.passes.shard import shard
 from tierserve.export.passes.split import split
 from tierserve.export.passes.swap import swap
 from tierserve.export.passes.write import write
+from tierserve.export.patches.fast_tracing import fast_tracing
 from tierserve.export.placement.options import PlacementOptions, Size
 from tierserve.export.placement.plan_file import Plan
 from tierserve.export.placement.resolver import PlacementResolver
@@ -170,6 +171,7 @@ def export(
 
         # Capture: each entry becomes a graph over plain tensors, with one op for each lookup.
         with progress.step("Capturing the graph"):
+            progress.part("running the examples")
             prepared = prepare(
                 model,
                 checkpoint,
@@ -220,15 +222,18 @@ def export(
         built_entries = {}
         measured = {}
         overlap: dict[str, float] = {}
-        with progress.step("Splitting and verifying"):
-            for entry_point in entry_points:
+        for entry_point in entry_points:
+            with progress.step(f"Building '{entry_point.name}'"):
                 name = entry_point.name
                 original = OriginalModel(
                     entry_point, captured[name], manifest, usage, keeps_tables=dense_only
                 )
-                captured_file = draft.files.put([captured[name].to_bytes()], "pt2")
+                progress.part("saving the captured graph")
+                with fast_tracing():
+                    captured_file = draft.files.put([captured[name].to_bytes()], "pt2")
                 built = build_entry(captured[name], captured_file, manifest, recipe, original, draft)
                 built_entries[name] = built.entry
+                progress.part("measuring the quantization error")
                 measured[name] = measure(original, built.entry, built.verified)
                 notes += built.notes + measured[name].notes
                 overlap |= measured[name].overlap
@@ -292,12 +297,18 @@ def build_entry(
     fallback_notes = []
     while True:
         graph = captured.graph()
+        progress.part("batching the lookups")
         batch_lookups(graph)
+        progress.part("finding scans")
         scan_notes = add_scans(graph)
+        progress.part("sharding, and swapping kernels")
         shard(graph, tables)
         swap(graph)
+        progress.part("splitting into steps")
         pieces = split(graph, recipe.device, recipe.branches)
-        written = write(graph, pieces, recipe.engine, draft.files, captured, captured_file)
+        with fast_tracing():
+            written = write(graph, pieces, recipe.engine, draft.files, captured, captured_file)
+        progress.part("verifying")
         verdict = verifier.verify(written.entry)
 
         if isinstance(verdict, Accepted):
@@ -312,6 +323,7 @@ def build_entry(
 
     entry = verdict.entry
     if recipe.engine == ONNX_INT8:  # only after verification, since int8's error would hide a wrong graph
+        progress.part("converting to int8")
         entry = in_int8(entry, draft.files)
     return BuiltEntry(entry, scan_notes + written.notes + fallback_notes, verdict.loaded)
 

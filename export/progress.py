@@ -1,10 +1,11 @@
-"""Show what a long export is doing: as bars on a terminal, and elsewhere as a log line now and then."""
+"""Show what a long export is doing: as bars on a terminal, and elsewhere as lines in a log."""
 
 import contextlib
 import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 
 from rich.console import Console
@@ -12,6 +13,10 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 log = logging.getLogger("tierserve.progress")
 _LINE_EVERY_S = 10
+_REDRAWS_PER_S = 4
+
+# While a step is under way, this shows which part of it is running.
+_show_part: ContextVar[Callable[[str], None] | None] = ContextVar("show_part", default=None)
 
 
 @contextlib.contextmanager
@@ -28,18 +33,44 @@ def step(title: str, total: int | None = None) -> Iterator[Callable[[int], None]
     console = Console(file=sys.stderr)
     if not console.is_terminal:
         log.info("%s", title)
-        yield _LoggedProgress(title, total or 1).advance
+        with _parts_shown_by(partial(log.info, "%s: %s", title)):
+            yield _LoggedProgress(title, total or 1).advance
         return
     columns = (
         TextColumn("{task.description}", markup=False),
-        BarColumn(),
+        BarColumn(bar_width=12),
         TaskProgressColumn(),
         TimeElapsedColumn(),
+        TextColumn("{task.fields[part]}", markup=False),
     )
-    with Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False) as progress:
-        task = progress.add_task(f"{title:<28}", total=total)
-        yield partial(progress.advance, task)
-        progress.update(task, total=1, completed=1)
+    progress = Progress(
+        *columns,
+        console=console,
+        refresh_per_second=_REDRAWS_PER_S,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    with progress:
+        task = progress.add_task(f"{title:<28}", total=total, part="")
+        with _parts_shown_by(lambda text: progress.update(task, part=text, refresh=True)):
+            yield partial(progress.advance, task)
+        progress.update(task, total=1, completed=1, part="")
+
+
+def part(text: str) -> None:
+    """Say which part of the current step starts now, such as "verifying". Outside a step it does nothing."""
+    show = _show_part.get()
+    if show is not None:
+        show(text)
+
+
+@contextlib.contextmanager
+def _parts_shown_by(show: Callable[[str], None]) -> Iterator[None]:
+    token = _show_part.set(show)
+    try:
+        yield
+    finally:
+        _show_part.reset(token)
 
 
 class _LoggedProgress:

@@ -59,8 +59,8 @@ def reshard(
         keeps_engines = format is None and recipe.device == Device.parse(former.device)
         notes = _notes_that_still_hold(former, keeps_engines)
         entries = {}
-        with progress.step("Splitting and verifying"):
-            for name, entry in former.entries.items():
+        for name, entry in former.entries.items():
+            with progress.step(f"Building '{name}'"):
                 reference = FormerGeneration(name, captured[name], former, draft.folder)
                 entry_recipe = _with_former_fallbacks(recipe, entry, keeps_engines)
                 built = build_entry(captured[name], entry.captured, manifest, entry_recipe, reference, draft)

@@ -24,10 +24,12 @@ class ShardMap:
 
     def __init__(self, tables: tuple[Table, ...], pooled: Sequence[tuple[str, Sequence[Shard]]]) -> None:
         """`pooled` has each lookup's table, by name, and the shards of that table which the lookup pools."""
-        parts = {table.name: table.data for table in tables}
+        names = {name for name, _ in pooled}
+        parts = {table.name: table.data for table in tables if table.name in names}
         numbers = {}
         for number, (table, shard) in enumerate(numbered_shards(tables)):
-            numbers[table.name, shard] = number
+            if table.name in names:
+                numbers[table.name, shard] = number
 
         self.first_shards = np.zeros(len(pooled), np.int64)  # where each lookup's records start
         self.has_rows_elsewhere = np.zeros(len(pooled), np.bool_)

@@ -21,6 +21,7 @@ from tierserve.export.capture.example_values import ExampleValues
 from tierserve.export.capture.one_example import OneExample, plan_one_example
 from tierserve.export.capture.signature import Sample
 from tierserve.export.capture.table_source import TableSource
+from tierserve.export.patches.fast_tracing import drop_unused_packing
 from tierserve.export.patches.guards import FixedSize, Guards, at_line
 from tierserve.export.patches.quiet import quiet
 from tierserve.export.patches.tracing import Tracing, read_numbers_plainly
@@ -127,6 +128,7 @@ class _Recorder:
         with quiet(), torch.enable_grad():
             program = torch.export.export(module, inputs, dynamic_shapes=(shapes,), strict=False)
             read_numbers_plainly(program.graph_module)
+            drop_unused_packing(program.graph_module)
             # With an empty table nothing is decomposed, and only the in-place ops are rewritten.
             functional: ExportedProgram = program.run_decompositions({})
         self._guards.add_deferred_conditions(functional.graph_module)

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from tierserve.common.errors import ExportError
+from tierserve.export import progress
 from tierserve.export.capture.aten_ops import op_name
 from tierserve.export.capture.capture_pass import capture
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.entry_point import EntryPoint
 from tierserve.export.capture.table_source import TableSource
+from tierserve.export.patches.fast_tracing import fast_tracing
 
 
 def capture_all(entry_points: Sequence[EntryPoint], sources: Iterable[TableSource]) -> dict[str, Captured]:
@@ -22,7 +24,11 @@ def capture_all(entry_points: Sequence[EntryPoint], sources: Iterable[TableSourc
     scanned = [source for source in sources if source.is_scanned]
     while True:
         try:
-            captured = {entry_point.name: capture(entry_point) for entry_point in entry_points}
+            captured = {}
+            for entry_point in entry_points:
+                progress.part(f"tracing '{entry_point.name}'")
+                with fast_tracing():
+                    captured[entry_point.name] = capture(entry_point)
             other_uses = _other_uses(captured.values(), scanned)
         except ExportError:
             if not scanned:

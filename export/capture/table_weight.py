@@ -203,7 +203,10 @@ class TableWeight:
         if call.padding_id is not None:
             self._state.padding_ids[self.source.name] = call.padding_id
         if self._state.tracing is not None:
-            return call.record(self._state.tracing).to(self.dtype)
+            rows = call.record(self._state.tracing)
+            if rows.dtype == self.dtype:  # even a cast that does nothing is two nodes to trace
+                return rows
+            return rows.to(self.dtype)
         self._state.counts[self.source.name] += 1
         small_arguments = {**arguments, **self._arguments_for_small_table(call)}
         return function(**small_arguments).to(self.dtype)

@@ -21,10 +21,11 @@ def to_onnx(program: ExportedProgram) -> bytes:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     from tierserve.export.engines.recurrent_onnx import TRANSLATIONS
+    from tierserve.export.patches.onnx_registry import registry_reused
 
     _keep_integers_exact(program.graph_module)
     translations = {**TRANSLATIONS, operator.le: _at_most}
-    with quiet():
+    with quiet(), registry_reused():
         converted = torch.onnx.export(
             program, dynamo=True, verbose=False, custom_translation_table=translations
         )

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from tierserve.common.errors import ExportError
+from tierserve.export import progress
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.data_reads import DataReadArguments
 from tierserve.export.capture.graph import ModelGraph, ancestors, is_condition, lookups_of
@@ -152,6 +153,8 @@ def _graph_step(
     model: ModelGraph, piece: Piece, pieces: list[Piece], choice: EngineChoice, files: Blobs
 ) -> tuple[GraphStep, list[Note]]:
     """Return the step, and a note if it fell back to torch."""
+    title = f"step {pieces.index(piece) + 1} of {len(pieces)}"
+    progress.part(f"tracing {title}")
     try:
         extracted = extract(model, piece, pieces)
     except Exception as error:
@@ -165,6 +168,7 @@ def _graph_step(
     notes = []
     engine = engine_to_write(choice, piece.location)
     if engine != TORCH:
+        progress.part(f"converting {title} to {engine}")
         try:
             saved[engine] = save_for_engine(extracted.program, engine, files)
         except OSError:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tierserve.common.thread_warnings import warnings_ignored
 from tierserve.export.patches.one_thread import stderr_muted
@@ -26,13 +26,19 @@ def quiet() -> Iterator[None]:
         if name.startswith(_EXPORTER_LOGGERS):  # a logger below one of them may have a level of its own
             logger = logging.getLogger(name)
             former_levels[logger] = logger.level
-            logger.setLevel(logging.CRITICAL)
+    _set_levels(dict.fromkeys(former_levels, logging.CRITICAL))
     try:
         with warnings_ignored(), stderr_muted():
             yield
     finally:
-        for logger, level in former_levels.items():
-            logger.setLevel(level)
+        _set_levels(former_levels)
+
+
+def _set_levels(levels: Mapping[logging.Logger, int]) -> None:
+    """Each call of `setLevel` clears the cache of every logger, and there are hundreds. One call will do."""
+    for logger, level in levels.items():
+        logger.level = level
+    logging.root.setLevel(logging.root.level)
 
 
 @contextlib.contextmanager

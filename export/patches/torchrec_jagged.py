@@ -33,7 +33,8 @@ class Concatenations:
 
     def remember(self, whole: Tensor, pieces: Sequence[Tensor]) -> None:
         """Note that `whole` is `torch.cat(pieces)`."""
-        self._by_result[whole] = (whole._version, list(pieces))
+        if all(piece.dtype == whole.dtype for piece in pieces):  # otherwise `cat` converted a piece
+            self._by_result[whole] = (whole._version, list(pieces))
 
     def pieces_of(self, whole: Tensor) -> list[Tensor]:
         """Return the tensors that can stand for the parts of `whole`, or an empty list if none are known."""
@@ -41,8 +42,6 @@ class Concatenations:
             return []
         version, pieces = self._by_result[whole]
         if version != whole._version:  # it has been changed in place
-            return []
-        if any(piece.dtype != whole.dtype for piece in pieces):  # `cat` converted a piece
             return []
         return list(pieces)
 
@@ -95,22 +94,11 @@ def join_features(keys: list[str], features: Sequence[JaggedTensor]) -> KeyedJag
 
 
 def _to_dict(kjt: KeyedJaggedTensor, cats: Concatenations) -> dict[str, JaggedTensor]:
-    from torchrec.sparse.jagged_tensor import JaggedTensor
-
-    values = _split_like_values(kjt, cats, kjt.values())
-    weights: Sequence[Tensor | None] = [None] * len(kjt.keys())
-    if kjt.weights_or_none() is not None:
-        weights = _split_like_values(kjt, cats, kjt.weights())
-    lengths = _split_lengths(kjt, cats)
-
-    features = {}
-    for index, key in enumerate(kjt.keys()):
-        features[key] = JaggedTensor(values=values[index], weights=weights[index], lengths=lengths[index])
-    return features
+    return _features(kjt, cats, set(kjt.keys()))
 
 
 def _get_item(kjt: KeyedJaggedTensor, cats: Concatenations, key: str) -> JaggedTensor:
-    return _to_dict(kjt, cats)[key]
+    return _features(kjt, cats, {key})[key]
 
 
 def _from_jt_dict(jt_dict: Mapping[str, JaggedTensor]) -> KeyedJaggedTensor:
@@ -158,6 +146,22 @@ def _unchanged(kjt: KeyedJaggedTensor, *_: object, **__: object) -> KeyedJaggedT
 
 
 # How those methods part a packed tensor into one tensor for each key.
+
+
+def _features(kjt: KeyedJaggedTensor, cats: Concatenations, wanted: set[str]) -> dict[str, JaggedTensor]:
+    from torchrec.sparse.jagged_tensor import JaggedTensor
+
+    values = _split_like_values(kjt, cats, kjt.values())
+    weights: Sequence[Tensor | None] = [None] * len(kjt.keys())
+    if kjt.weights_or_none() is not None:
+        weights = _split_like_values(kjt, cats, kjt.weights())
+    lengths = _split_lengths(kjt, cats)
+
+    features = {}
+    for index, key in enumerate(kjt.keys()):
+        if key in wanted:
+            features[key] = JaggedTensor(values=values[index], weights=weights[index], lengths=lengths[index])
+    return features
 
 
 def _known_pieces(kjt: KeyedJaggedTensor, cats: Concatenations, packed: Tensor) -> list[Tensor] | None:

@@ -1,0 +1,63 @@
+"""The patches that make export quick change nothing that it writes."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from tierserve.export.patches.fast_tracing import drop_unused_packing, fast_tracing
+from tierserve.export.patches.onnx_registry import registry_reused
+
+
+class Sums(nn.Module):
+    def forward(self, counts, values):
+        torch.cat([counts.new_zeros(1), counts.cumsum(0)])  # for no reader
+        values = values.clone()
+        values[:, 0].add_(1)  # with no reader either, but it changes `values`
+        return (
+            counts.cumsum(0),
+            counts.cumsum(-1, dtype=torch.int32),
+            (counts > 1).cumsum(0),
+            values.T.cumsum(1),
+        )
+
+
+def traced(patches):
+    example = (torch.tensor([2, 0, 1], dtype=torch.int32), torch.rand(3, 4))
+    with patches:
+        return torch.export.export(Sums(), example, dynamic_shapes=({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}))
+
+
+def nodes_of(program):
+    described = []
+    for node in program.run_decompositions({}).graph.nodes:
+        described.append((node.op, str(node.target), str(node.meta.get("val"))))
+    return described
+
+
+def test_a_graph_is_the_same_as_without_the_patches():
+    fast = traced(fast_tracing())
+    node_count = len(fast.graph.nodes)
+    drop_unused_packing(fast.graph_module)
+    assert len(fast.graph.nodes) == node_count - 3
+    assert nodes_of(fast) == nodes_of(traced(contextlib.nullcontext()))
+
+
+def test_a_failed_trace_leaves_the_process_as_it_was():
+    thresholds = gc.get_threshold()
+    with pytest.raises(ZeroDivisionError), fast_tracing():
+        raise ZeroDivisionError
+    assert gc.get_threshold() == thresholds
+    assert not torch.fx.config.do_not_emit_stack_traces
+
+
+def test_the_reused_registry_is_torchs_own_and_keeps_no_added_translation():
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with registry_reused():
+        ONNXRegistry.from_torchlib(opset_version=20).register_op(torch.ops.aten.relu.default, torch.relu)
+        reused = ONNXRegistry.from_torchlib(opset_version=20)
+    assert reused.functions == ONNXRegistry.from_torchlib(opset_version=20).functions
