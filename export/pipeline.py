@@ -43,6 +43,7 @@ from tierserve.export.passes.scan.rewrite import add_scans
 from tierserve.export.passes.shard import shard
 from tierserve.export.passes.split import split
 from tierserve.export.passes.swap import swap
+from tierserve.export.passes.unknown_ids import skip_unknown_ids
 from tierserve.export.passes.write import write
 from tierserve.export.patches.fast_tracing import fast_tracing
 from tierserve.export.placement.options import PlacementOptions, Size
@@ -301,6 +302,7 @@ def build_entry(
         batch_lookups(graph)
         progress.part("finding scans")
         scan_notes = add_scans(graph)
+        skip_unknown_ids(graph, manifest.tables)
         progress.part("sharding, and swapping kernels")
         shard(graph, tables)
         swap(graph)

@@ -16,6 +16,7 @@ from tierserve.export.passes.batch import batch_lookups
 from tierserve.export.passes.scan.rewrite import add_scans
 from tierserve.export.passes.shard import shard
 from tierserve.export.passes.split import split
+from tierserve.export.passes.unknown_ids import skip_unknown_ids
 from tierserve.export.passes.write import write
 from tierserve.export.placement.buckets import shards_of
 from tierserve.export.placement.traffic import Traffic
@@ -152,6 +153,7 @@ def _entries_on_host(
         graph = captured_entry.graph()
         batch_lookups(graph)
         add_scans(graph)
+        skip_unknown_ids(graph, manifest.tables)
         shard(graph, tables)
         pieces = split(graph, CPU, branches=False)
         entries[name] = write(graph, pieces, TORCH, files, captured_entry, captured_file=no_file).entry
