@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tierserve.tables.data_format import DataFormat
 from tierserve.tables.devices import Device, DeviceKind
-from tierserve.tables.formats import FORMATS, RowFormat
+from tierserve.tables.formats import FORMATS, FP32, RowFormat
 from tierserve.tables.name_list import NameKind
 
 Missing = Literal["error", "zeros", "modulo", "trained"]
@@ -146,8 +146,10 @@ class Table(Struct, frozen=True):
 
     @property
     def format(self) -> RowFormat:
-        """How an embedding table's rows are stored."""
-        assert not self.is_data
+        """How an embedding table's rows are stored. A data table has a format only if it can be scanned."""
+        if self.is_data:
+            assert self.dtype == "float32"
+            return FP32
         return FORMATS[self.dtype]
 
     @property

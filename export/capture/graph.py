@@ -21,7 +21,7 @@ from tierserve.export.capture.axes import (
     find_row_axes,
 )
 from tierserve.export.capture.data_reads import add_data_reads, is_data_read
-from tierserve.export.capture.matrices import MatrixUses, add_whole_tables
+from tierserve.export.capture.matrices import MatrixUses, add_whole_tables, is_whole_table
 from tierserve.export.capture.value_names import ValueNames
 from tierserve.export.patches.guards import REQUIRE
 from tierserve.serving.folder.manifest import Axis, Feature, FeaturePart, Tensor
@@ -145,15 +145,15 @@ class ModelGraph:
         """Insert a call of an ATen op, and work out the shape of its result."""
         return add_op(self.graph, target, *args)
 
-    def matrix_uses(self) -> MatrixUses:
-        """Return what the results need done with whole embedding tables."""
+    def matrix_uses(self, is_whole: Callable[[Node], bool] = is_whole_table) -> MatrixUses:
+        """Return what the results need done with whole tables: by default, with the embedding tables."""
         needed = ancestors([self.graph.output_node()])
         nodes = [node for node in self.graph.nodes if node in needed]
         varying = set(self.inputs)
         for node in nodes:
             if not is_size(node) and not varying.isdisjoint(node.all_input_nodes):
                 varying.add(node)
-        return MatrixUses(nodes, varying)
+        return MatrixUses(nodes, varying, is_whole)
 
     def prune(self) -> None:
         """Remove what no result or condition depends on. A check of sizes stays if its tensors do."""

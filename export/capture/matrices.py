@@ -5,7 +5,7 @@ transposed, cut to a range of rows, and normalized. Anything else needs the tabl
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -66,6 +66,7 @@ class MatrixUses:
     Args:
         nodes: The nodes to look at, in the graph's order.
         varying: Those of them that depend on a request.
+        is_whole: Tells the nodes that have all of a table's rows.
 
     Attributes:
         products: The products, by their nodes.
@@ -73,15 +74,18 @@ class MatrixUses:
         other_uses: For each table that is used in another way, the first node that does so.
     """
 
-    def __init__(self, nodes: list[Node], varying: set[Node]) -> None:
+    def __init__(
+        self, nodes: list[Node], varying: set[Node], is_whole: Callable[[Node], bool] = is_whole_table
+    ) -> None:
         self.products: dict[Node, Product] = {}
         self.picks: dict[Node, tuple[Matrix, Node]] = {}
         self.other_uses: dict[str, Node] = {}
         self._matrices: dict[object, Matrix] = {}
         self._lengths: dict[object, _Lengths] = {}
         self._varying = varying
+        self._is_whole = is_whole
         for node in nodes:
-            if is_whole_table(node):
+            if is_whole(node):
                 self._matrices[node] = Matrix(node)
                 continue
             tables = self._tables_read_by(node)
@@ -104,7 +108,7 @@ class MatrixUses:
             return False
         source, *_ = node.all_input_nodes
         if node.target is aten.sym_size.int:
-            return is_whole_table(source)
+            return self._is_whole(source)
 
         matrix = self._matrix_after(node, source)
         if matrix is not None:

@@ -224,8 +224,8 @@ def _check(view: View, scan: Scan) -> None:
     if scan.table not in view.numbers:
         raise _inconsistent(scan, "there is no such table")
     table = view.table(scan.table)
-    if table.is_data:
-        raise _inconsistent(scan, "it is a data table")
+    if table.is_data and table.dtype != "float32":
+        raise _inconsistent(scan, "it is a data table of another type than float32")
     if table.bytes_on(DeviceKind.REMOTE):
         raise _inconsistent(scan, "it has a remote shard")
     end_row = scan.end_row or table.trained_rows

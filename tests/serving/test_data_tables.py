@@ -246,6 +246,25 @@ def test_a_key_value_data_table_takes_new_ids_and_deletes(tmp_path):
             served.predict({"item": [2]})
 
 
+class Precomputed(nn.Module):
+    """A tower made its items' vectors before export."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("vectors", -torch.arange(1.0, 13).reshape(6, 2))
+
+    def forward(self, query):
+        return (query @ self.vectors.T).topk(3).indices
+
+
+def test_a_matrix_is_scanned_and_its_deleted_rows_are_never_returned(tmp_path):
+    export(Precomputed(), torch.rand(2, 2), tmp_path, tables="vectors", key_value=True, format="torch")
+    with Predictor(tmp_path) as served:
+        served.write("vectors", [77], [[-3.5, -4.5]])
+        served.apply(delete=[{"table": "vectors", "ids": [0]}])  # as zeros, its row would score best
+        assert served.predict({"query": [[1, 1]]}).outputs["output"].tolist() == [[1, 77, 2]]
+
+
 def test_a_whole_read_copies_only_what_changed(tmp_path):
     rows = 1_000_000
     export(Cheapest(rows), torch.tensor([1, 2]), tmp_path, tables="price", format="torch")
@@ -283,7 +302,7 @@ def test_an_option_that_cannot_be_honoured_is_an_error(tmp_path, model, options,
         export(model(), torch.tensor([1, 2]), tmp_path, **{"tables": ["price"], "format": "torch"} | options)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize("engine", ["onnx", "torchscript"])
 def test_other_engines_with_a_checkpoint(tmp_path, engine):
     trained = Catalog(seed=1)
@@ -293,7 +312,7 @@ def test_other_engines_with_a_checkpoint(tmp_path, engine):
         follow_writes(served, trained, rounds=5)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_through_a_server(folder):
     with Serve(folder, "--workers", 1) as server:
         client = server.ready().client()

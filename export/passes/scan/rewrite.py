@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from tierserve.export.capture.aten_ops import arguments, rank_of
-from tierserve.export.capture.data_reads import data_read
+from tierserve.export.capture.data_reads import DataReadArguments, data_read, is_data_read
 from tierserve.export.capture.graph import ModelGraph
 from tierserve.export.capture.matrices import Product, is_whole_table
 from tierserve.export.notes import Note
@@ -25,7 +25,8 @@ aten = torch.ops.aten
 
 def add_scans(model: ModelGraph) -> list[Note]:
     """Return a note for each ranking whose memory still grows with the batch times the table's rows."""
-    products = model.matrix_uses().products
+    # Beside a scanned embedding table, a product with a data table is more likely a filter or a bias.
+    products = model.matrix_uses().products or model.matrix_uses(_is_whole_float_matrix).products
     if not products:
         return []
     # Later ones go first, since their queries may be the result of an earlier one.
@@ -43,6 +44,13 @@ def add_scans(model: ModelGraph) -> list[Note]:
         node.args = (*node.args, None)
         node.meta["val"] = tensor_of(node).new_empty((rows, 0), dtype=torch.float32)
     return notes
+
+
+def _is_whole_float_matrix(node: Node) -> bool:
+    """Such a data table, as of vectors that a tower made before export, has the bytes of an fp32 table."""
+    if not is_data_read(node) or DataReadArguments.of(node).ids is not None:
+        return False
+    return rank_of(node) == 2 and tensor_of(node).dtype == torch.float32
 
 
 def _as_scan(model: ModelGraph, node: Node, product: Product) -> Node:
