@@ -116,11 +116,13 @@ def write_request(description: Description) -> Schema:
     upserts = []
     selections = []
     for name, table in description["tables"].items():
-        id_dtype = (table.get("vocabulary") or {}).get("dtype", "int64")
+        id_dtype = (table["vocabulary"] or {}).get("dtype", "int64")
         selection = {"table": _one_of([name]), "ids": array(_item(id_dtype))}
         selections.append(selection)
         if table["writable"]:
-            row = _tensor(table.get("shape", [table["dim"]]), _NUMBER)
+            row = _tensor([table["dim"]], _NUMBER)
+            if "shape" in table:  # A data table keeps its own shape and type.
+                row = _tensor(table["shape"], _item(table["dtype"]))
             upserts.append(record(selection | {"values": array(row)}))
 
     write = {"id": _TEXT, "export": _TEXT, "delete": array({"anyOf": [record(each) for each in selections]})}
