@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+from examples.two_stage import Recommender
 from tests.support.catalog import EXAMPLE, Catalog, assert_serves, catalog_folder
 from tierserve.common.errors import RequestError
+from tierserve.export import export
 from tierserve.serving import Predictor
 from tierserve.streaming import Streamer
 
@@ -47,3 +49,25 @@ def test_a_tensor_of_another_type_is_refused(served):
     model.stock = model.stock.float()
     with pytest.raises(RequestError, match=r"'stock' has float32 values .* and int16"):
         Streamer(model, served)
+
+
+@pytest.mark.soak
+def test_a_newly_named_film_arrives_with_its_attributes_and_outlasts_a_dense_only_export(tmp_path):
+    torch.manual_seed(0)
+    rows = 130
+    names = ["", *(f"tt{row}" for row in range(1, 120))]  # the other rows are spare
+    model = Recommender(torch.ones(rows, 2, dtype=torch.bool), torch.arange(1900, 1900 + rows))
+    example = (torch.tensor([[1, 2, 0], [3, 4, 5]]), torch.tensor([0, 1]))
+    export(model, example, tmp_path, tables=["genres", "years"], vocabulary={"films": names}, format="torch")
+
+    with Predictor(tmp_path) as served:
+        with Streamer(model, served, vocabulary={"films": names}):
+            model.genres[:, 1] = False
+            model.genres[[7, 120], 1] = True
+            names.append("new")
+        assert served.read("years", ["new"]).tolist() == [2020]
+    export(model, example, tmp_path, dense_only=True)
+    with Predictor(tmp_path) as served:
+        films = served.predict({"history": [["tt1", ""]], "genre": [1]}).outputs["films"]
+    assert sorted(films[0, :2]) == ["new", "tt7"]
+    assert set(films[0, 2:]) == {""}
