@@ -129,6 +129,7 @@ class _Recorder:
             program = torch.export.export(module, inputs, dynamic_shapes=(shapes,), strict=False)
             read_numbers_plainly(program.graph_module)
             drop_unused_packing(program.graph_module)
+            program.example_inputs = None  # torch would write checks of them, in quadratic time
             # With an empty table nothing is decomposed, and only the in-place ops are rewritten.
             functional: ExportedProgram = program.run_decompositions({})
         self._guards.add_deferred_conditions(functional.graph_module)

@@ -50,4 +50,4 @@ def _fake_lookup(
         shape = (*ids.shape[:1], dim)
     else:
         shape = (*lengths.shape[:1], dim)
-    return ids.new_empty(shape, dtype=torch.float32)
+    return torch.empty(shape, dtype=torch.float32, device=ids.device)

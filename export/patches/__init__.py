@@ -30,8 +30,9 @@ While a checkpoint is unpickled:
 While torch exports, saves or loads:
 
 - `quiet` silences its loggers, its warnings and stderr, since none of that output is for our users.
-- `fast_tracing` turns off stack traces and memory formats in nodes, gives `cumsum` a direct shape rule, lists
-  the composite ops once, and makes garbage collections rare, since that work is slow and of no use here.
+- `fast_tracing` turns off stack traces and memory formats in nodes, gives `cumsum` a direct shape rule, skips
+  the cache of fake tensors for two ops, lists the composite ops once, and makes garbage collections rare,
+  since that work is slow and of no use here.
 - `onnx_registry` has ONNXRegistry built once, without parsing onnxscript's sources, since torch would do
   that for each step.
 

@@ -8,6 +8,7 @@ import functools
 import gc
 import operator
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -24,6 +25,12 @@ aten = torch.ops.aten
 
 # Tracing makes millions of small objects. Python would look for cycles among them after every 700.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_YOUNG_COLLECTIONS_PER_OLDER = 100  # most of those objects live until the trace ends
+
+# Each feature has sizes of its own, so torch's cache of fake results misses these, and an entry costs more
+# than the op.
+_UNCACHED_OPS = frozenset((aten.detach.default, aten.split_with_sizes.default))
+_cached_dispatch = FakeTensorMode._cached_dispatch_impl
 
 # A KeyedJaggedTensor is packed and parted with these, and its offsets are summed. None has a side effect.
 _PACKING_OPS = (
@@ -48,6 +55,7 @@ def fast_tracing() -> Iterator[None]:
         mock.patch.object(torch._export.utils, "_materialize_cpp_cia_ops", list_composite_ops_once),
         mock.patch.object(proxy_tensor, "_extract_tensor_metadata", without_memory_format),
         mock.patch.dict(get_fast_op_impls(), {aten.cumsum.default: _fake_cumsum}),
+        mock.patch.object(FakeTensorMode, "_cached_dispatch_impl", _dispatch),
     ):
         yield
 
@@ -62,13 +70,19 @@ def drop_unused_packing(module: GraphModule) -> None:
 
 @contextlib.contextmanager
 def _rare_collections() -> Iterator[None]:
-    young, *older = gc.get_threshold()
+    young, middle, old = gc.get_threshold()
     if young > 0:  # 0 turns collections off
-        gc.set_threshold(max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, _YOUNG_COLLECTIONS_PER_OLDER, old)
     try:
         yield
     finally:
-        gc.set_threshold(young, *older)
+        gc.set_threshold(young, middle, old)
+
+
+def _dispatch(mode: FakeTensorMode, op: torch._ops.OpOverload, *arguments: Any) -> object:
+    if op in _UNCACHED_OPS:
+        return mode._dispatch_impl(op, *arguments)
+    return _cached_dispatch(mode, op, *arguments)
 
 
 def _fake_cumsum(mode: FakeTensorMode, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
