@@ -104,6 +104,16 @@ def by_table(option: str, given: object, tables: Collection[str], default: objec
     return {table: matched.get(table, default) for table in tables}
 
 
+def globs_of(*options: object) -> list[str]:
+    """Return the globs of the tables for which any of these per-table options is turned on."""
+    globs = []
+    for given in options:
+        if not isinstance(given, Mapping):
+            given = {"*": given}
+        globs += [str(glob) for glob, value in given.items() if value is not None and value is not False]
+    return globs
+
+
 def by_embedding_table(
     option: str, given: object, tables: Collection[str], data_tables: Collection[str], default: object = None
 ) -> dict[str, Any]:

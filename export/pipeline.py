@@ -35,6 +35,7 @@ from tierserve.export.options import (
     checked_entries,
     checked_recipe,
     checked_storage,
+    globs_of,
 )
 from tierserve.export.passes.batch import batch_lookups
 from tierserve.export.passes.keep_tables import keep_tables
@@ -164,11 +165,13 @@ def export(
 
     with Draft(Path(out).expanduser().absolute()) as draft:
         kept_data = []
+        growing_globs = []
         if dense_only:
             recipe = _dense_only_recipe(_served_generation(draft), format)
             kept_data = [table.name for table in _served_generation(draft).tables if table.is_data]
         else:
             recipe = checked_recipe(resolver.dense_device, format)
+            growing_globs = globs_of(vocabulary, key_value, expire)
 
         # Capture: each entry becomes a graph over plain tensors, with one op for each lookup.
         with progress.step("Capturing the graph"):
@@ -180,6 +183,7 @@ def export(
                 allow_pickle=allow_pickle,
                 data_globs=data_globs,
                 kept_data=kept_data,
+                growing_globs=growing_globs,
             )
             entry_points = _entry_points(prepared, example_inputs, checked_entries(entries))
             captured = capture_all(entry_points, prepared.sources.values())

@@ -73,6 +73,16 @@ def find_data_tables(
     return found
 
 
+def tied_biases(model: nn.Module, embeddings: Sequence[FoundTable]) -> list[str]:
+    """Return the names of the biases of the layers that have an embedding table for their weight."""
+    weights = {id(table.parameter) for table in embeddings}
+    names = []
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Linear) and id(module.weight) in weights and module.bias is not None:
+            names.append(_table_name(join_path(path, "bias")))
+    return names
+
+
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield the parameters, the buffers and the tensors that are plain attributes."""
     for module_path, module in model.named_modules(remove_duplicate=False):

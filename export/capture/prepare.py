@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tierserve.common.errors import ExportError
 from tierserve.export.capture import torchrec_collections
 from tierserve.export.capture.caches import find_caches
-from tierserve.export.capture.data_tables import data_source, find_data_tables
+from tierserve.export.capture.data_tables import data_source, find_data_tables, matches, tied_biases
 from tierserve.export.capture.find_tables import FoundTable, find_tables
 from tierserve.export.capture.model_state import join_path, state_of, stored_in_checkpoint, stored_in_model
 from tierserve.export.capture.raw_ids import RawIds
@@ -52,6 +52,7 @@ def prepare(
     allow_pickle: bool = False,
     data_globs: Sequence[str] = (),
     kept_data: Collection[str] = (),
+    growing_globs: Sequence[str] = (),
 ) -> Prepared:
     """Copy a model for export. The user's object is left as it was, and no table is copied or loaded.
 
@@ -62,6 +63,7 @@ def prepare(
         allow_pickle: Whether the checkpoint may run any code as it is unpickled.
         data_globs: The parameters and buffers that are to be data tables. These are loaded.
         kept_data: The names of more of those, which the model need not have.
+        growing_globs: The tables that may gain rows. A bias that is tied to one becomes a data table too.
 
     Raises:
         ExportError: The model is sharded, scripted or can't be copied, or its weights can't be read.
@@ -81,6 +83,8 @@ def prepare(
     lookups = LookupState()
     memo: _Memo = {}
     data = {}
+    growing = [table for table in tables if any(matches(table.source.name, glob) for glob in growing_globs)]
+    kept_data = [*kept_data, *tied_biases(model, growing)]
     for path, tensor in find_data_tables(model, data_globs, kept_data, tables).items():
         values = _trained_copy(path, tensor, stored).detach()
         source = data_source(path, values)

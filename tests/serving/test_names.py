@@ -353,7 +353,7 @@ class TwoStage(torch.nn.Module):
 def test_a_scan_returns_ids_and_never_a_row_without_one(tmp_path, options, ids):
     a, b, c, d, e, f, new, unknown, nothing = ids
     arguments = (TwoStage(), (torch.tensor([[1, 3], [2, 4]]),), tmp_path / "m")
-    export(*arguments, format="torch", missing="zeros", tables="head.bias", **options)
+    export(*arguments, format="torch", missing="zeros", **options)
     with Predictor(tmp_path / "m") as model:
 
         def recommend(*seen):
