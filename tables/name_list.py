@@ -6,7 +6,6 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import numpy.typing as npt
-from numpy.lib.stride_tricks import sliding_window_view
 
 from tierserve.common.errors import shown
 from tierserve.tables.formats import Bytes, Ints
@@ -112,8 +111,13 @@ class NameList:
 
         # Names of about one length are copied as the rows of a matrix, which is many times faster.
         first = int(self.starts.min())
-        text = np.concatenate([self.text[first : self.starts.max() + width], np.zeros(width, np.uint8)])
-        padded = np.hstack([prefixes, sliding_window_view(text, width)[self.starts - first]])
+        last = int(self.starts.max())
+        text = np.concatenate([self.text[first : last + width], np.zeros(width, np.uint8)])
+        windows = np.ndarray(last - first + 1, f"V{width}", text, strides=(1,))  # one from each byte on
+        padded = np.empty((len(self), prefix_bytes + width), np.uint8)
+        padded[:, prefix_bytes:].view(windows.dtype)[:, 0] = windows[self.starts - first]
+        if prefix_bytes:
+            padded[:, :prefix_bytes].view(f"V{prefix_bytes}")[:] = prefixes.view(f"V{prefix_bytes}")
         if total_bytes == width * len(self):
             return padded.reshape(-1)
         is_used = np.ones(padded.shape, np.bool_)

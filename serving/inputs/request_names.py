@@ -94,14 +94,8 @@ class RequestNames:
         self, features: Sequence[str | None], names: NameList, label: str, bounds: Ints
     ) -> Ints:
         """One call of the kernel finds the names of all keys, so that a key costs next to nothing."""
-        keepers = np.full(len(features), NO_VOCABULARY)
-        for number, feature in enumerate(features):
-            if feature not in self._inputs:
-                continue
-            keeper = self._view.keeper_of(self._view.table(self._inputs[feature]))
-            if vocabulary.kind_of(keeper) == "text":
-                keepers[number] = self._view.numbers[keeper.name]
-        rows = vocabulary.find_rows_in_each(self._view, keepers, bounds, names)
+        keepers = [self._keeper_of_text(feature) for feature in features]
+        rows = vocabulary.find_rows_in_each(self._view, np.array(keepers), bounds, names)
 
         has_unknown = rows.min(initial=0) == NO_ROW
         for number, feature in enumerate(features):
@@ -116,6 +110,15 @@ class RequestNames:
             else:
                 rows[own] = _numbers_in(names[own], label)
         return rows
+
+    def _keeper_of_text(self, feature: str | None) -> int:
+        """Returns the number of the table that keeps a feature's names if they are text, or NO_VOCABULARY."""
+        if feature not in self._inputs:
+            return NO_VOCABULARY
+        keeper = self._view.keeper_of(self._view.table(self._inputs[feature]))
+        if vocabulary.kind_of(keeper) != "text":
+            return NO_VOCABULARY
+        return self._view.numbers[keeper.name]
 
     def _number_unknown(self, input_name: str, names: NameList, rows: Ints) -> None:
         """Replaces each NO_ROW by a number of that name's own, unless the table refuses unknown names."""

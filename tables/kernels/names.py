@@ -17,6 +17,7 @@ import numpy as np
 
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.idmap import (
+    EMPTY,
     NO_SLOT,
     DamagedMapError,
     find_slots,
@@ -48,8 +49,9 @@ UNUSED_TEXT = 0
 FIRST_TEXT = 1 + MAX_WORDS
 
 NO_TABLE = -1
-_GUESSED_PROBES = 2  # Every file of an id map has at least so many cells.
-_BLOCK_NAMES = 128  # so few that what is prefetched for one step is still in the cache for the next
+_GUESS = -1  # the attempt before the first hash's
+_GUESSED_PROBES = 8
+_BLOCK_NAMES = 256  # so few that what is prefetched for one step is still in the cache for the next
 
 
 @non_allocating_kernel
@@ -87,7 +89,7 @@ def find_rows(layout: Layout, tables: Ints, bounds: Ints, text: Bytes, starts: I
     Those of NO_TABLE get row 0.
     """
     rows = np.zeros(len(starts), np.int64)
-    scratch = np.empty((4, _BLOCK_NAMES), np.int64)
+    scratch = np.empty((5, _BLOCK_NAMES), np.int64)
     for number in range(len(tables)):
         if tables[number] == NO_TABLE:
             continue
@@ -109,14 +111,18 @@ def _find_block(
         sought[i] = i
         rows[i] = NO_SLOT
 
-    for attempt in range(HASHES):
+    # Whichever row has a name's bytes is that name's. So a quick guess can come before the searches.
+    for attempt in range(_GUESS, HASHES):
         hashes = scratch[1, :count]
         slots = scratch[2, :count]
         places = scratch[3, :count]
+        seed = table["seed"] + max(attempt, 0)
         for n in range(count):
-            hashes[n] = hash_name(text + starts[sought[n]], lengths[sought[n]], table["seed"] + attempt)
-        _prefetch_slots(layout, table, hashes, slots)
-        find_slots(layout, layout.parts[table["cells"]], hashes, slots)
+            hashes[n] = hash_name(text + starts[sought[n]], lengths[sought[n]], seed)
+        if attempt == _GUESS:
+            _guess_slots(layout, layout.parts[table["cells"]], hashes, slots, places, scratch[4])
+        else:
+            find_slots(layout, layout.parts[table["cells"]], hashes, slots)
         _read_places(layout, table, slots, places)
 
         count = 0
@@ -131,24 +137,44 @@ def _find_block(
             return
 
 
-@inlined_kernel
-def _prefetch_slots(layout: Layout, table: Record, hashes: Ints, addresses: Ints) -> None:
-    """Have all the cache misses of a search overlap. It goes by the files alone, since it is only a guess."""
-    cells = layout.parts[table["cells"]]
-    places = layout.parts[table["places"]]
+@non_allocating_kernel
+def _guess_slots(
+    layout: Layout, cells: Record, hashes: Ints, slots: Ints, probes: Ints, open_ones: Ints
+) -> None:
+    """Fill in each id's slot by the exported segment's files, without the updates that lie over them.
+
+    All ids take each step together, so that their cache misses overlap. `probes` gets the address of each
+    one's cell, and `open_ones` the positions of those that are still being looked for.
+    """
     segment = first_segment(cells)
+    count = 0
     for i in range(len(hashes)):
+        slots[i] = NO_SLOT
         home = home_cell(segment, hashes[i])
         file = layout.files[file_of(cells, home)]
-        addresses[i] = file["origin"] + min(home, file["end_row"] - _GUESSED_PROBES) * WORD_BYTES
-        prefetch(addresses[i])
-    for address in addresses:
-        for probe in range(_GUESSED_PROBES):
-            slot = load_int64(address + probe * WORD_BYTES) - 1
+        probes[i] = file["origin"] + home * WORD_BYTES
+        prefetch(probes[i])
+        open_ones[count] = i
+        count += home + _GUESSED_PROBES < file["end_row"]
+
+    for _ in range(_GUESSED_PROBES):
+        doubtful = 0
+        for i in open_ones[:count]:
+            slot = load_int64(probes[i]) - 1
             if not 0 <= slot < segment.end:
-                break
-            prefetch(address_in_file(layout, cells, owner_cell(segment, slot)))
-            prefetch(address_in_file(layout, places, slot))
+                continue
+            slots[i] = slot
+            probes[i] += WORD_BYTES
+            open_ones[doubtful] = i
+            doubtful += load_int64(probes[i]) != EMPTY  # Before an empty cell, no other slot can be its own.
+        for i in open_ones[:doubtful]:
+            prefetch(address_in_file(layout, cells, owner_cell(segment, slots[i])))
+
+        count = 0
+        for i in open_ones[:doubtful]:
+            owner = load_int64(address_in_file(layout, cells, owner_cell(segment, slots[i])))
+            open_ones[count] = i
+            count += owner != hashes[i]
 
 
 @non_allocating_kernel
