@@ -65,18 +65,15 @@ class RowFiles:
         """Check the id maps and the like, except for what they share with files that were checked before.
 
         A damaged row is one wrong row, but a damaged id map serves one id's row for another. A vocabulary
-        can't, since the name's bytes are compared. So with `may_defer`, a large one is left for `preload`.
+        can't, since the name's bytes are compared. So with `may_defer`, large ones are left for `preload`.
         """
         verified = verified or RowFiles(self.places, {})
         self._damage = verified._damage
+        defers = may_defer and self.places.vocabulary_bytes > _QUICKLY_VERIFIED_BYTES
         for number, file in self.open.items():
             if file.place.table is not None or verified.open.get(number) is file:
                 continue
-            if (
-                may_defer
-                and self.places.is_vocabulary(file.place)
-                and file.place.part.size > _QUICKLY_VERIFIED_BYTES
-            ):
+            if defers and self.places.is_vocabulary(file.place):
                 self._unverified.append(file)
             else:
                 file.blobs.verify(file.blob)
@@ -154,12 +151,12 @@ def _run_record(run: Run) -> tuple[int, ...]:
 
 def _preload(files: list[StoredFile], unverified: list[RowFile], damage: list[FolderError]) -> None:
     for row_file in unverified:
+        row_file.map_pages()  # first, since a mapping asks for huge pages and a read doesn't
         try:
             row_file.blobs.verify(row_file.blob)
         except (FolderError, OSError) as error:
             # Compaction or a deploy may have removed it meanwhile, which does its mapping no harm.
             if isinstance(error, FolderError) and row_file.path.exists():
                 damage.append(error)
-        row_file.map_pages()
     for file in files:
         file.preload()

@@ -68,6 +68,11 @@ class FilePlaces:
         end_row = part.file_start(within_part + 1)
         return FilePlace(part, part_number, first_row, end_row, exported, table)
 
+    @property
+    def vocabulary_bytes(self) -> int:
+        """The exported size of all vocabularies."""
+        return sum(table.id_map_bytes for table in self._tables if table.names)
+
     def is_vocabulary(self, place: FilePlace) -> bool:
         """Whether a file holds a part of a vocabulary."""
         for table in self._tables:

@@ -137,7 +137,7 @@ def test_a_write_is_known_again_by_its_names(model):
         send(["a", "bc"])
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_writes_deletes_and_rollbacks_equal_a_dict(folder, seed):
     rng = np.random.default_rng(seed)
     pool = FILMS[1:] + [f"{'n' * rng.integers(40)}{number}" for number in range(30)]
@@ -218,6 +218,7 @@ def test_a_reshard_and_a_dense_only_export_keep_the_names(folder, model):
     model.write("films", ["new"], rows_of([99]))
     before = ranked(model, ["tt1", "new"])
     example = model.describe()["example"]
+    model.close()
     sample = [{"user": ["ann"], "films": [["new", "7", "?"]]}]
     reshard(Settings(str(folder)), PlacementOptions(placement="cpu=50%,ssd", sample=sample))
     export(*build(), folder, dense_only=True)
@@ -226,6 +227,7 @@ def test_a_reshard_and_a_dense_only_export_keep_the_names(folder, model):
         assert resharded.describe()["example"] == example
 
 
+@pytest.mark.slow
 def test_a_capacity_and_a_period_hold_for_all_that_share_the_names(tmp_path):
     export_named(tmp_path / "m", key_value={"bias": ROWS + 1}, expire={"bias": "1s"})
     with Predictor(tmp_path / "m") as model:

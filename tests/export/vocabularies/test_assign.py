@@ -131,6 +131,7 @@ def test_equal_lists_are_one_vocabulary(assign):
     assert found == Found("xy", True, shared=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -154,6 +155,7 @@ def test_a_wrong_option_is_refused(assign, options, message):
         assign(CLEAR["two tables"][0], **options)
 
 
+@pytest.mark.slow
 def test_minus_one_pads_and_a_plain_buffer_fixes_the_names(tmp_path):
     def function(m, x, y):
         return m.price[x.clamp(min=0)] * (x >= 0) + 0 * m.score(x.clamp(min=0))
