@@ -218,14 +218,18 @@ def _with_vocabulary(table: Table, names: NameList, files: Blobs) -> Table:
     """Write the vocabulary that a table keeps. Name i gets row i."""
     assert table.names
     seed, hashes = hash_apart(names)
-    keys = _write_id_map([(hashes, np.arange(len(names)))], table.trained_rows, table.data, files)
+    keys = _write_id_map(
+        [(hashes, np.arange(len(names)))], table.trained_rows, table.data, files, tagged=True
+    )
     place_cells, text_cells = places_and_text(names, table.names)
     places = replace(table.names.places, files=_write_cells(place_cells, files).files)
     text = replace(table.names.text, files=_write_cells(text_cells, files).files)
     return replace(table, keys=keys, names=replace(table.names, seed=seed, places=places, text=text))
 
 
-def _write_id_map(owners: Iterable[tuple[Ints, Ints]], used_slots: int, data: Part, files: Blobs) -> Keys:
+def _write_id_map(
+    owners: Iterable[tuple[Ints, Ints]], used_slots: int, data: Part, files: Blobs, tagged: bool = False
+) -> Keys:
     """`owners` has chunks of ids, each with their slots. New ids get the slots from `used_slots` on."""
     cell_count = idmap.cell_count(data.rows)
     id_count = 0
@@ -234,7 +238,7 @@ def _write_id_map(owners: Iterable[tuple[Ints, Ints]], used_slots: int, data: Pa
         cells = np.asarray(np.memmap(scratch, np.int64, "w+", shape=cell_count))
         cells[idmap.UNUSED] = used_slots
         for ids, slots in owners:
-            idmap.fill(cells, np.ascontiguousarray(ids), np.ascontiguousarray(slots))
+            idmap.fill(cells, np.ascontiguousarray(ids), np.ascontiguousarray(slots), tagged)
             id_count += len(ids)
         part = _write_cells(cells, files)
     if data.max_rows is not None:

@@ -1,7 +1,8 @@
 """Names live at the edge: they become rows as a request enters, and names again as its answer leaves."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,16 @@ _CHARACTER_BYTES = 4
 _UNKNOWN_SEED = secrets.randbits(62)
 
 
+def text_keepers(names: EntryNames, view: View) -> dict[str, int]:
+    """Returns, for each input that takes text, the number of the table that keeps its vocabulary."""
+    keepers = {}
+    for input_name, table in names.inputs.items():
+        keeper = view.keeper_of(view.table(table))
+        if vocabulary.kind_of(keeper) == "text":
+            keepers[input_name] = view.numbers[keeper.name]
+    return keepers
+
+
 class RequestNames:
     """Translates one request and its answer, by the vocabularies of one version.
 
@@ -32,7 +43,9 @@ class RequestNames:
     zeros, and no other row can stand in for it. If the model returns that number, it is that name again.
     """
 
-    def __init__(self, names: EntryNames, view: View) -> None:
+    def __init__(self, names: EntryNames, view: View, keepers: Mapping[Any, int]) -> None:
+        """`keepers` is what `text_keepers` gives, at any version."""
+        self._keepers = keepers
         self._inputs = names.inputs
         self._outputs = names.outputs
         self._padded_inputs = names.padded_inputs
@@ -94,10 +107,12 @@ class RequestNames:
         self, features: Sequence[str | None], names: NameList, label: str, bounds: Ints
     ) -> Ints:
         """One call of the kernel finds the names of all keys, so that a key costs next to nothing."""
-        keepers = [self._keeper_of_text(feature) for feature in features]
+        keepers = [self._keepers.get(feature, NO_VOCABULARY) for feature in features]
         rows = vocabulary.find_rows_in_each(self._view, np.array(keepers), bounds, names)
 
         has_unknown = rows.min(initial=0) == NO_ROW
+        if not has_unknown and NO_VOCABULARY not in keepers:
+            return rows
         for number, feature in enumerate(features):
             is_text = keepers[number] != NO_VOCABULARY
             if feature is None or (is_text and not has_unknown):
@@ -110,15 +125,6 @@ class RequestNames:
             else:
                 rows[own] = _numbers_in(names[own], label)
         return rows
-
-    def _keeper_of_text(self, feature: str | None) -> int:
-        """Returns the number of the table that keeps a feature's names if they are text, or NO_VOCABULARY."""
-        if feature not in self._inputs:
-            return NO_VOCABULARY
-        keeper = self._view.keeper_of(self._view.table(self._inputs[feature]))
-        if vocabulary.kind_of(keeper) != "text":
-            return NO_VOCABULARY
-        return self._view.numbers[keeper.name]
 
     def _number_unknown(self, input_name: str, names: NameList, rows: Ints) -> None:
         """Replaces each NO_ROW by a number of that name's own, unless the table refuses unknown names."""

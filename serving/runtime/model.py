@@ -102,7 +102,7 @@ class Model:
         if query.min_version is not None:
             check_min_version(query.min_version, self.version)
         program = self._program(query.entry)
-        names = self._request_names(program)
+        names = program.request_names(self.tiers.view)
         batch = program.parse(query, names)
         if outputs and not outputs <= {output.name for output in program.entry.outputs}:
             outputs = None  # the caller is told of its wrong name along with the right ones
@@ -146,14 +146,9 @@ class Model:
                 program.run(batch)
                 if not program.entry.unmergeable and 2 * batch.size <= program.max_merged:
                     program.run_merged([batch, batch])
-            names = self._request_names(program)
+            names = program.request_names(self.tiers.view)
             if names:
                 names.warm_up()
-
-    def _request_names(self, program: Program) -> RequestNames | None:
-        if program.entry.names is None:
-            return None
-        return RequestNames(program.entry.names, self.tiers.view)
 
     def _program(self, entry: object) -> Program:
         if entry is None:

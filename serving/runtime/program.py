@@ -15,7 +15,7 @@ from tierserve.serving.folder.manifest import (
     ScanStep,
 )
 from tierserve.serving.inputs.batch import Batch, Parser
-from tierserve.serving.inputs.request_names import RequestNames
+from tierserve.serving.inputs.request_names import RequestNames, text_keepers
 from tierserve.serving.messages import Query
 from tierserve.serving.runtime.boundary import Boundary, check_shards, check_table_kinds
 from tierserve.serving.runtime.budget import Budget
@@ -32,6 +32,7 @@ from tierserve.serving.runtime.scan_step import TableScan
 from tierserve.serving.runtime.steps import Graph, TableBatch
 from tierserve.serving.runtime.tiers import Tiers
 from tierserve.serving.runtime.values import FeatureParts, Values
+from tierserve.tables.store.view import View
 
 MAX_MERGED_EXAMPLES = 2048  # larger batches gain nothing, and make their small requests wait
 _PART_EXAMPLES = 64  # smaller parts would leave the disk's queue short
@@ -47,6 +48,9 @@ class Program:
         check_table_kinds(entry, tiers.view.tables)
         self.entry = entry
         self._parser = Parser(entry)
+        self._text_keepers: dict[str, int] = {}
+        if entry.names:
+            self._text_keepers = text_keepers(entry.names, tiers.view)
         self._parts = FeatureParts(entry)
         self._seconds = seconds
         gpus = [device for device, real in tiers.torch_devices.items() if real.type != "cpu"]
@@ -74,6 +78,12 @@ class Program:
         self._checks = self._steps[: entry.check_count]
         self._reading_steps = _count_reading_steps(entry)
         self._reading_thread = ThreadPoolExecutor(1, "tierserve-read")
+
+    def request_names(self, view: View) -> RequestNames | None:
+        """What translates one request's names at a view's version, if the entry has any."""
+        if self.entry.names is None:
+            return None
+        return RequestNames(self.entry.names, view, self._text_keepers)
 
     def parse(self, query: Query, names: RequestNames | None = None) -> Batch:
         """Check a request against this entry's inputs. Without `names`, it has row numbers for names."""

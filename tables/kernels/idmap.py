@@ -7,7 +7,7 @@ it with no code of their own:
     cell 1          the first slot never used
     then a chain of segments. One for n slots has:
     n cells         each slot's id; in a freed slot, the next freed slot + 1
-    2n cells        a linear-probing hash table of slot + 1, with 0 for empty
+    2n cells        a linear-probing hash table of slot + 1 (below bit TAG_SHIFT), with 0 for empty
 
 The first segment has the exported slots, and is the only one of a table with a capacity. A table that grows
 goes on into segments whose cells are zeros until they are written. So no id is ever moved to a larger hash
@@ -39,6 +39,8 @@ _FIRST_SEGMENT = 2
 CELL_BYTES = 8
 NO_SLOT = -1  # what an empty cell gives, since cells hold slot + 1
 EMPTY = 0
+TAG_SHIFT = 40  # An exported vocabulary's entries have some bits of their ids there, for a quicker search.
+SLOT_MASK = (1 << TAG_SHIFT) - 1
 
 # A further segment has this many times the slots before it, and at least this share of the most slots that
 # the table can have. So a search tries few segments: at most 7.
@@ -127,9 +129,10 @@ def next_probe(segment: Segment, cell: int, first_cell: int) -> int:
 @non_allocating_kernel
 def slot_in(segment: Segment, entry: int) -> int:
     """The slot that an entry of a hash table names, or NO_SLOT."""
-    if entry != EMPTY and not segment.start < entry <= segment.end:
+    slot = (entry & SLOT_MASK) - 1
+    if entry != EMPTY and not segment.start <= slot < segment.end:
         raise DamagedMapError
-    return entry - 1
+    return slot
 
 
 @non_allocating_kernel
@@ -146,7 +149,7 @@ def stored_cell(layout: Layout, part: Record, cell: int) -> int:
 
 
 @kernel
-def fill(cells: Ints, keys: Ints, owned: Ints) -> None:
+def fill(cells: Ints, keys: Ints, owned: Ints, tagged: bool) -> None:
     """Add ids to a map that is being exported. `owned` has the slot of each."""
     segment = Segment(0, slot_count(len(cells)))
     for i in range(len(keys)):
@@ -155,6 +158,8 @@ def fill(cells: Ints, keys: Ints, owned: Ints) -> None:
         while cells[cell] != EMPTY:
             cell = next_probe(segment, cell, home)
         cells[cell] = owned[i] + 1
+        if tagged:
+            cells[cell] |= keys[i] << TAG_SHIFT
         cells[owner_cell(segment, owned[i])] = keys[i]
 
 

@@ -19,14 +19,14 @@ from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.idmap import (
     EMPTY,
     NO_SLOT,
+    TAG_SHIFT,
     DamagedMapError,
     find_slots,
     first_segment,
     home_cell,
-    owner_cell,
     stored_cell,
 )
-from tierserve.tables.kernels.locate import address_in_file, file_of, locate_rows
+from tierserve.tables.kernels.locate import NO_ADDRESS, address_in_file, file_of, locate_rows
 from tierserve.tables.kernels.name_text import WORD_BYTES, hash_name, word_count, word_of
 from tierserve.tables.kernels.native import (
     address_of,
@@ -50,7 +50,7 @@ FIRST_TEXT = 1 + MAX_WORDS
 
 NO_TABLE = -1
 _GUESS = -1  # the attempt before the first hash's
-_GUESSED_PROBES = 8
+_GUESSED_PROBES = 16
 _BLOCK_NAMES = 256  # so few that what is prefetched for one step is still in the cache for the next
 
 
@@ -89,7 +89,7 @@ def find_rows(layout: Layout, tables: Ints, bounds: Ints, text: Bytes, starts: I
     Those of NO_TABLE get row 0.
     """
     rows = np.zeros(len(starts), np.int64)
-    scratch = np.empty((5, _BLOCK_NAMES), np.int64)
+    scratch = np.empty((4, _BLOCK_NAMES), np.int64)
     for number in range(len(tables)):
         if tables[number] == NO_TABLE:
             continue
@@ -120,7 +120,7 @@ def _find_block(
         for n in range(count):
             hashes[n] = hash_name(text + starts[sought[n]], lengths[sought[n]], seed)
         if attempt == _GUESS:
-            _guess_slots(layout, layout.parts[table["cells"]], hashes, slots, places, scratch[4])
+            _guess_slots(layout, layout.parts[table["cells"]], hashes, slots, places)
         else:
             find_slots(layout, layout.parts[table["cells"]], hashes, slots)
         _read_places(layout, table, slots, places)
@@ -138,43 +138,32 @@ def _find_block(
 
 
 @non_allocating_kernel
-def _guess_slots(
-    layout: Layout, cells: Record, hashes: Ints, slots: Ints, probes: Ints, open_ones: Ints
-) -> None:
-    """Fill in each id's slot by the exported segment's files, without the updates that lie over them.
+def _guess_slots(layout: Layout, cells: Record, hashes: Ints, slots: Ints, homes: Ints) -> None:
+    """Fill in each id's slot by the tags in the exported segment's files, whatever updates lie over them.
 
-    All ids take each step together, so that their cache misses overlap. `probes` gets the address of each
-    one's cell, and `open_ones` the positions of those that are still being looked for.
+    That takes one cache miss for each id, and they overlap. `homes` gets the address of each first cell.
     """
     segment = first_segment(cells)
-    count = 0
     for i in range(len(hashes)):
-        slots[i] = NO_SLOT
         home = home_cell(segment, hashes[i])
         file = layout.files[file_of(cells, home)]
-        probes[i] = file["origin"] + home * WORD_BYTES
-        prefetch(probes[i])
-        open_ones[count] = i
-        count += home + _GUESSED_PROBES < file["end_row"]
+        homes[i] = file["origin"] + home * WORD_BYTES
+        prefetch(homes[i])
+        if home + _GUESSED_PROBES > file["end_row"]:
+            homes[i] = NO_ADDRESS
 
-    for _ in range(_GUESSED_PROBES):
-        doubtful = 0
-        for i in open_ones[:count]:
-            slot = load_int64(probes[i]) - 1
-            if not 0 <= slot < segment.end:
-                continue
-            slots[i] = slot
-            probes[i] += WORD_BYTES
-            open_ones[doubtful] = i
-            doubtful += load_int64(probes[i]) != EMPTY  # Before an empty cell, no other slot can be its own.
-        for i in open_ones[:doubtful]:
-            prefetch(address_in_file(layout, cells, owner_cell(segment, slots[i])))
-
-        count = 0
-        for i in open_ones[:doubtful]:
-            owner = load_int64(address_in_file(layout, cells, owner_cell(segment, slots[i])))
-            open_ones[count] = i
-            count += owner != hashes[i]
+    for i in range(len(hashes)):
+        slots[i] = NO_SLOT
+        if homes[i] == NO_ADDRESS:
+            continue
+        for probe in range(_GUESSED_PROBES):
+            entry = load_int64(homes[i] + probe * WORD_BYTES)
+            untagged = entry ^ (hashes[i] << TAG_SHIFT)
+            if 0 < untagged <= segment.end:
+                slots[i] = untagged - 1
+                break
+            if entry == EMPTY:
+                break
 
 
 @non_allocating_kernel

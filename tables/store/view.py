@@ -40,7 +40,9 @@ class View(NamedTuple):
 
     def keeper_of(self, table: Table) -> Table:
         """As `spec.keeper_of`."""
-        return self.table(table.vocabulary or table.name)
+        if table.vocabulary is None:
+            return table
+        return self.table(table.vocabulary)
 
     def hidden_part(self, table: Table, role: str) -> int:
         """The number of one of `Table.hidden_parts`."""

@@ -371,3 +371,25 @@ def test_a_scan_returns_ids_and_never_a_row_without_one(tmp_path, options, ids):
     export(*arguments, dense_only=True)
     with Predictor(tmp_path / "m") as model:
         assert recommend(unknown) == [[new, b, nothing], [new, b]]
+
+
+def test_each_of_many_names_is_exact_before_and_after_its_row_is_reused(tmp_path):
+    """Among this many, most are found by their tags alone."""
+    rng = np.random.default_rng(0)
+    names = np.array([f"{row}{'-' * rng.integers(30)}" for row in range(5000)])
+    table = torch.nn.Embedding.from_pretrained(torch.tensor(rows_of(np.arange(5000) + 1, dim=1)))
+    options = {"dtype": "fp32", "format": "torch", "missing": "zeros"}
+    export(table, (torch.arange(3),), tmp_path / "m", vocabulary=names, **options)
+    with Predictor(tmp_path / "m") as model:
+        (name,) = model.describe()["tables"]
+        expected = np.arange(5000) + 1
+        np.testing.assert_array_equal(model.read(name, names).ravel(), expected)
+        assert not model.read(name, np.char.add(names, "+")).any()
+
+        others = np.char.add(names[::2], "+")
+        model.apply(
+            [{"table": name, "ids": others, "values": -expected[::2]}], [{"table": name, "ids": names[::2]}]
+        )
+        np.testing.assert_array_equal(model.read(name, others).ravel(), -expected[::2])
+        expected[::2] = 0
+        np.testing.assert_array_equal(model.read(name, names).ravel(), expected)
