@@ -1,4 +1,4 @@
-"""Write a model folder that uses every stored form: tiers, id maps, growth, expiry, snapshots and a log."""
+"""Write model folders that use every stored form."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from tests.support.models import DIM, dlrm, dlrm_batch
 from tierserve.export import export
@@ -16,6 +17,7 @@ NEW_USERS = 2**40 + np.arange(100)
 
 
 def make(folder):
+    """Tiers, id maps, growth, expiry, snapshots and a log."""
     model, rows = folder / "model", np.random.default_rng(0).normal(size=(400, DIM))
     export(
         dlrm(),
@@ -48,5 +50,34 @@ def make(folder):
     subprocess.run(inspect, check=True)
 
 
+class Retrieval(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.films = torch.nn.Embedding.from_pretrained(torch.arange(6.0)[:, None].repeat(1, 4))
+        self.register_buffer("stock", torch.ones(6, dtype=torch.int32))
+
+    def forward(self, history):
+        scores = self.films(history).sum(1) @ self.films.weight.T
+        scores = scores.masked_fill(self.stock == 0, -torch.inf).scatter(1, history, -torch.inf)
+        return scores.topk(2).indices
+
+
+def make_retrieval(folder):
+    """A vocabulary, a scanned table and a data table. A later name has a larger row, and so ranks first."""
+    model = folder / "retrieval"
+    example = (torch.tensor([[1, 0], [2, 3], [4, 0]]),)
+    names = ["", "a", "b", "c", "d", "e"]
+    export(
+        Retrieval(), example, model, tables=["stock"], vocabulary={"films": names}, dtype={"films": "int8"}
+    )
+    with Predictor(model) as predictor:
+        for name, value in [("f", 6), ("g", 7)]:
+            film = {"table": "films", "ids": [name], "values": [[value] * 4]}
+            predictor.apply([film, {"table": "stock", "ids": [name], "values": [1]}])
+        predictor.rollback(1)
+        predictor.write("stock", ["e"], [0])
+
+
 if __name__ == "__main__":
     make(Path(__file__).with_name(sys.argv[1]))
+    make_retrieval(Path(__file__).with_name(sys.argv[1]))

@@ -42,3 +42,18 @@ def test_a_released_folder_serves_takes_writes_rolls_back_and_reshards(release, 
     reshard(Settings(str(folder)), PlacementOptions(plan=stored / "plan.toml"), format="torch")
     with Predictor(folder) as predictor:
         check(predictor, "latest", version)
+
+
+def test_a_released_retrieval_folder_keeps_its_names_scans_and_data(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format2") / "retrieval", tmp_path / "retrieval")
+
+    def best(predictor):
+        return predictor.predict({"history": [["d", ""]]}).outputs["output"][0].tolist()
+
+    assert check_folder(Settings(str(folder))) == []
+    with Predictor(folder) as predictor:
+        assert best(predictor) == ["f", "c"]  # "e" is out of stock, and "d" has been seen
+        predictor.rollback(2)
+        assert best(predictor) == ["g", "f"]
+        predictor.apply(delete=[{"table": "films", "ids": ["g"]}])
+        assert best(predictor) == ["f", "e"]

@@ -30,6 +30,15 @@ model_metrics:
     - status
     name: tierserve_refusals_total
     unit: count
+  - dimensions:
+    - model
+    name: tierserve_overload_refusals_total
+    unit: count
+  - dimensions:
+    - model
+    - table
+    name: tierserve_expired_ids_total
+    unit: count
   gauge:
   - dimensions:
     - model
@@ -43,6 +52,31 @@ model_metrics:
     - model
     name: tierserve_log_bytes
     unit: bytes
+  - dimensions:
+    - model
+    - table
+    name: tierserve_stored_ids
+    unit: count
+  - dimensions:
+    - model
+    - table
+    name: tierserve_updated_rows
+    unit: count
+  - dimensions:
+    - model
+    - table
+    name: tierserve_compaction_debt_bytes
+    unit: bytes
+  - dimensions:
+    - model
+    - table
+    name: tierserve_compaction_written_bytes
+    unit: bytes
+  - dimensions:
+    - model
+    - table
+    name: tierserve_expiry_held
+    unit: count
   - dimensions:
     - model
     name: tierserve_replica_lag_messages
