@@ -97,7 +97,9 @@ class _Recorder:
         self._sample = one_example.sample if one_example else entry_point.samples.for_capture()
         self._batched = [] if one_example else entry_point.samples.batched  # the inputs with a free batch
         self._weights = _weights_of(entry_point.prepared.model)  # the real ones, which export swaps for fakes
+        self._holds_lengths = True
         self._guards: Guards  # of the latest recording
+        self._tracing: Tracing | None = None  # likewise
         self.output_names: list[str] = []  # known once `record` has run
         self.tables = [name for name, source in entry_point.prepared.sources.items() if source.is_graph_input]
 
@@ -109,11 +111,20 @@ class _Recorder:
     def record(self) -> ExportedProgram:
         """Export the model, with as many free axes as its code allows."""
         try:
-            return self._export(inner_axes_are_free=True)
+            return self._export_with_free_axes()
         except FixedSize:
             raise
         except Exception:  # the model's code may need those sizes as numbers
             return self._export(inner_axes_are_free=False)
+
+    def _export_with_free_axes(self) -> ExportedProgram:
+        try:
+            return self._export(inner_axes_are_free=True)
+        except Exception:
+            if self._tracing is None or not self._tracing.held_lengths:
+                raise
+        self._holds_lengths = False  # the model may do more with its list than pack by it
+        return self._export(inner_axes_are_free=True)
 
     def _export(self, inner_axes_are_free: bool) -> ExportedProgram:
         """The inner axes of an input are all but its first."""
@@ -160,7 +171,7 @@ class _Recorder:
         )
         fake_mode = detect_fake_mode(tensors)
         assert fake_mode is not None
-        tracing = Tracing(guards)
+        tracing = self._tracing = Tracing(guards, self._holds_lengths)
         prepared.lookups.tracing = tracing
         prepared.lookups.symbolic = symbolic
         substitution = Substitution([(tensor, symbolic[name]) for name, tensor in prepared.data.items()])

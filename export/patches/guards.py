@@ -185,6 +185,8 @@ class Guards:
 
     def _note_check(self, shape_env: ShapeEnv, node: SymNode) -> None:
         """Note a `torch._check` of a size from data. torch takes it on trust, and most engines drop it."""
+        if not node.expr.free_symbols.isdisjoint(shape_env.pending_fresh_unbacked_symbols):
+            return  # an op is describing its own result, as a slice's length is at most the whole
         if shape_env._maybe_evaluate_static(node.expr) is None:
             self._require(node, True, f"the sizes pass the check{at_running_line()}")
 

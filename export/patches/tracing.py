@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
@@ -50,6 +52,13 @@ _QUESTIONS: dict[Callable[..., Any], Callable[..., Tensor]] = {
 }
 
 
+class _HeldLengths:
+    """Stands for the list or the array of a tensor of lengths. Only making a tensor of it again works."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
 class Tracing(TorchFunctionMode):
     """Changes some calls while one graph is recorded, so that jagged tensors need no sizes from data.
 
@@ -58,13 +67,19 @@ class Tracing(TorchFunctionMode):
     - A `squeeze` with no axis leaves the free axes alone.
     - A tensor's truth is what it is for the example, and becomes a condition.
     - A mask that picks elements is replaced with their places.
-    - Sequences are packed and padded with plain indexing.
+    - Sequences are packed and padded with plain indexing, also by `lengths.tolist()`.
 
     Args:
         guards: What answers the recording's questions about sizes and values.
+        holds_lengths: Whether to take it that lengths become a list or an array only to be packed with.
+
+    Attributes:
+        held_lengths: Whether it did so. An error may then come from another use of them.
     """
 
-    def __init__(self, guards: Guards) -> None:
+    def __init__(self, guards: Guards, holds_lengths: bool = False) -> None:
+        self.held_lengths = False
+        self._holds_lengths = holds_lengths
         self._guards = guards
         self._concatenations = Concatenations()
         self._packing = Packing()
@@ -73,7 +88,17 @@ class Tracing(TorchFunctionMode):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Turn on this mode, and the patches of TorchRec and of recurrent layers that depend on it."""
-        with torchrec_patched(self._concatenations), recurrent_layers_patched(self._packing), self:
+        own_tolist = FakeTensor.tolist  # no mode sees this method
+
+        def tolist(tensor: Tensor) -> object:
+            return self._held_or(own_tolist, tensor)
+
+        with (
+            torchrec_patched(self._concatenations),
+            recurrent_layers_patched(self._packing),
+            mock.patch.object(FakeTensor, "tolist", tolist),
+            self,
+        ):
             yield
 
     def lengths_of(self, offsets: Tensor, ids: Tensor, include_last_offset: bool) -> Tensor:
@@ -107,6 +132,14 @@ class Tracing(TorchFunctionMode):
 
         if func in _QUESTIONS:
             return self._guards.truth_of(_QUESTIONS[func](*args, **kwargs))
+        if func is Tensor.numpy:
+            return self._held_or(func, *args, **kwargs)
+        if func in (torch.as_tensor, torch.tensor) and args:
+            data, *_ = args
+            if isinstance(data, _HeldLengths):
+                return torch.as_tensor(data.tensor, dtype=cast(torch.dtype, kwargs.get("dtype"))).clone()
+            if isinstance(data, list) and any(isinstance(each, torch.SymInt) for each in data):
+                func = torch.tensor  # only this one takes symbolic numbers
         if func is torch._pack_padded_sequence:
             return self._packing.pack(*args)
         if func is torch._pad_packed_sequence:
@@ -128,6 +161,13 @@ class Tracing(TorchFunctionMode):
             pieces, *_ = args
             self._concatenations.remember(result, pieces)
         return result
+
+    def _held_or(self, convert: Callable[..., object], tensor: Tensor, **options: object) -> object:
+        """Return a stand-in for lengths that leave torch, or else what `convert` makes of the tensor."""
+        if self._holds_lengths and _may_be_lengths(tensor):
+            self.held_lengths = True
+            return _HeldLengths(tensor)
+        return convert(tensor, **options)
 
     def _call_in_aten(self, fbgemm_op: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         decomposition = fbgemm_ops.decomposition_of(fbgemm_op)
@@ -176,6 +216,10 @@ def _with_places_for_masks(tensor: Tensor, index: object, *assigned: object) -> 
                 torch._check(size == mask_size)
         places += item.nonzero().unbind(1)
     return tensor, tuple(places), *assigned
+
+
+def _may_be_lengths(tensor: Tensor) -> bool:
+    return tensor.dim() == 1 and isinstance(tensor.shape[0], torch.SymInt) and not tensor.is_floating_point()
 
 
 def _is_mask(item: object) -> bool:

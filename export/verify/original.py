@@ -110,7 +110,14 @@ class OriginalModel:
         """Yield each trial batch that the model takes. Raises ExportError if it fails on its own example."""
         self.taken = []
         for label, sample in self._trial_samples(loaded.entry):
-            if sample is not self.samples.example and _fails_a_condition(self.query(sample), loaded):
+            unmet = _unmet_condition(self.query(sample), loaded)
+            if unmet and sample is self.samples.example:
+                raise ExportError(
+                    f"{self.title} would refuse its own example. {unmet} Its examples take different ways "
+                    "there, or quantization changes the way. Write that branch with torch.where or a mask, "
+                    "or give an example that takes one way."
+                )
+            if unmet:
                 continue  # a server refuses it too
             run = partial(self.run_dequantized, sample, loaded)
             try:
@@ -228,14 +235,16 @@ class _TrainingPath(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _fails_a_condition(query: Query, loaded: LoadedEntry) -> bool:
+def _unmet_condition(query: Query, loaded: LoadedEntry) -> ConditionError | None:
     if not loaded.entry.conditions:
-        return False
+        return None
     try:
         loaded.run(query)
-    except TierserveError as error:
-        return isinstance(error, ConditionError)
-    return False
+    except ConditionError as error:
+        return error
+    except TierserveError:
+        pass  # the verifier reports it
+    return None
 
 
 def _look_up(view: View, rows: _Rows, source: TableSource, ids: Ints) -> tuple[Floats, NDArray[np.bool_]]:

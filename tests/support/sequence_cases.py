@@ -81,11 +81,11 @@ def recurrent_packed():
 
 
 def recurrent_sorted():
-    """It sorts its batch itself, and pads to the longest history."""
+    """It sorts its batch itself, packs by a list, and pads to the longest history."""
 
     def score(model, history, lengths):
         lengths, order = lengths.sort(descending=True)
-        packed = pack_padded_sequence(model.table(history[order]), lengths.cpu(), batch_first=True)
+        packed = pack_padded_sequence(model.table(history[order]), lengths.tolist(), batch_first=True)
         steps, _ = pad_packed_sequence(model.lstm(packed)[0], batch_first=True)
         last = steps[torch.arange(len(order)), lengths - 1]
         return (last + steps.sum(1))[order.argsort()]
@@ -97,7 +97,7 @@ def recurrent_projected():
     """ONNX has no such LSTM."""
 
     def score(model, history, lengths):
-        packed = pack_padded_sequence(model.table(history), lengths, batch_first=True, enforce_sorted=False)
+        packed = pack_padded_sequence(model.table(history), lengths.numpy(), True, enforce_sorted=False)
         _, (hidden, cell) = model.lstm(packed)
         return torch.cat([hidden[0], cell[0]], 1)
 

@@ -23,6 +23,7 @@ from tierserve.serving.settings import Settings
 
 SLOW, SOAK = pytest.mark.slow, pytest.mark.soak
 FORMATS = ("torch", "torchscript", "onnx", "onnx-int8")
+ONE_AT_A_TIME = [cases.loops_over_examples, cases.lengths_as_a_list, cases.tiles_positions]
 KINDS = [
     cases.sizes_from_data,
     cases.recurrent_padded,
@@ -30,9 +31,7 @@ KINDS = [
     cases.recurrent_sorted,
     cases.guards,
     cases.guards_on_rows,
-    cases.loops_over_examples,
-    cases.lengths_as_a_list,
-    cases.tiles_positions,
+    *ONE_AT_A_TIME,
 ]
 # Every kind runs in every format. These few do so outside the soak tests.
 EARLY = {
@@ -40,8 +39,7 @@ EARLY = {
     (cases.loops_over_examples, "torch"): (),
     (cases.recurrent_sorted, "torch"): (),
     (cases.sizes_from_data, "torchscript"): SLOW,
-    (cases.recurrent_packed, "onnx"): SLOW,
-    (cases.recurrent_padded, "torchscript"): SLOW,
+    (cases.recurrent_padded, "onnx"): SLOW,
     (cases.guards_on_rows, "torch"): SLOW,
 }
 # A history, a length and the words of the answer, for a request that a kind's graph doesn't take.
@@ -76,7 +74,8 @@ def batches(case):
 )
 def test_it_matches_before_and_after_writes_and_refuses_what_it_cannot_score(make, format, tmp_path):
     case = make()
-    export(case.model, case.batch(4), tmp_path, dtype="fp32", format=format, placement={"table": "ssd"})
+    report = export(case.model, case.batch(4), tmp_path, dtype="fp32", format=format, placement="ssd")
+    assert bool(report.manifest.entries["main"].per_example) == (make in ONE_AT_A_TIME)
     with Predictor(tmp_path) as served:
         assert_parity(served, case, batches(case))
         case.model.table.weight.data[::2] = torch.randn(ROWS // 2, DIM)
@@ -162,6 +161,16 @@ def test_a_loop_over_bags_runs_for_each_and_the_report_names_its_line(tmp_path):
     with Predictor(tmp_path) as served:
         for bags in (jagged([4]), jagged([0, 5, 1, 2])):
             assert_close(served.predict({"bags": bags}).outputs, model(bags))
+
+
+def test_a_loop_whose_examples_go_both_ways_is_refused_with_the_branch(tmp_path):
+    def score(model, history, lengths):
+        rows = model.table(history).sum(1)
+        return torch.stack([row if length > 1 else -row for row, length in zip(rows, lengths, strict=True)])
+
+    example = (histories(3)[0], torch.tensor([2, 1, 3]))
+    with pytest.raises(TierserveError, match=r"refuse its own example.*row if length > 1.*torch\.where"):
+        export(Sequences(score), example, tmp_path, format="torch")
 
 
 def mixes_in_a_loop(model, history, lengths):
