@@ -9,7 +9,6 @@ import contextlib
 from collections.abc import Iterator
 from functools import partialmethod
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tierserve.common.errors import ExportError
 from tierserve.export.patches.guards import at_running_line, require
+from tierserve.export.patches.one_thread import methods_replaced
 
 aten = torch.ops.aten
 _SHUTS_A_GATE = 1e4  # its sigmoid is 1 in every float type, and it fits in float16
@@ -121,22 +121,17 @@ def _known(size: Any, least: int, most: int) -> None:
 
 @contextlib.contextmanager
 def recurrent_layers_patched(packing: Packing) -> Iterator[None]:
-    """Replace the `forward` of nn.RNN, nn.GRU and nn.LSTM."""
+    """Replace the `forward` of nn.RNN, nn.GRU and nn.LSTM, for this thread."""
     with contextlib.ExitStack() as stack:
         for layer_class in (nn.RNN, nn.GRU, nn.LSTM):
-            forward = partialmethod(_forward, packing, layer_class.forward)
-            stack.enter_context(mock.patch.object(layer_class, "forward", forward))
+            stack.enter_context(methods_replaced(layer_class, forward=partialmethod(_forward, packing)))
         yield
 
 
 def _forward(
-    module: nn.RNNBase, packing: Packing, own_forward: Any, input: Tensor | PackedSequence, hx: Any = None
+    module: nn.RNNBase, packing: Packing, input: Tensor | PackedSequence, hx: Any = None
 ) -> tuple[object, object]:
     """The parameters have torch's names, since a model may pass them by keyword."""
-    if not isinstance(next(module.parameters()), torch._subclasses.FakeTensor):  # another thread's model
-        result: tuple[object, object] = own_forward(module, input, hx)
-        return result
-
     state = []
     if isinstance(hx, Tensor):
         state = [hx]

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tierserve.export.patches import fbgemm_ops
 from tierserve.export.patches.guards import Guards
+from tierserve.export.patches.one_thread import methods_replaced
 from tierserve.export.patches.recurrent import Packing, recurrent_layers_patched
 from tierserve.export.patches.torchrec_jagged import Concatenations, torchrec_patched
 
@@ -96,7 +96,7 @@ class Tracing(TorchFunctionMode):
         with (
             torchrec_patched(self._concatenations),
             recurrent_layers_patched(self._packing),
-            mock.patch.object(FakeTensor, "tolist", tolist),
+            methods_replaced(FakeTensor, tolist=tolist),
             self,
         ):
             yield
@@ -133,7 +133,8 @@ class Tracing(TorchFunctionMode):
         if func in _QUESTIONS:
             return self._guards.truth_of(_QUESTIONS[func](*args, **kwargs))
         if func is Tensor.numpy:
-            return self._held_or(func, *args, **kwargs)
+            (tensor,) = args
+            return self._held_or(func, tensor, **kwargs)
         if func in (torch.as_tensor, torch.tensor) and args:
             data, *_ = args
             if isinstance(data, _HeldLengths):
