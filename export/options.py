@@ -7,7 +7,7 @@ from tierserve.common.durations import parse_duration
 from tierserve.common.errors import ExportError, RequestError, choices, shown
 from tierserve.export.capture.data_tables import matches
 from tierserve.export.capture.table_source import TableSource
-from tierserve.export.capture.usage import REWRITE_ADVICE
+from tierserve.export.capture.usage import FOLDED, REWRITE_ADVICE
 from tierserve.export.engines.choice import ENGINE_CHOICES, ONNX_ENGINES, EngineChoice
 from tierserve.serving.folder.manifest import MAIN
 from tierserve.tables.data_format import DataFormat
@@ -238,12 +238,17 @@ def _storage(
     max_rows = None
     if capacity is True:
         max_rows = max(MAX_GROWN_ROWS, 2 * rows)
+    why_read_only = None
+    if source.is_folded:
+        why_read_only = FOLDED
+    elif read_only:
+        why_read_only = "it was exported so"
     return Storage(
         format=source.quantized or row_format,
         rows=rows,
         key_value=key_value,
         missing=_checked_missing(source, missing, key_value),
-        read_only="it was exported so" if read_only else None,
+        read_only=why_read_only,
         max_rows=max_rows,
     )
 

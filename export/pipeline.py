@@ -7,7 +7,8 @@ together in `build_entry`, because a reshard runs them too, and a failed verific
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +20,9 @@ from tierserve.export import progress
 from tierserve.export.capture.caches import check_reads_no_cache
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.data_tables import checked_globs
-from tierserve.export.capture.entry_point import EntryPoint
-from tierserve.export.capture.prepare import Prepared, prepare
-from tierserve.export.capture.scans import capture_all
+from tierserve.export.capture.dense_weights import dense_weight_notes
+from tierserve.export.capture.model_capture import capture_model, module_and_functions, one_row_notes
+from tierserve.export.capture.prepare import prepare
 from tierserve.export.capture.usage import check_globs_are_used, check_usage, find_usage
 from tierserve.export.checkpoints import CheckpointSource
 from tierserve.export.engines.choice import AUTO, ONNX_INT8, TORCH
@@ -69,7 +70,7 @@ log = logging.getLogger("tierserve")
 
 
 def export(
-    model: torch.nn.Module,
+    model: torch.nn.Module | Callable[..., object],
     example_inputs: Any,
     out: str | os.PathLike[str],
     checkpoint: CheckpointSource | None = None,
@@ -107,7 +108,8 @@ def export(
     docs/placement.md say more.
 
     Args:
-        model: The model. DistributedDataParallel, DataParallel and `torch.compile` wrappers come off.
+        model: The model, or the bound method in which it scores, such as `model.predict`. The wrappers of
+            DistributedDataParallel, DataParallel and `torch.compile` come off.
         example_inputs: One batch of any size: a tuple of `forward`'s arguments, or a dict of them by name.
         out: A new or empty folder, or a model folder to give a new generation.
         checkpoint: The trained weights, if they aren't the model's own. See docs/checkpoints.md.
@@ -176,8 +178,10 @@ def export(
         # Capture: each entry becomes a graph over plain tensors, with one op for each lookup.
         with progress.step("Capturing the graph"):
             progress.part("running the examples")
-            prepared = prepare(
-                model,
+            module, functions = module_and_functions(model, example_inputs, checked_entries(entries))
+            copy_model = partial(
+                prepare,
+                module,
                 checkpoint,
                 prefix=prefix,
                 allow_pickle=allow_pickle,
@@ -185,8 +189,7 @@ def export(
                 kept_data=kept_data,
                 growing_globs=growing_globs,
             )
-            entry_points = _entry_points(prepared, example_inputs, checked_entries(entries))
-            captured = capture_all(entry_points, prepared.sources.values())
+            prepared, entry_points, captured = capture_model(copy_model, functions)
             graphs = [each.graph() for each in captured.values()]
             for graph in graphs:
                 check_reads_no_cache(graph, prepared.stale)
@@ -194,6 +197,9 @@ def export(
         sources = prepared.sources
         check_globs_are_used(data_globs, sources, usage)
         notes = [Note(NoteKind.TABLE_USAGE, text) for text in check_usage(sources, usage)]
+        for text in dense_weight_notes(captured.values(), graphs, sources):
+            notes.append(Note(NoteKind.TABLE_USAGE, text))
+        notes += [Note(NoteKind.REQUEST_LIMIT, text) for text in one_row_notes(entry_points)]
 
         # Vocabularies: tables that have the same ids share one, and each entry learns where its names go.
         if dense_only:
@@ -332,13 +338,6 @@ def build_entry(
         progress.part("converting to int8")
         entry = in_int8(entry, draft.files)
     return BuiltEntry(entry, scan_notes + written.notes + fallback_notes, verdict.loaded)
-
-
-def _entry_points(prepared: Prepared, example_inputs: object, entries: Entries) -> list[EntryPoint]:
-    entry_points = [EntryPoint(MAIN, prepared, None, example_inputs)]
-    for name, (function, example) in entries.items():
-        entry_points.append(EntryPoint(name, prepared, function, example))
-    return entry_points
 
 
 def _buckets_with_files(plan: Plan) -> dict[str, int]:

@@ -59,6 +59,18 @@ def running_line() -> Line | None:
     return _first_of_users(traceback.walk_stack(inspect.currentframe()))
 
 
+def variable_names() -> dict[int, str]:
+    """Return what the innermost function of the user's code calls each object, by the object's id."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if is_users(frame):
+            variables = dict(frame.f_locals)
+            attributes = {}
+            if frame.f_code.co_argcount:  # the first argument is `self`, or an entry's model
+                attributes = getattr(variables.get(frame.f_code.co_varnames[0]), "__dict__", {})
+            return {id(value): name for name, value in reversed([*variables.items(), *attributes.items()])}
+    return {}
+
+
 def line_of(error: BaseException) -> Line | None:
     """Return the innermost line of the user's code that the error passed through."""
     return _first_of_users(reversed(list(traceback.walk_tb(error.__traceback__))))

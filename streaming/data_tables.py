@@ -1,8 +1,9 @@
-"""The trainer's side of data tables: find each one's tensor, and see which of its rows have changed.
+"""The trainer's side of data tables and bare parameters: find each tensor, and see which rows changed.
 
 No module looks such a tensor up, so no hook can tell. It is compared with a copy instead.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from tierserve.common.errors import RequestError
 from tierserve.streaming.changes import ChangedRows
 from tierserve.streaming.discovery import ModulePath, TrainerShard, TrainerTable
 from tierserve.streaming.lookups import DeferredIds, LookupModule, to_ids
-from tierserve.streaming.matching import align, is_ignored, without_wrappers
+from tierserve.streaming.matching import align, is_ignored, is_undeclared, without_wrappers
 from tierserve.streaming.target import ServedTable
 
 
@@ -28,6 +29,10 @@ class _TensorAttribute(LookupModule):
         tensor: torch.Tensor = getattr(self.module, self._name)
         return tensor
 
+    def is_bare_parameter(self) -> bool:
+        is_declared = isinstance(self.module, nn.Embedding | nn.EmbeddingBag)
+        return not is_declared and isinstance(self.weight(0), nn.Parameter) and self.weight(0).dim() == 2
+
     def copy_ids(self, *_: object, **__: object) -> DeferredIds:
         return list  # its module's arguments say nothing of its rows
 
@@ -35,7 +40,7 @@ class _TensorAttribute(LookupModule):
 def match_data_tables(
     model: nn.Module, served: Mapping[str, ServedTable], ignore: Sequence[str]
 ) -> dict[str, TrainerTable]:
-    """Return the trainer's tensor for each served data table that can be written and has one.
+    """Return the trainer's tensor for each served data table or bare parameter that can be written.
 
     Raises:
         RequestError: Several tensors may be meant, or one differs from its served table.
@@ -43,11 +48,14 @@ def match_data_tables(
     attributes = dict(_tensor_attributes(model))
     matches = {}
     for name, served_table in served.items():
-        if served_table.shape is None or not served_table.writable:
+        is_tensor = served_table.shape is not None or is_undeclared(name, served_table)
+        if not is_tensor or not served_table.writable:
             continue
         served_path = without_wrappers(served_table.weight.split("."))
         candidates = []
         for path, attribute in attributes.items():
+            if served_table.shape is None and not attribute.is_bare_parameter():
+                continue
             if align(without_wrappers(path), served_path) is not None:
                 table = _trainer_table(name, path, attribute, served_table)
                 if not is_ignored(table, ignore):
@@ -58,7 +66,8 @@ def match_data_tables(
             paths = " or ".join(repr(".".join(table.paths[0])) for table in candidates[:5])
             raise RequestError(f"Table {name!r} may be the trainer's {paths}. Name the others in `ignore`.")
         if candidates:
-            _check_values(name, candidates[0], served_table)
+            if served_table.shape is not None:
+                _check_values(name, candidates[0], served_table)
             matches[name] = candidates[0]
     return matches
 
@@ -75,7 +84,9 @@ def _trainer_table(
     name: str, path: ModulePath, attribute: _TensorAttribute, served: ServedTable
 ) -> TrainerTable:
     tensor = attribute.weight(0)
-    table = TrainerTable([path], name, len(tensor), served.dim, [TrainerShard(attribute, 0)], is_data=True)
+    dim = math.prod(tensor.shape[1:])
+    table = TrainerTable([path], name, len(tensor), dim, [TrainerShard(attribute, 0)], is_compared=True)
+    table.is_data = served.shape is not None
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta:
         table.unreadable = "it is sharded, or on the meta device"
     return table

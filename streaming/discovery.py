@@ -37,6 +37,7 @@ class TrainerTable:
     slot_map: SlotMap | None = None  # if it is a managed-collision table
     is_scanned: bool = False  # whether the served model multiplies by its rows
     unreadable: str | None = None  # why it can't be streamed
+    is_compared: bool = False  # whether its changed rows are found by comparing it with a copy
     is_data: bool = False  # whether it is served as a data table, and so is sent in its own type and shape
 
     @property

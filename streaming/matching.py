@@ -35,7 +35,12 @@ def match_tables(
     come paired already.
     """
     tables = [table for table in tables if not is_ignored(table, ignore)]
-    embeddings = {name: table for name, table in served.items() if table.shape is None}
+    embeddings = {}
+    for name, served_table in served.items():
+        # A model that is itself an nn.Embedding has a table named 'weight'.
+        is_declared = name == "weight" or not is_undeclared(name, served_table)
+        if served_table.shape is None and is_declared and name not in data_tables:
+            embeddings[name] = served_table
     matches = _match_by_path(tables, embeddings)
     unmatched = [table for table in tables if table not in matches.values()]
     matches |= _match_by_name(unmatched, embeddings.keys() - matches.keys())
@@ -57,6 +62,11 @@ def match_tables(
     if not writable:
         raise RequestError("There is nothing to stream: the trainer has no table that the server can write.")
     return writable
+
+
+def is_undeclared(name: str, table: ServedTable) -> bool:
+    """Tell a bare parameter or a computed table. Any other is named after the module that has its weight."""
+    return name == table.weight
 
 
 def is_ignored(table: TrainerTable, globs: Sequence[str]) -> bool:

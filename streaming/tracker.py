@@ -41,7 +41,7 @@ class Tracker:
         by_lookup: dict[LookupModule, dict[int, _TrackedShard]] = defaultdict(dict)
         self._data_watchers = []
         for changes in self.changes:
-            if changes.table.is_data:
+            if changes.table.is_compared:
                 self._data_watchers.append(DataWatcher(changes))
                 continue
             for shard in changes.table.shards:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -119,9 +119,9 @@ def _deepest_user_frame(error: Exception) -> traceback.FrameSummary | None:
 def _export_arguments(function_name: str, returned: object) -> dict[str, Any]:
     further: Mapping[Any, object]
     match returned:
-        case (torch.nn.Module() as model, example_inputs):
+        case (torch.nn.Module() | MethodType() as model, example_inputs):
             further = {}
-        case (torch.nn.Module() as model, example_inputs, Mapping() as given):
+        case (torch.nn.Module() | MethodType() as model, example_inputs, Mapping() as given):
             further = given
         case _:
             raise ExportError(

@@ -20,9 +20,9 @@ _OPAQUE_OP = (
     "torch can't tell the shape of this op's result without running it. Write that step with other ops, or "
     "give it the size that it needs, such as `output_size` or `num_classes`."
 )
-_SPARSE = (
-    "No engine has sparse tensors. Compute what depends on weights alone before export, and keep it in an "
-    "nn.Embedding. Write the rest with `gather`, `index_add` or a dense product."
+SPARSE = (
+    "No engine has sparse tensors, so they may only meet weights, and the model must keep them between "
+    "calls. Write what depends on a request with `gather`, `index_add` or a dense product."
 )
 
 # torch raises plain errors for these causes, so their words decide. The tests draw each from torch itself.
@@ -31,7 +31,7 @@ _ADVICE_BY_WORDS = (
     ("cannot access data pointer", _LEAVES_TORCH),
     ("unhashable type: non-nested symint", _NUMBER_FROM_DATA),
     ("unhashable type: 'sym", _NUMBER_FROM_DATA),
-    ("sparse", _SPARSE),
+    ("sparse", SPARSE),
 )
 
 

@@ -6,7 +6,7 @@ original and the graph would both read the same stale values.
 
 import dis
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from types import CodeType
 
@@ -46,8 +46,13 @@ def find_caches(model: nn.Module) -> list[tuple[str, Tensor]]:
 
 def check_reads_no_cache(model: ModelGraph, caches: list[tuple[str, Tensor]]) -> None:
     """Raise ExportError if an output depends on one of the tensors that predate the checkpoint."""
-    caches = [(name, cache.detach().cpu()) for name, cache in caches]
     constants = [model.weights[node] for node in ancestors(model.results) if node in model.weights]
+    check_are_no_caches(constants, caches)
+
+
+def check_are_no_caches(constants: Sequence[object], caches: list[tuple[str, Tensor]]) -> None:
+    """Raise ExportError if one of these constants is a tensor that predates the checkpoint."""
+    caches = [(name, cache.detach().cpu()) for name, cache in caches]
     for name, cache in caches:
         for constant in constants:
             if (

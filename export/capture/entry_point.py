@@ -1,16 +1,19 @@
 """An entry point: the model's forward, or another function of the model, called with named plain tensors."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy.typing as npt
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tierserve.common.errors import ExportError, TierserveError
 from tierserve.export.capture.caches import find_caches
 from tierserve.export.capture.data_tables import UseCounter
+from tierserve.export.capture.one_row import FlatBags
 from tierserve.export.capture.outputs import named_outputs
 from tierserve.export.capture.prepare import Prepared
 from tierserve.export.capture.samples import Samples
@@ -24,7 +27,7 @@ _MAX_CAUSE_LENGTH = 400
 
 
 class EntryPoint:
-    """A function of the prepared model that is served under a name. Making one runs its example.
+    """A function of the prepared model that is served under a name. `probe` it before it is captured.
 
     Args:
         name: The name by which requests choose it. The model's forward is `MAIN`.
@@ -36,9 +39,11 @@ class EntryPoint:
         signature: Converts between the function's arguments and named plain tensors.
         samples: Makes more batches from the example.
         builtin_callers: The Python modules that need a symbolic `len`, `int` or `float`.
+        modes: The function modes under which every call runs, the outermost first.
+        has_one_bag: Whether the example is flat ids that make a single bag.
 
     Raises:
-        ExportError: The example doesn't suit the function, or the function fails on it.
+        ExportError: The example doesn't suit the function.
     """
 
     def __init__(
@@ -55,8 +60,33 @@ class EntryPoint:
             self.signature = Signature.of(self._function, example)
         self.builtin_callers = BuiltinCallers()
         self.samples = Samples(self.signature)
-        if not self._examples_can_be_picked():
+        self.modes: list[TorchFunctionMode] = []
+        self.has_one_bag = False
+
+    def probe(self, first_counts: Counter[str] | None = None) -> None:
+        """Run the example, to learn how more batches can be made from it.
+
+        Args:
+            first_counts: Each table's lookups in the function's first call, if it has been called.
+
+        Raises:
+            ExportError: The function fails on its example, or keeps rows from one call to the next.
+        """
+        if not self._examples_can_be_picked(first_counts):
             self.samples.batched = []
+        if not self.samples.batched and not self.signature.features:
+            self._repeat_one_row()
+
+    @contextlib.contextmanager
+    def running_example(self) -> Iterator[None]:
+        """Report an error within this block as the function's failure on its example."""
+        try:
+            yield
+        except Exception as error:
+            advice = "Check that model(*example_inputs) runs."
+            if isinstance(error, NotImplementedError):
+                advice = "If the model scores in another method, give that one, as `model.predict`."
+            raise self.failure("fails on example_inputs", error, advice) from error
 
     @property
     def title(self) -> str:
@@ -66,12 +96,15 @@ class EntryPoint:
     def call(self, sample: Sample) -> dict[str, torch.Tensor]:
         """Call the function on a batch, which it may change in place, and return its outputs by name."""
         args, kwargs = self.signature.build(sample)
-        return named_outputs(self._function(*args, **kwargs))
+        with contextlib.ExitStack() as stack:
+            for mode in self.modes:
+                stack.enter_context(mode)
+            return named_outputs(self._function(*args, **kwargs))
 
     def run(self, sample: Sample) -> dict[str, npt.NDArray[Any]]:
         """Return the original model's outputs for a batch, with the rows of `prepared.lookups.rows_of`."""
-        with _eager_inference():
-            outputs = self.call(_cloned(sample))
+        with eager_inference():
+            outputs = self.call(cloned(sample))
         return {name: output.detach().numpy() for name, output in outputs.items()}
 
     def failure(self, what: str, error: BaseException, advice: str, line: Line | None = None) -> ExportError:
@@ -95,20 +128,16 @@ class EntryPoint:
             summary += f" at {line}"
         return ExportError(f"{summary}. {cause}\n{advice}".strip())
 
-    def _examples_can_be_picked(self) -> bool:
+    def _examples_can_be_picked(self, first_counts: Counter[str] | None) -> bool:
         """Run the example, to learn what shapes can't show: whether its rows can be picked and joined."""
         samples = self.samples
         counts = self.prepared.lookups.counts
-        try:
+        with self.running_example():
             counts.clear()
             takes_offsets = self._probe(samples.example)
-            first_counts = counts.copy()
-            counts.clear()
-            self._probe(samples.example)
-        except Exception as error:
-            advice = "Check that model(*example_inputs) runs."
-            raise self.failure("fails on example_inputs", error, advice) from error
-        self._check_keeps_no_rows(list(first_counts - counts))
+        if first_counts is not None:
+            sources = self.prepared.sources
+            self._check_keeps_no_rows([name for name in first_counts - counts if not sources[name].is_folded])
         if takes_offsets:  # offsets are positions in the ids of one request
             return False
         if not samples.batched:
@@ -125,8 +154,21 @@ class EntryPoint:
             return False
         return True
 
+    def _repeat_one_row(self) -> None:
+        sample = cloned(self.samples.example)
+        bags = FlatBags()
+        with eager_inference(), torch.random.fork_rng(devices=[]), bags:
+            self.call(sample)
+        repeated = bags.repeated(sample)
+        if repeated is None:
+            return
+        self.has_one_bag = True
+        with contextlib.suppress(Exception):  # the inputs go together in some other way
+            self._probe(repeated)
+            self.samples.repeated = repeated
+
     def _check_keeps_no_rows(self, read_only_at_first: list[str]) -> None:
-        """The first call got made-up rows, so whatever the model kept of them must never be served."""
+        """No write would reach what the model kept of the rows, so that must never be served."""
         if not read_only_at_first:
             return
         before = find_caches(self.prepared.model)
@@ -143,11 +185,11 @@ class EntryPoint:
 
     def _probe(self, sample: Sample) -> bool:
         """Run a batch, note who uses builtins, and return whether an input was used as a bag's offsets."""
-        sample = _cloned(sample)
+        sample = cloned(sample)
         offset_storages = self.prepared.lookups.offset_storages
         offset_storages.clear()
         uses = UseCounter(self.prepared.data, self.prepared.lookups.counts)
-        with _eager_inference(), torch.random.fork_rng(devices=[]), self.builtin_callers, uses:
+        with eager_inference(), torch.random.fork_rng(devices=[]), self.builtin_callers, uses:
             self.call(sample)
         input_storages = {sample[name].untyped_storage().data_ptr() for name in self.signature.tensors}
         return not input_storages.isdisjoint(offset_storages)
@@ -161,10 +203,10 @@ def title_of(entry_name: str) -> str:
 
 
 @contextlib.contextmanager
-def _eager_inference() -> Iterator[None]:
+def eager_inference() -> Iterator[None]:
     with quiet(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield
 
 
-def _cloned(sample: Sample) -> Sample:
+def cloned(sample: Sample) -> Sample:
     return {name: tensor.clone() for name, tensor in sample.items()}

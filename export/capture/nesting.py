@@ -1,4 +1,4 @@
-"""Walk the dicts, lists, tuples and dataclasses in which a model takes and gives its tensors.
+"""Walk the dicts, lists, tuples and objects in which a model takes and gives its tensors.
 
 A leaf is a tensor, or one of TorchRec's JaggedTensor, KeyedJaggedTensor and KeyedTensor. Its path is the keys
 that lead to it, joined with dots. TorchRec's classes are told by their methods, so it need not be installed.
@@ -7,16 +7,21 @@ that lead to it, joined with dots. TorchRec's classes are told by their methods,
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
+from tierserve.common.batch_objects import batch_attributes
 from tierserve.common.errors import ExportError
+from tierserve.serving.messages import MAX_NESTING
+
+_BATCH_SIZE_NAMES = {"batch_size", "batchsize", "bsz", "bs", "num_examples", "num_samples", "num_rows"}
+_SIZE_NAMES = {"size", "length", "len", "n", "count"}  # which may also mean another axis
 
 
 def is_jagged(value: object) -> bool:
     """Return whether a value is a JaggedTensor or a KeyedJaggedTensor."""
-    return hasattr(value, "weights_or_none")
+    return hasattr(type(value), "weights_or_none")
 
 
 def is_keyed(leaf: object) -> bool:
@@ -25,7 +30,7 @@ def is_keyed(leaf: object) -> bool:
 
 
 def _is_leaf(value: object) -> bool:
-    return isinstance(value, Tensor) or is_jagged(value) or hasattr(value, "length_per_key")
+    return isinstance(value, Tensor) or is_jagged(value) or hasattr(type(value), "length_per_key")
 
 
 def children_of(value: object) -> dict[Any, object] | None:
@@ -37,7 +42,7 @@ def children_of(value: object) -> dict[Any, object] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if not isinstance(value, list | tuple):
-        return None
+        return batch_attributes(value, _is_leaf)
     if hasattr(value, "_asdict"):  # a named tuple
         return dict(value._asdict())
     return dict(enumerate(value))
@@ -57,14 +62,35 @@ def _leaves(path: str, value: object) -> Iterator[tuple[str, object]]:
     if _is_leaf(value):
         yield path, value
         return
-    if hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0:
+    if hasattr(type(value), "__array__") and getattr(value, "ndim", 0) > 0:
         raise ExportError(
             f"'{path}' is a {type(value).__name__}, which a graph can't take or give. Use a tensor."
         )
+    if path.count(".") > MAX_NESTING:
+        raise ExportError(f"'{path}' is nested too deeply. Give a batch that doesn't refer to itself.")
     children = children_of(value)
     if children:
         for key, child in children.items():
             yield from _leaves(f"{path}.{key}", child)
+
+
+def batch_size_fields(path: str, value: object) -> dict[str, str]:
+    """Return the fields in which an object remembers its batch size, each with an input that has as many."""
+    if isinstance(value, Mapping | list | tuple):
+        return {}
+    tensors = {name: leaf for name, leaf in _leaves(path, value) if isinstance(leaf, Tensor)}
+    inner_sizes = {size for tensor in tensors.values() for size in tensor.shape[1:]}
+    fields: dict[str, str] = {}
+    for key, child in (children_of(value) or {}).items():
+        if type(child) is not int:
+            continue
+        word = key.strip("_").lower()
+        if word not in _BATCH_SIZE_NAMES and (word not in _SIZE_NAMES or child in inner_sizes - {1}):
+            continue
+        for name, tensor in tensors.items():
+            if tensor.shape[:1] == (child,):
+                fields.setdefault(key, name)
+    return fields
 
 
 def replace_leaves(path: str, value: Any, new_leaves: Mapping[str, object]) -> object:
@@ -80,17 +106,40 @@ def replace_leaves(path: str, value: Any, new_leaves: Mapping[str, object]) -> o
     children = children_of(value)
     if children is None:
         return value
-    for key, child in children.items():
-        children[key] = replace_leaves(f"{path}.{key}", child, new_leaves)
+    new_children = {
+        key: replace_leaves(f"{path}.{key}", child, new_leaves) for key, child in children.items()
+    }
+    for key, name in batch_size_fields(path, value).items():
+        new_children[key] = cast(Tensor, new_leaves[name]).shape[0]
 
     if isinstance(value, list | tuple):
         if hasattr(value, "_make"):  # a named tuple
-            return value._make(children.values())
-        return type(value)(children.values())
-    rebuilt = copy.copy(value)
-    for key, child in children.items():
-        if isinstance(value, Mapping):
+            return value._make(new_children.values())
+        return type(value)(new_children.values())
+    if isinstance(value, Mapping):
+        return _rebuilt_mapping(value, children, new_children)
+    return _rebuilt_object(value, new_children)
+
+
+def _rebuilt_object(value: object, attributes: dict[str, object]) -> object:
+    """`copy` would ask the class's `__getattr__` for attributes that the new object doesn't have yet."""
+    rebuilt = object.__new__(type(value))
+    if type(value).__dictoffset__:  # a dataclass may have more attributes than fields
+        vars(rebuilt).update(vars(value))
+    for name, attribute in attributes.items():
+        object.__setattr__(rebuilt, name, attribute)  # the class may be frozen
+    return rebuilt
+
+
+def _rebuilt_mapping(value: Any, children: dict[Any, object], new_children: dict[Any, object]) -> object:
+    if isinstance(value, dict):
+        rebuilt = copy.copy(value)
+        attributes = vars(rebuilt) if type(value).__dictoffset__ else {}
+        for key in attributes.keys() & new_children.keys():  # a dict whose items are its attributes too
+            attributes[key] = new_children[key]
+    else:  # a shallow copy would share its items with the user's example
+        rebuilt = copy.deepcopy(value, {id(children[key]): new_children[key] for key in children})
+    if hasattr(type(rebuilt), "__setitem__"):
+        for key, child in new_children.items():
             rebuilt[key] = child
-        else:
-            object.__setattr__(rebuilt, key, child)  # the dataclass may be frozen
     return rebuilt

@@ -68,7 +68,7 @@ def prepare(
     Raises:
         ExportError: The model is sharded, scripted or can't be copied, or its weights can't be read.
     """
-    model = _unwrapped(model)
+    model = unwrapped(model)
     _check_exportable(model)
     state = state_of(model)
     stale = []
@@ -105,11 +105,12 @@ def prepare(
             memo[id(module)] = _unquantized(module, path, tables, lookups, memo)
 
     copied = _copy(model, memo)
-    _unregister_data_tables(copied, data.values())
+    unregister(copied, data.values())
     return Prepared(copied, sources, lookups, stale, data)
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model within the wrappers of DataParallel, DistributedDataParallel and torch.compile."""
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or _is_compiled(model):
         model = next(model.children())
     return model
@@ -119,9 +120,7 @@ def _is_compiled(model: object) -> bool:
     return "_orig_mod" in getattr(model, "_modules", ())
 
 
-def _check_exportable(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise ExportError(f"The model is a {type(model).__name__}, not a torch.nn.Module.")
+def _check_exportable(model: nn.Module) -> None:
     for path, module in model.named_modules():
         is_sharded = torchrec_collections.is_torchrec(module, "distributed.types", "ShardedModule")
         if is_sharded or isinstance(module, torch.jit.ScriptModule):
@@ -200,13 +199,14 @@ def _unregister_table_weights(module: nn.Module) -> None:
             _make_plain_attribute(module, name, weight.dtype)
 
 
-def _unregister_data_tables(model: nn.Module, tensors: Collection[Tensor]) -> None:
-    """Make each data table a plain attribute, since torch puts every parameter and buffer into a graph."""
+def unregister(model: nn.Module, tensors: Collection[Tensor]) -> None:
+    """Make these plain attributes, since torch puts every parameter and buffer into a graph."""
     identities = set(map(id, tensors))
     for module in model.modules():
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and id(tensor) in identities:
                 _make_plain_attribute(module, name, tensor.dtype)
+                tensor.requires_grad_(False)
 
 
 def _make_plain_attribute(module: nn.Module, name: str, dtype: torch.dtype) -> None:

@@ -30,6 +30,7 @@ class Samples:
         size: How many examples it holds.
         batched: The inputs that have one row, or one bag, for each example. The entry point empties this
             list if it finds that the examples can't be taken apart.
+        repeated: If they can't, and the example has one row: a batch of several, if one could be made.
 
     Raises:
         ExportError: The example is empty, or its features have different numbers of bags.
@@ -39,6 +40,7 @@ class Samples:
         self._tensors = signature.tensors
         self._features = signature.features
         self.example = signature.flatten(signature.example_inputs)
+        self.repeated: Sample | None = None
         self.size = _batch_size(self.example, signature)
         if self.size == 0:
             raise ExportError("example_inputs holds no example. Give a batch of one or more.")
@@ -68,7 +70,7 @@ class Samples:
         `torch.export` takes a size of 0 or 1 to be fixed, so the batch and each feature get more than that.
         """
         if not self.batched:
-            return self.example
+            return self.repeated or self.example
         size = min(max(self.size, _MIN_CAPTURE_EXAMPLES), _MAX_CAPTURE_EXAMPLES)
         sample = self.pick(self.example, [number % self.size for number in range(size)])
         for feature in self._features:

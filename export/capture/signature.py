@@ -14,7 +14,14 @@ from torch import Tensor
 
 from tierserve.common.errors import ExportError
 from tierserve.export.capture.axes import id_count_name
-from tierserve.export.capture.nesting import children_of, find_leaves, is_jagged, is_keyed, replace_leaves
+from tierserve.export.capture.nesting import (
+    batch_size_fields,
+    children_of,
+    find_leaves,
+    is_jagged,
+    is_keyed,
+    replace_leaves,
+)
 from tierserve.export.capture.outputs import without_bfloat16
 from tierserve.export.patches.torchrec_jagged import join_features
 from tierserve.serving.folder.manifest import Feature, FeaturePart
@@ -136,8 +143,10 @@ def _fixed_values(path: str, value: object, inputs: set[str]) -> Iterator[tuple[
     if not children or is_plain_list:
         yield path, value
         return
+    sizes = batch_size_fields(path, value)
     for key, child in children.items():
-        yield from _fixed_values(f"{path}.{key}", child, inputs)
+        if key not in sizes:
+            yield from _fixed_values(f"{path}.{key}", child, inputs)
 
 
 def _as_json(value: object) -> object:

@@ -11,6 +11,7 @@ import torch
 
 from tierserve.export.capture.id_maps import IdMap
 from tierserve.export.checkpoints import StoredTensor
+from tierserve.export.user_code import Line
 from tierserve.tables.data_format import DataFormat
 from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat
 
@@ -30,6 +31,9 @@ class TableSource:
         whole_dtype: The dtype of its weight, once the model has used that for anything but a lookup.
         used_as_matrix: If that use is no scan, so that the weight stays dense: words that say what it is.
         data_format: The type and shape of its values, if it is a data table.
+        computed_from: If its rows were computed at export: the weights and tables that they come from.
+        looked_up_at: The line of the model's code that reads those rows.
+        is_folded: Whether export computed something from its rows, which no write would reach.
     """
 
     name: str
@@ -42,11 +46,14 @@ class TableSource:
     whole_dtype: torch.dtype | None = None
     used_as_matrix: str | None = None
     data_format: DataFormat | None = None
+    computed_from: list[str] = field(default_factory=list)
+    looked_up_at: Line | None = None
+    is_folded: bool = False
 
     @property
     def is_scanned(self) -> bool:
         """Whether the model multiplies by its rows. Until capture is over, that is only presumed."""
-        return self.whole_dtype is not None and self.used_as_matrix is None
+        return self.whole_dtype is not None and self.used_as_matrix is None and not self.is_folded
 
     @property
     def is_graph_input(self) -> bool:

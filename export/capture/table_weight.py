@@ -106,6 +106,11 @@ class TableWeight:
             return self._state.symbolic[source.name].shape
         return torch.Size((self._state.row_counts.get(source.name, source.rows), source.dim))
 
+    @property
+    def loaded_matrix(self) -> Tensor | None:
+        """What `as_matrix` last read, if it has read anything."""
+        return self._matrix
+
     def size(self, axis: int | None = None) -> torch.Size | int:
         if axis is None:
             return self.shape
@@ -182,7 +187,8 @@ class TableWeight:
         label = state.rows_label if source.is_scanned else None
         if self._matrix is None or self._matrix_label != label:
             self._matrix = None  # so that memory never holds two
-            self._matrix = self._read_matrix(is_trained=label is None)
+            with torch._C.DisableTorchFunction():  # reading it is no call of the model's
+                self._matrix = self._read_matrix(is_trained=label is None)
             self._matrix_label = label
         return self._matrix
 

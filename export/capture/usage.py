@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from tierserve.common.errors import ExportError
+from tierserve.common.sizes import format_size
 from tierserve.export.capture.data_reads import DataReadArguments, is_data_read
 from tierserve.export.capture.data_tables import matches
 from tierserve.export.capture.graph import ModelGraph, ancestors
@@ -16,11 +17,13 @@ from tierserve.export.capture.matrices import Matrix, is_whole_table
 from tierserve.export.capture.table_source import TableSource
 
 _EXACT_IN_FLOAT32 = 2**24
+_LISTED_WEIGHTS = 4  # in one note
 
 REWRITE_ADVICE = (
     "To make it live, rewrite the model so that it only looks rows up, as in `table(ids)`, or multiplies by "
     "them, as in `x @ weight.T`, `x @ weight[1:].T` or `x @ F.normalize(weight, dim=1).T`."
 )
+FOLDED = "export computed other rows from it, which a write wouldn't reach"
 
 
 @dataclass
@@ -133,8 +136,8 @@ def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) 
     if not usage:
         raise ExportError(
             "No output of this model depends on an embedding table. tierserve serves models that look "
-            "rows up in TorchRec's collections, nn.Embedding or nn.EmbeddingBag, or in the buffers that "
-            "`tables` names."
+            "rows up in TorchRec's collections, with nn.Embedding, nn.EmbeddingBag or their functions, or in "
+            "the buffers that `tables` names."
         )
     notes = []
     for name, source in sources.items():
@@ -142,8 +145,13 @@ def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) 
         if source.used_as_matrix:
             notes.append(
                 f"Table '{name}' is also used as a matrix, {source.used_as_matrix}, so it stays in the dense "
-                f"part and refuses writes. {REWRITE_ADVICE}"
+                f"part and refuses writes. It takes {format_size(source.size)} there. {REWRITE_ADVICE}"
             )
+        elif source.computed_from and name in usage:
+            notes.append(_computed_note(source))
+        elif source.is_folded:
+            if name in usage:
+                notes.append(f"Table '{name}' refuses writes: {FOLDED}.")
         elif name not in usage:
             notes.append(f"Table '{name}' is left out, since no output depends on it.")
         if table_usage.shifted:
@@ -162,3 +170,16 @@ def check_usage(sources: Mapping[str, TableSource], usage: Mapping[str, Usage]) 
                 "Build it with disable_fallback=False, and export it with missing='zeros'."
             )
     return notes
+
+
+def _computed_note(source: TableSource) -> str:
+    weights = ", ".join(f"'{name}'" for name in source.computed_from[:_LISTED_WEIGHTS])
+    if len(source.computed_from) > _LISTED_WEIGHTS:
+        weights += f" and {len(source.computed_from) - _LISTED_WEIGHTS} more"
+    place = ""
+    if source.looked_up_at:
+        place = f", for {source.looked_up_at.without_path}"
+    return (
+        f"Table '{source.name}' holds rows that were computed once, at export, from {weights}{place}. "
+        "A write replaces such a finished row, and changes no other. Only a full export computes them again."
+    )

@@ -65,6 +65,8 @@ class Archive:
             ExportError: The values are not where torch.save would have put them.
         """
         with reading(self._path):
+            if tensor.layout != torch.strided:
+                return self._sparse_view(tensor)
             storage = tensor.untyped_storage()
             if tensor.numel() == 0:
                 return torch.empty(tensor.shape, dtype=tensor.dtype)
@@ -78,6 +80,19 @@ class Archive:
                     "Give the original, or load it with torch.load and save it again."
                 )
             return view_as(self._data[start : start + storage.nbytes()], tensor)
+
+    def _sparse_view(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The indices are checked, since torch's kernels trust them."""
+        if tensor.layout != torch.sparse_coo:
+            raise ExportError(
+                f"{self._path} holds a {tensor.layout} tensor, which can't be mapped. Give the state dict "
+                "itself as `checkpoint`, or register that buffer with persistent=False."
+            )
+        indices = self.view(tensor._indices())
+        values = self.view(tensor._values())
+        return torch.sparse_coo_tensor(
+            indices, values, tensor.shape, is_coalesced=tensor.is_coalesced(), check_invariants=True
+        )
 
     def _start_of(self, member: zipfile.ZipInfo) -> int:
         name_length, padding_length = _LOCAL_HEADER.unpack_from(self._data, member.header_offset)

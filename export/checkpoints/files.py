@@ -16,6 +16,10 @@ from tierserve.export.checkpoints.stored import SavedTensor
 
 CheckpointSource = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any]
 
+# The names that Accelerate's `save_state` gives, and Hugging Face's Trainer, which is built on it.
+_TRAINER_STATE = re.compile(r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth|training_args\.bin")
+_MODEL_FILE = re.compile(r"(pytorch_)?model[._-]")
+
 
 def read_source(source: CheckpointSource, allow_pickle: bool) -> dict[str, list[SavedTensor]]:
     """Find every tensor of a checkpoint. No values are read, unless a file can't be mapped.
@@ -69,16 +73,31 @@ def _files_in_folder(folder: Path) -> list[Path]:
     """Return the files of the first format that the folder holds. An index, say, names the other files."""
     files_by_format = defaultdict(list)
     with reading(folder):
-        for path in folder.iterdir():
+        for path in _without_trainer_state(list(folder.iterdir())):
             if path.is_file():
                 files_by_format[format_of(path)].append(path)
     for file_format in CheckpointFormat:
         if file_format in files_by_format:
             return sorted(files_by_format[file_format], key=_rank_order)
     raise ExportError(
-        f"{folder} holds no checkpoint: no file from torch.save or safetensors, and no .metadata, which "
-        "torch.distributed.checkpoint writes last (`cp folder/*` leaves it behind)."
+        f"{folder} holds no checkpoint: no file from torch.save or safetensors, and no .metadata or "
+        ".snapshot_metadata, which a distributed checkpoint writes last (`cp folder/*` leaves it behind)."
     )
+
+
+def _without_trainer_state(paths: list[Path]) -> list[Path]:
+    """Keep only the models' files of a folder from Accelerate, whose others need a full unpickling."""
+    if not any(_TRAINER_STATE.fullmatch(path.name) for path in paths):
+        return paths
+    model_files: list[Path] = []
+    for path in paths:
+        if not _MODEL_FILE.match(path.name):
+            continue
+        if path.is_dir():  # FSDP's sharded state dict
+            model_files += path.iterdir()
+        else:
+            model_files.append(path)
+    return model_files or paths
 
 
 def _rank_order(path: Path) -> str:

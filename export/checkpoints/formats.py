@@ -14,6 +14,7 @@ from tierserve.export.checkpoints.archive import Archive
 from tierserve.export.checkpoints.distributed import DistributedCheckpoint
 from tierserve.export.checkpoints.mapped import file_beside, map_file, reading, view_as
 from tierserve.export.checkpoints.pickles import load_saved
+from tierserve.export.checkpoints.snapshot import METADATA_NAME, Snapshot
 from tierserve.export.checkpoints.state_dicts import find_tensors
 from tierserve.export.checkpoints.stored import SavedTensor
 
@@ -46,6 +47,7 @@ class CheckpointFormat(Enum):
     """A kind of checkpoint file. A folder is read as the first of these that it holds."""
 
     DISTRIBUTED = auto()  # the `.metadata` of torch.distributed.checkpoint
+    SNAPSHOT = auto()  # the `.snapshot_metadata` of torchsnapshot
     INDEX = auto()  # JSON that names the files which one state dict was split over
     SAFETENSORS = auto()
     TORCH_ZIP = auto()  # what torch.save writes
@@ -56,6 +58,8 @@ def format_of(path: Path) -> CheckpointFormat | None:
     """Tell a file's format from its name and its first bytes. Return None if it is no checkpoint."""
     with reading(path), path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
+    if path.name == METADATA_NAME:
+        return CheckpointFormat.SNAPSHOT
     if path.name.endswith(".metadata"):
         return CheckpointFormat.DISTRIBUTED
     if path.name.endswith(".index.json"):
@@ -80,6 +84,8 @@ def read_file(path: Path, allow_pickle: bool) -> list[tuple[str, SavedTensor]]:
         match format_of(path):
             case CheckpointFormat.DISTRIBUTED:
                 tensors = DistributedCheckpoint(path, allow_pickle).tensors()
+            case CheckpointFormat.SNAPSHOT:
+                tensors = Snapshot(path, allow_pickle).tensors()
             case CheckpointFormat.INDEX:
                 tensors = _read_index(path, allow_pickle)
             case CheckpointFormat.SAFETENSORS:

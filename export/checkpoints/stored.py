@@ -86,7 +86,9 @@ class StoredTensor:
         return taken.view((*rows.shape, *self.shape[1:]))
 
     def whole(self) -> torch.Tensor:
-        """Read the whole tensor."""
+        """Read the whole tensor. A sparse one is a single block, and stays sparse."""
+        if self._blocks and self._blocks[0].values.layout != torch.strided:
+            return self._blocks[0].values.cpu().clone()
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         for block in self._blocks:
             tensor[block.box].copy_(block.values)

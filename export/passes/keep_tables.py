@@ -59,6 +59,10 @@ def _check_can_be_kept(source: TableSource, served: Table | None) -> None:
         raise ExportError(
             f"Table '{source.name}' is in the dense weights too, so it can't be kept. Export in full."
         )
+    if source.is_folded and served is not None and not served.read_only:
+        raise ExportError(
+            f"The model computes rows from '{source.name}', which is served live. Export in full."
+        )
     wanted = _form(source.dim, source.data_format)
     if served is None:
         found = "no such table"

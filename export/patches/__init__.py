@@ -18,6 +18,10 @@ While a graph is recorded:
 - `symbolic_builtins` shadows Python's `len`, `int` and `float` in the model's modules, since they would fix
   a size, or stop at one that is read from data.
 
+Whenever a model runs that names a GPU:
+
+- `on_cpu` gives torch's functions the CPU in its place, since export's copy of the model is there.
+
 In the copy of the model:
 
 - `hidden_slots` makes TorchRec's managed-collision collections refuse to show their slots, since only the

@@ -14,8 +14,8 @@ PickleGlobal = Callable[..., object]  # a class or a function that a pickle name
 def sparse_tensors_unchecked() -> Iterator[None]:
     """Skip torch's check of the sparse tensors that it loads, such as those of an optimizer's state.
 
-    From 2.14 on, the check reads each tensor's indices, and on the meta device it has none. Export never
-    reads a sparse tensor, so it needs no check.
+    From 2.14 on, the check reads each tensor's indices, and on the meta device it has none. One that the
+    model needs is checked when it is mapped.
     """
     waiting_for_check = torch._utils._sparse_tensors_to_validate
 

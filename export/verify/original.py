@@ -140,6 +140,8 @@ class OriginalModel:
     def _trial_samples(self, entry: Entry) -> Iterator[tuple[str, Sample]]:
         """Yield batches of other sizes than the captured ones, each with what a message calls it."""
         yield "the example", self.samples.example
+        if self.samples.repeated:
+            yield "the example, repeated", self.samples.repeated
         if entry.features:
             yield "a batch with no ids", self.samples.emptied()
         if self.samples.batched:

@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from msgspec import Struct
 
+from tierserve.common.batch_objects import batch_attributes, holds_tensor
 from tierserve.common.errors import LimitError, RequestError, shown
 from tierserve.serving.folder.manifest import FeaturePart
 from tierserve.serving.inputs.data_frames import columns_of
@@ -89,21 +90,37 @@ def _add_leaves(flat: FlatInputs, fields: Mapping[str, object], prefix: str, dep
 
 def is_jagged_tensor(value: object) -> bool:
     """Tells whether `value` is a JaggedTensor or a KeyedJaggedTensor, without importing TorchRec."""
-    return hasattr(value, "weights_or_none")
+    return hasattr(type(value), "weights_or_none")
 
 
 def fields_of(value: object) -> Mapping[str, object] | None:
-    """Returns the fields of a jagged tensor, mapping, dataclass, named tuple or data frame, or else None."""
+    """Returns the fields of a jagged tensor, mapping, named tuple, data frame or batch object, or None."""
     if is_jagged_tensor(value):
         return _jagged_tensor_fields(value)
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if hasattr(value, "_asdict"):
-        fields: Mapping[str, object] = value._asdict()
+    if hasattr(type(value), "_asdict"):
+        fields: Mapping[str, object] = cast(Any, value)._asdict()
         return fields
-    return columns_of(value)
+    return _object_fields(value) or columns_of(value)
+
+
+def _object_fields(value: object) -> dict[str, object] | None:
+    """Returns the tensors and plain values of a batch of the caller's own class. The rest can't be sent."""
+    attributes = batch_attributes(value, _is_tensor)
+    if attributes is None:
+        return None
+    fields = {}
+    for name, attribute in attributes.items():
+        if isinstance(attribute, int | float | str) or holds_tensor(attribute, _is_tensor):
+            fields[name] = attribute
+    return fields
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(type(value), "__array__") or is_jagged_tensor(value)
 
 
 def _jagged_tensor_fields(tensor: Any) -> dict[str, object]:

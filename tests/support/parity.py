@@ -5,11 +5,18 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 from tierserve.export import export
 from tierserve.serving import Predictor
+
+FORMATS = [
+    "torch",
+    pytest.param("onnx", marks=pytest.mark.soak),
+    pytest.param("torchscript", marks=pytest.mark.soak),
+]
 
 
 class Case(NamedTuple):

@@ -60,7 +60,9 @@ class GivesEveryKind(nn.Module):
 @pytest.fixture(scope="module")
 def graph_and_outputs():
     tags = JaggedTensor(ids(6), torch.rand(6), lengths=torch.tensor([1, 0, 2, 3]))
-    captured = capture(EntryPoint("main", prepare(GivesEveryKind(), None), None, (ids(4, 5), tags)))
+    entry_point = EntryPoint("main", prepare(GivesEveryKind(), None), None, (ids(4, 5), tags))
+    entry_point.probe()
+    captured = capture(entry_point)
     captured = Captured.from_bytes(captured.to_bytes())  # as `reshard` has it
     return captured.graph(), captured.interface.outputs
 

@@ -40,7 +40,9 @@ def model():
 
 @pytest.fixture(scope="module")
 def captured(model):
-    return capture(EntryPoint("main", prepare(model, None), None, tuple(torch.randint(12, (2, 1, 3)))))
+    entry_point = EntryPoint("main", prepare(model, None), None, tuple(torch.randint(12, (2, 1, 3))))
+    entry_point.probe()
+    return capture(entry_point)
 
 
 def tables(**devices):
