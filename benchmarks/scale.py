@@ -45,7 +45,7 @@ def export_table(gigabytes: int, parent: Path, placement: str) -> ExportedTable:
 def predicting_workers() -> list[psutil.Process]:
     """TorchServe runs each worker in its model's folder."""
     children = psutil.Process().children(recursive=True)
-    return [process for process in children if Path(process.cwd()).name == "predict"]
+    return [process for process in children if Path(process.cwd()).name.startswith("predict-")]
 
 
 def measure_memory(results: Results, table: ExportedTable, placement: str, workers: int) -> int:
