@@ -46,7 +46,7 @@ def bags_of(request, position):
     ],
 )
 def test_every_form_gives_the_same_canonical_request(inputs):
-    request = PLAIN.read(Query(inputs))
+    request = PLAIN.read(Query(inputs), None)
     assert request.tensors["dense"].dtype == np.float32 and request.tensors["dense"].tolist() == ROWS
     assert [bags_of(request, 0), bags_of(request, 1)] == [BAGS["user"], BAGS["item"]]
     assert request.shared == set()
@@ -63,7 +63,7 @@ def test_every_form_gives_the_same_canonical_request(inputs):
     ],
 )
 def test_weights_follow_their_ids_in_every_form(inputs):
-    request = WEIGHTED.read(Query(inputs))
+    request = WEIGHTED.read(Query(inputs), None)
     assert bags_of(request, 0) == [[3, 4], [5]]
     assert request.bags.weights.tolist() == [0.5, 1, 2]
 
@@ -73,11 +73,11 @@ def test_weights_follow_their_ids_in_every_form(inputs):
 )
 def test_a_weighted_feature_needs_weights(inputs):
     with pytest.raises(RequestError, match="'tags' is a weighted feature"):
-        WEIGHTED.read(Query(inputs))
+        WEIGHTED.read(Query(inputs), None)
 
 
 @pytest.mark.parametrize("bag", [[7, 8], [[7, 8]], np.array([7, 8]), {"values": [7, 8]}])
 def test_a_shared_feature_is_one_bag(bag):
-    request = PLAIN.read(Query({"item": BAGS["item"]}, shared={"user": bag, "dense": [1, 2]}))
+    request = PLAIN.read(Query({"item": BAGS["item"]}, shared={"user": bag, "dense": [1, 2]}), None)
     assert bags_of(request, 0) == [[7, 8]]
     assert request.shared == {"user", "dense"}
