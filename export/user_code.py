@@ -64,7 +64,7 @@ def variable_names() -> dict[int, str]:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if is_users(frame):
             variables = dict(frame.f_locals)
-            attributes = {}
+            attributes: dict[str, object] = {}
             if frame.f_code.co_argcount:  # the first argument is `self`, or an entry's model
                 attributes = getattr(variables.get(frame.f_code.co_varnames[0]), "__dict__", {})
             return {id(value): name for name, value in reversed([*variables.items(), *attributes.items()])}

@@ -14,8 +14,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     require_gpu: bool = False
     ray: str | None = None  # the head of the cluster that holds remote shards; default: read them here
     rollback_bytes: int = 256 << 20  # at least this much of the latest log can be rolled back
-    max_request_bytes: int = 1 << 30  # of memory, to score one request
     updates: str | None = None  # the NATS servers whose stream this replica follows; may hold a password
+    max_request_bytes: int = 1 << 30  # of memory, to score one request
 
     @property
     def folder_path(self) -> Path:

@@ -62,9 +62,11 @@ class RowChunk(NamedTuple):
 
 
 def read_id(cell: object, options: RowReadOptions) -> int | str:
-    if options.ids_are_names:
-        return one_name(cell)
-    return whole_number(cell)
+    if not options.ids_are_names:
+        return whole_number(cell)
+    if cell == "":  # It would be the name of the padding row.
+        raise RequestError('the id is empty. If you do mean the name "", write it as ="".')
+    return one_name(cell)
 
 
 def id_array(ids: list[Any]) -> Array:

@@ -41,8 +41,9 @@ def test_write_keeps_each_name_as_it_stands(tmp_path, capsys, file):
         np.testing.assert_array_equal(model.read("films", NEW), VALUES)
 
 
-def test_write_finds_a_name_that_is_too_long_before_it_writes(tmp_path, capsys):
-    (tmp_path / "rows.csv").write_text(f"id,values\nfine,1 2 3 4\n{'x' * 513},1 2 3 4\n")
+@pytest.mark.parametrize("name", ["x" * 513, ""], ids=["too long", "empty"])
+def test_write_finds_a_bad_name_before_it_writes(tmp_path, capsys, name):
+    (tmp_path / "rows.csv").write_text(f"id,values\nfine,1 2 3 4\n{name},1 2 3 4\n")
     _, _, error = tierserve(
         capsys, "write", named_folder(tmp_path), tmp_path / "rows.csv", "--table", "films"
     )

@@ -127,8 +127,8 @@ def test_bad_requests_name_their_cause_and_harm_no_other(reader):
 def test_a_bug_that_one_request_meets_fails_that_one_alone(reader, monkeypatch):
     real = Program.parse
 
-    def with_bug(program, query):
-        return 1 / 0 if query.shared else real(program, query)
+    def with_bug(program, query, *rest):
+        return 1 / 0 if query.shared else real(program, query, *rest)
 
     monkeypatch.setattr(Program, "parse", with_bug)
     responses = reader.handle([request({"inputs": INPUTS, "shared": {"x": 1}}), request({"inputs": INPUTS})])
