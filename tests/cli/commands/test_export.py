@@ -44,7 +44,10 @@ def build():
 def slow():
     def labelled():
         print("nearly done", flush=True)
-        yield input()
+        import time
+        while True:
+            time.sleep(0.05)
+        yield
     return *build()[:2], {"labelled": labelled()}
 
 def broken():

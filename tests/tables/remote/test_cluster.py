@@ -8,6 +8,7 @@ import pytest
 from tests.support.ray_cluster import NO_NAMESPACE, ROOT, isolating
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")

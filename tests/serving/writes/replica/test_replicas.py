@@ -174,7 +174,7 @@ def test_a_broker_that_stops_answering_leaves_a_write_in_doubt_and_its_id_settle
 
 def test_a_newer_message_format_stops_the_replica(replica, broker, folder, readiness):
     a = replica("a")
-    broker.call("publish", subject_of(folder), b"TSWR\x02\x00" + bytes(40))
+    broker.call("publish", subject_of(folder), b"TSWR\x03\x00" + bytes(40))
     until(lambda: "Upgrade" in readiness()[1].get("error", ""), 30)
     assert a.describe()["version"] == 0
 
