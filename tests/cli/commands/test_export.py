@@ -202,7 +202,7 @@ def test_a_sample_file_steers_the_planner(tierserve):
         ("export none.py:build", "no Python file none.py"),
         ("export no.such:build", "no module 'no.such'"),
         ("export export.py:biuld", "Did you mean 'build'"),
-        ("export export.py:broken", "export.py:24. ZeroDivisionError"),
+        ("export export.py:broken", "export.py:27. ZeroDivisionError"),
         ("export export.py:bare", "returns (Model)"),
         ("export export.py:misspelt", "Did you mean 'entries'"),
         ("export export.py:script", "__main__"),
