@@ -110,7 +110,7 @@ def test_the_kubernetes_example_deploys_serves_answers_its_probes_and_stops(imag
         try:
             support.until(lambda: passes("startupProbe"), 300)
             assert passes("readinessProbe") and passes("livenessProbe")
-            with Client(f"http://127.0.0.1:{port}/predictions/movies", write_key=key) as client:
+            with Client(f"http://127.0.0.1:{port}", "movies", write_key=key) as client:
                 client.write("users", [7], rows_of([500]))
                 assert scores(client, [7, 70_008]) == [500, 8]
         finally:
