@@ -24,7 +24,11 @@ def to_onnx(program: ExportedProgram) -> bytes:
     from tierserve.export.patches.onnx_registry import registry_reused
 
     _keep_integers_exact(program.graph_module)
-    translations = {**TRANSLATIONS, operator.le: _at_most}
+    translations: dict[Any, Any] = {
+        **TRANSLATIONS,
+        operator.le: _at_most,
+        torch.ops.prims.view_of.default: _unchanged,
+    }
     with quiet(), registry_reused():
         converted = torch.onnx.export(
             program, dynamo=True, verbose=False, custom_translation_table=translations
@@ -47,6 +51,13 @@ def _at_most(number: Any, limit: Any) -> Any:
     if isinstance(limit, int):
         limit = min(limit, torch.iinfo(torch.int64).max)
     return opset18.LessOrEqual(number, limit)
+
+
+def _unchanged(tensor: Any) -> Any:
+    """torch leaves a plain view where an op, such as a squeeze, has nothing to do."""
+    from onnxscript import opset18
+
+    return opset18.Identity(tensor)
 
 
 def _keep_integers_exact(module: torch.fx.GraphModule) -> None:
