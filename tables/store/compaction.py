@@ -13,7 +13,7 @@ from tierserve.tables.formats import Bytes
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
 from tierserve.tables.store.pacing import Pacer
-from tierserve.tables.store.packs import NewRun, write_pack
+from tierserve.tables.store.packs import NewRun, Run, write_pack
 from tierserve.tables.store.policy import Policy
 from tierserve.tables.store.retention import OlderSnapshot, Rewrite
 from tierserve.tables.store.row_set import RowSet, whole_rows
@@ -23,7 +23,7 @@ from tierserve.tables.store.updated_rows import count_first_updates, read_file_r
 from tierserve.tables.store.view import View
 
 _PIECE_BYTES = 4 << 20  # a file is rewritten this much at a time
-_SMALLEST_CLASS_BITS = 16
+_SMALLEST_CLASS_BITS = 16  # runs whose size fits so many bits all share a pack
 
 
 class Compaction:
@@ -73,12 +73,11 @@ class Compaction:
         for number in sorted(self._new_rows.keys() | self._runs.keys()):
             runs = self._runs.get(number, [])
             row_bytes = self._places[number].part.row_bytes
-            in_wasteful_pack = [run.pack.serial in wasteful_packs for run in runs]
             sizes[number] = FileSizes(
                 file=self._rewritten_rows(number) * row_bytes,
                 runs=[run.size_with_index for run in runs],
                 new=len(self._new_rows.get(number, ())) * row_bytes,
-                first_to_move=[*in_wasteful_pack, True].index(True),
+                first_to_move=_first_run_in(wasteful_packs, runs),
                 is_as_exported=number not in self._view.snapshot.rewritten,
             )
         return sizes
@@ -119,7 +118,9 @@ class Compaction:
         for number, task in sorted(self._schedule.tasks.items()):
             if not task.rewrites:
                 bits = max(_SMALLEST_CLASS_BITS, self._bytes_to_write(number).bit_length())
-                groups.setdefault((self._places[number].is_on_ssd, bits // 2), []).append(number)
+                size_class = bits // 2  # two bits are a factor of four
+                is_on_ssd = self._places[number].is_on_ssd
+                groups.setdefault((is_on_ssd, size_class), []).append(number)
         return list(groups.values())
 
     def _merged_run(self, number: int) -> NewRun:
@@ -176,3 +177,11 @@ class Compaction:
         new_bytes = self._sizes[number].file
         for start in range(former_bytes, new_bytes, piece_bytes):
             yield np.zeros(min(piece_bytes, new_bytes - start), np.uint8)
+
+
+def _first_run_in(pack_serials: set[int], runs: list[Run]) -> int:
+    """The position of the oldest run that lies in one of these packs, or len(runs) if none does."""
+    for position, run in enumerate(runs):
+        if run.pack.serial in pack_serials:
+            return position
+    return len(runs)
