@@ -66,8 +66,10 @@ def exported(model: DLRM, folder: Path, **options: Any) -> Path:
 
 
 def example_batch(model: DLRM) -> Batch:
+    """Four examples with ids that every table has. It suits DLRM-v2 too, which has the same features."""
     tables = model.sparse_arch.embedding_bag_collection.embedding_bag_configs()
-    return uniform_batch(4, np.random.default_rng(0), rows=tables[0].num_embeddings)
+    rows = min(table.num_embeddings for table in tables)
+    return uniform_batch(4, np.random.default_rng(0), rows=rows)
 
 
 def batch_of(ids: np.ndarray, rng: np.random.Generator, ids_per_bag: int = 1) -> Batch:
