@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from tierserve.export.capture.graph import ancestors
 from tierserve.export.engines.node_info import op_name, value_of
 from tierserve.export.patches.quiet import quiet
+from tierserve.serving.runtime.engines import import_onnxruntime
 
 _HASHING_OPS = ("remainder", "fmod", "bitwise_and")
 _OPS_THROUGH_FLOATS = ("sum", "prod", "pow")
@@ -17,7 +18,7 @@ _LOG_ONLY_FATAL_ERRORS = 4
 
 def to_onnx(program: ExportedProgram) -> bytes:
     """Return an ONNX file that ONNX Runtime can load, or raise. This changes the program's graph."""
-    import onnxruntime
+    onnxruntime = import_onnxruntime()  # before the converter's libraries can import it
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     from tierserve.export.engines.recurrent_onnx import TRANSLATIONS

@@ -1,9 +1,12 @@
 """What can run a graph step. torch is imported only by the engines that need it."""
 
+import importlib
 import io
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tierserve.common.thread_warnings import warnings_ignored
@@ -92,6 +95,12 @@ def _load_torchscript(saved: bytes, device: "torch.device") -> TorchFunction:
     return run
 
 
+def import_onnxruntime() -> ModuleType:
+    """Import ONNX Runtime with its telemetry off. By default, importing it starts an uploader."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    return importlib.import_module("onnxruntime")
+
+
 def _load_onnx(saved: bytes, threads: int) -> Run:
     """A session's threads are fixed, so a small graph gets a second one for small inputs, with one thread."""
     on_all_threads = _onnx_session(saved, threads)
@@ -109,8 +118,7 @@ def _load_onnx(saved: bytes, threads: int) -> Run:
 
 
 def _onnx_session(saved: bytes, threads: int) -> Run:
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _ONLY_FATAL_ERRORS  # a failed run raises, and its request is told
