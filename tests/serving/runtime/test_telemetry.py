@@ -8,17 +8,16 @@ import pytest
 
 from tests.released.surface import copy_of_stored_model
 
-# The process ends just before the import, so even a failing test starts no uploader.
+# The process ends just before the library's own code loads, so a failing test starts no uploader.
 STOP_AT_THE_IMPORT = """
 import os, sys
 
-class Watcher:
-    def find_spec(self, name, path, target=None):
-        if name == "onnxruntime":
-            print(os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)
-            os._exit(0)
+def watch(event, arguments):
+    if event == "import" and arguments[0].startswith("onnxruntime."):
+        print(os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)
+        os._exit(0)
 
-sys.meta_path.insert(0, Watcher())
+sys.addaudithook(watch)
 """
 SERVE = "from tierserve.serving import Predictor; Predictor(sys.argv[1])"
 EXPORT = """
