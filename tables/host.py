@@ -7,9 +7,11 @@ import numpy as np
 from tierserve.tables.devices import DeviceKind
 from tierserve.tables.formats import Bytes, Floats, Ints
 from tierserve.tables.kernels.bags import Bags
+from tierserve.tables.kernels.handles import layout_handle
+from tierserve.tables.kernels.idmap import DamagedMapError
 from tierserve.tables.kernels.locate import copy_rows
-from tierserve.tables.kernels.pool import locate_and_pool, pool
-from tierserve.tables.kernels.records import JOB, SHARD
+from tierserve.tables.kernels.pool import look_up_in_ram, new_output, pool
+from tierserve.tables.kernels.records import JOB
 from tierserve.tables.kernels.resolve import resolve_addresses
 from tierserve.tables.lookup import Lookups, Resolved, one_bag
 from tierserve.tables.shard_map import ShardMap
@@ -27,6 +29,8 @@ class HostShards:
     def __init__(self, view: View, cache_bytes: int, threads: int = 1) -> None:
         self._threads = threads
         self._other_threads = ThreadPoolExecutor(max(1, threads - 1), "tierserve-pool")
+        self._layout = view.layout
+        self._layout_handle = layout_handle(view.layout)
         self.ssd: SsdTier | None = None
         if any(table.bytes_on(DeviceKind.SSD) for table in view.tables):
             self.ssd = SsdTier(view, cache_bytes)
@@ -34,14 +38,23 @@ class HostShards:
 
     def run(self, view: View, lookups: Lookups, bags: Bags) -> list[Floats]:
         """This host's part of each output."""
+        one_thread_is_enough = self._threads == 1 or len(bags.ids) < 2 * _IDS_A_THREAD
+        if one_thread_is_enough and not self.ssd:
+            if view.layout is not self._layout:
+                self._layout_handle = layout_handle(view.layout)
+                self._layout = view.layout
+            try:
+                outputs = look_up_in_ram(self._layout_handle.address, lookups.handle.address, *bags)
+            except DamagedMapError:
+                raise view.id_map_damage() from None
+            if outputs:  # otherwise the batch is refused, and `resolve` raises the error
+                return outputs
         resolved = lookups.resolve(view, bags)
         return lookups.split(self.pool(view, resolved, bags))
 
     def pool(self, view: View, resolved: Resolved, bags: Bags) -> Floats:
         """Find each row's bytes, then dequantize and pool them into one flat array."""
-        jobs, shards, rows, output_floats = resolved
-        if not self.ssd and len(rows) < _IDS_A_THREAD:
-            return locate_and_pool(view.layout, jobs, shards, bags.offsets, bags.weights, rows, output_floats)
+        jobs, shards, rows, _ = resolved
         addresses = resolve_addresses(view.layout, jobs, shards, rows)
         if not self.ssd:
             return self._pool_on_threads(resolved, bags, addresses)
@@ -84,7 +97,7 @@ class HostShards:
     def _pool_on_threads(self, resolved: Resolved, bags: Bags, addresses: Ints) -> Floats:
         """Each thread takes whole jobs, and about as many ids as the others."""
         jobs, _, rows, output_floats = resolved
-        pooled = np.empty(output_floats, np.float32)
+        pooled = new_output(output_floats)
         arguments = (bags.offsets, bags.weights, rows, addresses, pooled)
         threads = min(self._threads, len(rows) // _IDS_A_THREAD, len(jobs))
         if threads < 2:
@@ -101,6 +114,5 @@ class HostShards:
     def _compile_kernels(self, view: View) -> None:
         """Small and large batches take different kernels, and neither may wait for the compiler."""
         no_bags = one_bag(np.zeros(0, np.int64))
-        for count in (0, _IDS_A_THREAD):
-            no_jobs = Resolved(np.zeros(0, JOB), np.zeros(0, SHARD), np.zeros(count, np.int64), 0)
-            self.pool(view, no_jobs, no_bags)
+        no_lookups = Lookups(view, groups=[], sources=[])
+        self.run(view, no_lookups, no_bags)  # having no output, it goes on through the separate steps

@@ -10,10 +10,18 @@ from tierserve.common.sizes import format_size
 from tierserve.tables.data_format import Array
 from tierserve.tables.formats import Bytes, Floats, Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags
+from tierserve.tables.kernels.handles import Handle
 from tierserve.tables.kernels.idmap import DamagedMapError
 from tierserve.tables.kernels.locate import read_rows
-from tierserve.tables.kernels.records import JOB, POOLING, Records
-from tierserve.tables.kernels.resolve import OUTPUT_START, resolve_rows
+from tierserve.tables.kernels.records import EXTENT, JOB, POOLING, Records
+from tierserve.tables.kernels.resolve import (
+    FLOAT_BYTES,
+    LACKS_WEIGHTS,
+    MAX_OUTPUT_BYTES,
+    TOO_LARGE,
+    UNKNOWN_ID,
+    resolve_rows,
+)
 from tierserve.tables.name_list import NameList
 from tierserve.tables.shard_map import ShardMap
 from tierserve.tables.spec import Lookup, Table
@@ -23,8 +31,6 @@ from tierserve.tables.vocabulary import known_rows
 if TYPE_CHECKING:
     import torch
 
-MAX_OUTPUT_BYTES = 2 << 30  # of one step's lookups
-_FLOAT_BYTES = 4
 _READ_PIECE_FLOATS = 1 << 20  # dequantizing takes several times the size of its result
 
 Pooled = TypeVar("Pooled", Floats, "torch.Tensor")
@@ -52,8 +58,8 @@ class Lookups:
     def __init__(self, view: View, groups: Sequence[Sequence[Lookup]], sources: Sequence[int]) -> None:
         """`sources` says, for each lookup in turn, which feature of the bags holds its ids."""
         self._lookups: list[Lookup] = []
-        self._widths: list[int] = []
         self._jobs = np.zeros(len(sources), JOB)
+        self._extents = np.zeros(len(groups) + 1, EXTENT)
         for output, group in enumerate(groups):
             self._add_group(view, output, group)
 
@@ -62,14 +68,11 @@ class Lookups:
         self._jobs["first_shard"] = shard_map.first_shards
         self._jobs["elsewhere"] = shard_map.has_rows_elsewhere
         self._jobs["source"] = sources
-        self._needs_weights = any(lookup.weighted for lookup in self._lookups)
-
-        # Each output's start in the flat array and its number of rows, and last that array's end.
-        self._extents = np.zeros((len(groups) + 1, 2), np.int64)
+        self.handle = Handle(self._jobs, self._shards, self._extents)
 
     def _add_group(self, view: View, output: int, group: Sequence[Lookup]) -> None:
         width = sum(view.table(lookup.table).dim for lookup in group)
-        self._widths.append(width)
+        self._extents[output]["width"] = width
         column = 0
         for lookup in group:
             table = view.table(lookup.table)
@@ -92,34 +95,28 @@ class Lookups:
     def resolve(self, view: View, bags: Bags) -> Resolved:
         """Check every id and find its row. The result holds until the next call."""
         try:
-            rows, refused_job, refused_id = resolve_rows(
-                view.layout, self._jobs, bags.ids, bags.offsets, bags.spans, self._extents
+            rows, verdict, refused_job, refused_id = resolve_rows(
+                view.layout, self._jobs, *bags, self._extents
             )
         except DamagedMapError:
             raise view.id_map_damage() from None
-        if refused_job >= 0:
+        output_floats = int(self._extents["start"][-1])
+        if verdict == UNKNOWN_ID:
             lookup = self._lookups[refused_job]
             raise UnknownIdError(f"'{lookup.feature}': {_why_no_row(view.table(lookup.table), refused_id)}")
-        if self._needs_weights and len(bags.weights) == 0:
-            self._check_no_weight_is_read()
-        output_floats = self._extents.item(-1, OUTPUT_START)
-        if _FLOAT_BYTES * output_floats > MAX_OUTPUT_BYTES:
+        if verdict == LACKS_WEIGHTS:
+            raise FolderError("The manifest is inconsistent: a weighted lookup is given no weights.")
+        if verdict == TOO_LARGE:
             raise LimitError(
-                f"This request's embeddings would take {format_size(_FLOAT_BYTES * output_floats)}, "
+                f"This request's embeddings would take {format_size(FLOAT_BYTES * output_floats)}, "
                 f"over the limit of {format_size(MAX_OUTPUT_BYTES)}. Send fewer examples or ids at a time."
             )
         return Resolved(self._jobs, self._shards, rows, output_floats)
 
-    def _check_no_weight_is_read(self) -> None:
-        """A batch has no weights if its weighted features are empty. Otherwise its manifest is at fault."""
-        weighted_jobs = self._jobs[self._jobs["weighted"] != 0]
-        if weighted_jobs["ids"].any():
-            raise FolderError("The manifest is inconsistent: a weighted lookup is given no weights.")
-
     def split(self, pooled: Pooled) -> list[Pooled]:
         """Cut the flat array of the latest call into its outputs, without a copy."""
         outputs = []
-        for (start, rows), width in zip(self._extents.tolist(), self._widths, strict=False):
+        for width, start, rows in self._extents.tolist()[:-1]:
             outputs.append(pooled[start : start + rows * width].reshape(rows, width))
         return outputs
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tierserve.tables.formats import Floats, Ints
+from tierserve.tables.kernels.handles import array_of, layout_of
 from tierserve.tables.kernels.native import (
     CACHE_LINE_BYTES,
     address_of,
@@ -12,11 +13,16 @@ from tierserve.tables.kernels.native import (
     non_allocating_kernel,
     prefetch,
 )
-from tierserve.tables.kernels.records import DROPPED, MEAN, SEQUENCE, Layout, Record, Records
-from tierserve.tables.kernels.resolve import resolve_addresses, result_rows
+from tierserve.tables.kernels.records import DROPPED, EXTENT, JOB, MEAN, SEQUENCE, SHARD, Record, Records
+from tierserve.tables.kernels.resolve import (
+    ACCEPTED,
+    FLOAT_BYTES,
+    resolve_addresses,
+    resolve_rows,
+    result_rows,
+)
 from tierserve.tables.kernels.simd import AHEAD, pool_bag
 
-_FLOAT_BYTES = 4
 _ADDRESS_BYTES = 8
 _WEIGHT_OF_ONE = np.ones(1, np.float32)
 
@@ -35,19 +41,19 @@ def pool(jobs: Records, offsets: Ints, weights: Floats, rows: Ints, addresses: I
     """
     if len(jobs) == 0:
         return
-    _prefetch_first_rows(addresses, jobs[0]["start"])
+    _prefetch_first_rows(addresses[jobs[0]["start"] : -AHEAD])
     for job in jobs:
         format_number = job["format"]
         dim = job["dim"]
         id_to_row = job["start"] - job["first_id"]  # from a position among the ids to one among the rows
         if job["weighted"]:
             all_weights = address_of(weights)
-            weight_stride = _FLOAT_BYTES
+            weight_stride = FLOAT_BYTES
         else:
             all_weights = address_of(_WEIGHT_OF_ONE)
             weight_stride = 0
-        first_out = address_of(out) + _FLOAT_BYTES * job["out_start"]
-        out_stride = _FLOAT_BYTES * job["width"]
+        first_out = address_of(out) + FLOAT_BYTES * job["out_start"]
+        out_stride = FLOAT_BYTES * job["width"]
 
         bags = result_rows(job)
         for bag in range(bags):
@@ -59,21 +65,45 @@ def pool(jobs: Records, offsets: Ints, weights: Floats, rows: Ints, addresses: I
             pool_bag(format_number, dim, bag_addresses, count, bag_weights, weight_stride, divisor, bag_out)
 
         for row in range(bags, job["out_rows"]):  # a job with one bag gives it to every row of its output
-            copy_bytes(first_out + row * out_stride, first_out, _FLOAT_BYTES * dim)
+            copy_bytes(first_out + row * out_stride, first_out, FLOAT_BYTES * dim)
 
 
 @kernel
-def locate_and_pool(
-    layout: Layout, jobs: Records, shards: Records, offsets: Ints, weights: Floats, rows: Ints, size: int
-) -> Floats:
-    """`resolve_addresses` and `pool` in one call, for when no row lies on SSD. Returns `size` floats.
+def new_output(size: int) -> Floats:
+    """Room for `pool`'s floats. It starts on a cache line, since a store that straddles two is slow."""
+    room = np.empty(size + CACHE_LINE_BYTES // FLOAT_BYTES, np.float32)
+    skipped = -address_of(room) % CACHE_LINE_BYTES // FLOAT_BYTES
+    return room[skipped : skipped + size]
 
-    For a small batch, the calls from Python are most of the cost.
+
+@kernel
+def look_up_in_ram(
+    layout_handle: int, lookups_handle: int, ids: Ints, weights: Floats, offsets: Ints, spans: Ints
+) -> list[Floats]:
+    """A whole lookup in one call, for when no row lies on SSD.
+
+    Args:
+        layout_handle: The address of a `layout_handle`.
+        lookups_handle: The address of `Lookups.handle`.
+        ids: The field of `Bags`, as are the other three.
+
+    Returns:
+        Each output. For a batch that is refused there is none, and `Lookups.resolve` says why.
     """
-    out = np.empty(size, np.float32)
-    addresses = resolve_addresses(layout, jobs, shards, rows)
-    pool(jobs, offsets, weights, rows, addresses, out)
-    return out
+    layout = layout_of(layout_handle)
+    jobs = array_of(lookups_handle, 0, JOB)
+    shards = array_of(lookups_handle, 1, SHARD)
+    extents = array_of(lookups_handle, 2, EXTENT)
+
+    outputs = []
+    rows, verdict, _, _ = resolve_rows(layout, jobs, ids, weights, offsets, spans, extents)
+    if verdict == ACCEPTED:
+        out = new_output(extents[-1]["start"])
+        pool(jobs, offsets, weights, rows, resolve_addresses(layout, jobs, shards, rows), out)
+        for extent in extents[:-1]:
+            end = extent["start"] + extent["rows"] * extent["width"]
+            outputs.append(out[extent["start"] : end].reshape(extent["rows"], extent["width"]))
+    return outputs
 
 
 @non_allocating_kernel
@@ -98,8 +128,8 @@ def bag_divisor(job: Record, rows: Ints, first: int, count: int) -> int:
 
 
 @non_allocating_kernel
-def _prefetch_first_rows(addresses: Ints, first: int) -> None:
+def _prefetch_first_rows(addresses: Ints) -> None:
     """`pool_bag` prefetches AHEAD rows ahead, so it never prefetches these."""
-    for i in range(AHEAD):
-        prefetch(addresses[first + i])
-        prefetch(addresses[first + i] + CACHE_LINE_BYTES)
+    for address in addresses[:AHEAD]:
+        prefetch(address)
+        prefetch(address + CACHE_LINE_BYTES)

@@ -131,6 +131,14 @@ JOB = int64_record(
     "out_rows",  # its output's rows
 )
 
+# Where one output lies in the flat array of all outputs. A last record's start is that array's size.
+EXTENT = int64_record(
+    "width",
+    # `resolve_rows` fills in the rest for each call.
+    "start",
+    "rows",
+)
+
 
 class Layout(NamedTuple):
     """Where every row of one version is."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tierserve.tables.fallback import fallback_slot
-from tierserve.tables.formats import Ints
+from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.bags import BAG_COUNT, FIRST_BAG
 from tierserve.tables.kernels.idmap import find_slots
 from tierserve.tables.kernels.locate import NO_ADDRESS, apply_runs, apply_tail, locate_in_files
@@ -28,32 +28,44 @@ from tierserve.tables.kernels.simd import AHEAD
 
 ON_SSD = NO_ADDRESS  # the row has yet to be fetched
 
-# The columns of `extents`.
-OUTPUT_START = 0
-OUTPUT_ROWS = 1
+MAX_OUTPUT_BYTES = 2 << 30  # of one step's lookups
+FLOAT_BYTES = 4
+
+# What `resolve_rows` says of a batch.
+ACCEPTED = 0
+UNKNOWN_ID = 1
+LACKS_WEIGHTS = 2
+TOO_LARGE = 3
 
 
 @kernel
 def resolve_rows(
-    layout: Layout, jobs: Records, ids: Ints, offsets: Ints, spans: Ints, extents: Ints
-) -> tuple[Ints, int, int]:
+    layout: Layout, jobs: Records, ids: Ints, weights: Floats, offsets: Ints, spans: Ints, extents: Records
+) -> tuple[Ints, int, int, int]:
     """Fill in the jobs for a batch, and turn each of their ids into a row number, ZEROS or DROPPED.
 
     Args:
         layout: The tables and their id maps.
         jobs: The JOB records. Their fields from `first_bag` on are overwritten.
-        ids: The field of `Bags`, as are `offsets` and `spans`.
-        extents: Receives each output's start in the flat array of all outputs, and its number of rows. It
-            has one more entry, whose start is that array's size.
+        ids: The field of `Bags`, as are `weights`, `offsets` and `spans`.
+        extents: The EXTENT records, which are filled in too.
 
     Returns:
-        Each job's rows, end to end; the number of a job that refuses an id, or -1; and that id.
+        Each job's rows, end to end; ACCEPTED, or why the batch is refused; and for UNKNOWN_ID, the number of
+        the job that refuses an id, and that id.
     """
     row_count = _size_jobs(jobs, offsets, spans)
     _size_outputs(jobs, extents)
     rows = np.empty(row_count, np.int64)
     refused_job, refused_id = _fill_rows(layout, jobs, ids, rows)
-    return rows, refused_job, refused_id
+    verdict = ACCEPTED
+    if refused_job >= 0:
+        verdict = UNKNOWN_ID
+    elif len(weights) == 0 and _reads_weights(jobs):
+        verdict = LACKS_WEIGHTS
+    elif FLOAT_BYTES * extents[-1]["start"] > MAX_OUTPUT_BYTES:
+        verdict = TOO_LARGE
+    return rows, verdict, refused_job, refused_id
 
 
 @kernel
@@ -117,22 +129,30 @@ def _size_jobs(jobs: Records, offsets: Ints, spans: Ints) -> int:
 
 
 @non_allocating_kernel
-def _size_outputs(jobs: Records, extents: Ints) -> None:
+def _size_outputs(jobs: Records, extents: Records) -> None:
     """Lay the outputs end to end, and fill in where each job's columns are.
 
     An output has as many rows as its longest job. A job with one bag gives it to every row.
     """
-    extents[:] = 0
+    for extent in extents:
+        extent["rows"] = 0
     for job in jobs:
-        output = job["output"]
-        extents[output, OUTPUT_ROWS] = max(extents[output, OUTPUT_ROWS], result_rows(job))
+        extent = extents[job["output"]]
+        extent["rows"] = max(extent["rows"], result_rows(job))
     for job in jobs:  # they are in the order of their outputs
-        output = job["output"]
-        start = extents[output, OUTPUT_START]
-        rows = extents[output, OUTPUT_ROWS]
-        job["out_start"] = start + job["column"]
-        job["out_rows"] = rows
-        extents[output + 1, OUTPUT_START] = start + rows * job["width"]
+        extent = extents[job["output"]]
+        job["out_start"] = extent["start"] + job["column"]
+        job["out_rows"] = extent["rows"]
+        extents[job["output"] + 1]["start"] = extent["start"] + extent["rows"] * extent["width"]
+
+
+@non_allocating_kernel
+def _reads_weights(jobs: Records) -> bool:
+    """A batch has no weights if its weighted features are empty."""
+    weighted_ids = 0
+    for job in jobs:
+        weighted_ids += job["weighted"] * job["ids"]
+    return weighted_ids > 0
 
 
 @non_allocating_kernel

@@ -1,7 +1,7 @@
 """The innermost loop, written as LLVM vector code: dequantize one bag's rows and add them up.
 
-Numba's own vectorizer keeps the sums in memory. Here up to 64 columns stay in registers for the whole bag.
-The arithmetic is FBGEMM's, in FBGEMM's order, so the results have the same bits.
+Numba's own vectorizer keeps the sums in memory. Here up to eight vectors of them stay in registers for the
+whole bag. The arithmetic is FBGEMM's, in FBGEMM's order, so the results have the same bits.
 
 These functions run while a kernel is compiled, and emit its code. So a Python `if` or `for` here costs
 nothing at run time; only `builder.if_then` and `cgutils.for_range` emit a branch or a loop.
@@ -24,11 +24,14 @@ from tierserve.tables.kernels.native import (
     emit_pointer,
     emit_prefetch,
     int64_intrinsic,
+    processor_has,
 )
 
-AHEAD = 24  # rows are prefetched this many ids early, so a list of addresses needs as many spare entries
-_PASS_WIDTHS = (64, 16, 4, 1)  # how many columns a pass over the bag may take, widest first
-_MAX_LANES = 8  # floats in one vector
+# Rows are prefetched this many ids early, so a list of addresses needs as many spare entries. A row takes
+# about 5 ns to add, and a server's memory can take 250 ns to answer.
+AHEAD = 64
+_MAX_LANES = 16 if processor_has("avx512f") else 8  # floats in one vector
+_PASS_WIDTHS = [vectors * _MAX_LANES for vectors in (8, 4, 2, 1)] + [4, 1]  # columns, widest first
 _F32 = ir.FloatType()
 
 
@@ -173,14 +176,18 @@ def _load_codes(
     ints = ir.VectorType(I32, lanes)
     if bits == 8:
         return builder.zext(emit_load(builder, ir.VectorType(I8, lanes), address), ints)
-    # All the codes fit in one word. Each lane gets a copy of it, and shifts its own code down.
-    word_type = ir.IntType(max(8, lanes * bits))
-    word = builder.zext(emit_load(builder, word_type, address), I32)
-    if lanes * bits < 8:  # wider passes start on a whole byte
-        word = builder.lshr(word, bit_in_byte)
-    shifts = ints([lane * bits for lane in range(lanes)])
+    # Each lane gets a copy of the 32-bit word that has its code, and shifts that code down.
+    if lanes * bits >= 32:
+        words = emit_load(builder, ir.VectorType(I32, lanes * bits // 32), address)
+        copies = builder.shuffle_vector(words, words, ints([lane * bits // 32 for lane in range(lanes)]))
+    else:
+        word = builder.zext(emit_load(builder, ir.IntType(max(8, lanes * bits)), address), I32)
+        if lanes * bits < 8:  # wider passes start on a whole byte
+            word = builder.lshr(word, bit_in_byte)
+        copies = emit_broadcast(builder, word, lanes)
+    shifts = ints([lane * bits % 32 for lane in range(lanes)])
     masks = ints([2**bits - 1] * lanes)
-    return builder.and_(builder.lshr(emit_broadcast(builder, word, lanes), shifts), masks)
+    return builder.and_(builder.lshr(copies, shifts), masks)
 
 
 def emit_load(builder: ir.IRBuilder, kind: ir.Type, address: ir.Value, offset: int = 0) -> ir.Value:

@@ -11,7 +11,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 
 from tests.support.tables import Store, as_bags, normal, on_every_shard, rows
-from tierserve.common.errors import UnknownIdError
+from tierserve.common.errors import FolderError, LimitError, UnknownIdError
 from tierserve.tables.devices import Device
 from tierserve.tables.formats import FORMATS
 from tierserve.tables.gpu.shards import GpuShards
@@ -129,7 +129,7 @@ def test_any_table_on_any_tiers_matches_the_unsharded_references(tmp_path, seed)
 
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_ram_and_ssd_give_the_same_bits_as_fbgemm(tmp_path, dtype):
-    store, values, rng = Store(tmp_path), normal(0, 5000, 80), np.random.default_rng(0)
+    store, values, rng = Store(tmp_path), normal(0, 5000, 240), np.random.default_rng(0)
     for name, placement in [("ram", "cpu"), ("ssd", "ssd"), ("both", "ssd=30%,cpu=30%,ssd")]:
         store.add(name, values, dtype, placement, 10)
     bags = [rng.integers(5000, size=rng.integers(60)).tolist() for _ in range(200)]
@@ -137,6 +137,39 @@ def test_ram_and_ssd_give_the_same_bits_as_fbgemm(tmp_path, dtype):
     ram, ssd, both = pooled(store.reader().view, [[each] for each in lookups], as_bags([bags] * 3), threads=2)
     assert ram.tobytes() == ssd.tobytes() == both.tobytes()
     assert ram.tobytes() == fbgemm(values, dtype, lookups[0], bags, None).tobytes()
+
+
+def test_one_host_follows_writes_and_compactions_and_leaves_its_earlier_outputs_alone(tmp_path):
+    store, values = Store(tmp_path), normal(0, 300, 4)
+    store.add("t", values, "fp32", buckets=3)
+    writer, reader = store.writer(), store.reader()
+    host = HostShards(reader.view, cache_bytes=0)
+    lookups = Lookups(reader.view, on_every_shard(reader.view, [[Lookup("t", "f", "none")]]), [0])
+    results = []
+    for step, count in enumerate([1, 200, 3, 40]):  # the second outgrows the log's index
+        values[:count] = normal(step + 1, count, 4)
+        writer.commit([Write([store.upsert("t", range(count), values[:count])])])
+        if step == 2:
+            writer.compact()
+        reader.refresh()
+        (output,) = host.run(reader.view, lookups, as_bags([[range(300)]]))
+        results.append((output, values.copy()))
+    writer.close()
+    for output, expected in results:
+        np.testing.assert_array_equal(output, expected)
+
+
+def test_a_batch_without_its_weights_or_with_too_large_an_output_is_refused(tmp_path):
+    store = Store(tmp_path)
+    store.add("t", normal(0, 2, 4096), "fp32")
+    view = store.reader().view
+    weighted = [[Lookup("t", "f", "sum", weighted=True)]]
+    with pytest.raises(FolderError, match="a weighted lookup is given no weights"):
+        pooled(view, weighted, as_bags([[[1]]]))
+    (of_no_ids,) = pooled(view, weighted, as_bags([[[]]]))
+    assert not of_no_ids.any()
+    with pytest.raises(LimitError, match="embeddings would take"):
+        pooled(view, [[Lookup("t", "f", "none")]], as_bags([[[0] * (2**17 + 1)]]))
 
 
 def test_a_feature_with_one_bag_fills_every_row(tmp_path):

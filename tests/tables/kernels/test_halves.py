@@ -11,7 +11,7 @@ from tierserve.tables.kernels.native import address_of, non_allocating_kernel
 from tierserve.tables.kernels.simd import AHEAD, pool_bag
 
 EVERY_HALF = np.arange(2**16, dtype=np.uint16).view(np.float16)
-DIM = 64 + 16 + 4 + 1  # a pass of each width
+DIM = 128 + 64 + 32 + 16 + 8 + 4 + 1  # a pass of each width
 
 
 @non_allocating_kernel
