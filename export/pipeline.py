@@ -62,7 +62,7 @@ from tierserve.serving.folder.generations import Draft
 from tierserve.serving.folder.manifest import MAIN, Entry, Manifest
 from tierserve.serving.servers.torchserve.archive import torchserve_files
 from tierserve.serving.settings import Settings
-from tierserve.tables.devices import Device
+from tierserve.tables.devices import SSD, Device
 from tierserve.tables.spec import Blob, Table
 from tierserve.tables.store.sealed import FORMAT
 
@@ -225,7 +225,9 @@ def export(
             unused = sources.keys() - usage.keys()
             # A first plan makes a slip or a misfit fail before the long part.
             first_plan = resolver.plan(blanks, captured, unused)
-            stored, losses = quantize(blanks, sources, storage, _buckets_with_files(first_plan), draft.files)
+            file_buckets = _buckets_with_files(first_plan)
+            on_ssd = _tables_on_ssd(first_plan)
+            stored, losses = quantize(blanks, sources, storage, file_buckets, on_ssd, draft.files)
             manifest = _new_manifest(stored, recipe)
             manifest, final_plan = resolver.place(manifest, captured, Settings(str(draft.folder)), unused)
 
@@ -349,6 +351,15 @@ def _buckets_with_files(plan: Plan) -> dict[str, int]:
         else:
             counts[name] = sum(each.buckets for each in shards)
     return counts
+
+
+def _tables_on_ssd(plan: Plan) -> set[str]:
+    """Return the names of the tables that have any shard there."""
+    names = set()
+    for name, shards in plan.shards.items():
+        if any(each.location == SSD for each in shards):
+            names.add(name)
+    return names
 
 
 def _new_manifest(tables: tuple[Table, ...], recipe: Recipe) -> Manifest:

@@ -10,7 +10,7 @@ Memory holds one chunk of rows at a time, whatever the table's size.
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -22,6 +22,7 @@ from tierserve.export.capture.table_source import TableSource
 from tierserve.export.capture.usage import Usage
 from tierserve.export.options import Storage
 from tierserve.export.passes.names import blank_names, hash_apart, places_and_text
+from tierserve.serving.runtime.torch_settings import thread_count
 from tierserve.tables.data_format import DataFormat
 from tierserve.tables.formats import Bytes, Floats, Ints, RowFormat, UnfitRowError
 from tierserve.tables.kernels import idmap
@@ -90,6 +91,7 @@ def quantize(
     sources: Mapping[str, TableSource],
     storage: Mapping[str, Storage],
     buckets: Mapping[str, int],
+    on_ssd: Collection[str],
     files: Blobs,
 ) -> tuple[tuple[Table, ...], dict[str, QuantizationLoss]]:
     """Write the tables' files.
@@ -99,6 +101,8 @@ def quantize(
         sources: Each table's trained rows, by its name.
         storage: How each is to be stored.
         buckets: For each table, the number of buckets that get files of their own.
+        on_ssd: The tables that are planned for the SSD. They are written past the page cache, where they
+            would displace the rows of any model that this host serves.
         files: Where the files go.
 
     Returns:
@@ -110,12 +114,14 @@ def quantize(
     tables = []
     losses = {}
     trained_rows = sum(table.trained_rows for table in blanks)
-    with progress.step("Quantizing the tables", trained_rows) as advance:
+    # torch only copies each chunk. Its other threads would spin while NumPy quantizes that.
+    with thread_count(1), progress.step("Quantizing the tables", trained_rows) as advance:
         for table in blanks:
             source = sources[table.name]
             rows = table.data.rows
             row_format = source.data_format or table.format
-            data, loss = write_rows(source, row_format, rows, buckets[table.name], files, advance)
+            direct = table.name in on_ssd
+            data, loss = write_rows(source, row_format, rows, buckets[table.name], files, advance, direct)
             table = replace(table, data=replace(data, max_rows=table.data.max_rows))
             if kept := storage[table.name].names:
                 table = _with_vocabulary(table, kept.names, files)
@@ -135,6 +141,7 @@ def write_rows(
     buckets: int,
     files: Blobs,
     advance: Callable[[int], None],
+    direct: bool = False,
 ) -> tuple[Part, QuantizationLoss]:
     """Write one table's rows.
 
@@ -145,6 +152,7 @@ def write_rows(
         buckets: The number of buckets that get files of their own.
         files: Where the files go.
         advance: It is called with the number of trained rows in each chunk that is done.
+        direct: Keep the files out of the page cache.
 
     Returns:
         The files, and the quantization error.
@@ -170,7 +178,7 @@ def write_rows(
             spare_rows = min(chunk_rows, rows - start)
             yield np.zeros((spare_rows, row_bytes), np.uint8)
 
-    part = _write_part(stored_chunks(), rows, row_bytes, buckets, files, "rows")
+    part = _write_part(stored_chunks(), rows, row_bytes, buckets, files, "rows", direct)
     return part, meter.loss()
 
 
@@ -269,7 +277,13 @@ def _trained_ids(source: TableSource) -> Iterator[tuple[Ints, Ints]]:
 
 
 def _write_part(
-    chunks: Iterable[Bytes], rows: int, row_bytes: int, buckets: int, files: Blobs, suffix: str
+    chunks: Iterable[Bytes],
+    rows: int,
+    row_bytes: int,
+    buckets: int,
+    files: Blobs,
+    suffix: str,
+    direct: bool = False,
 ) -> Part:
     """Write rows to files. A bucket over FILE_BYTES takes several, so that compaction never holds more."""
     files_per_bucket = math.ceil(rows * row_bytes / (buckets * FILE_BYTES))
@@ -279,7 +293,7 @@ def _write_part(
     for number in range(file_count):
         start = bucket_start(number, file_count, rows)
         end = bucket_start(number + 1, file_count, rows)
-        blobs.append(files.put(stream.take(end - start), suffix))
+        blobs.append(files.put(stream.take(end - start), suffix, direct))
     return Part(rows, row_bytes, tuple(blobs))
 
 
