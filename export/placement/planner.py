@@ -4,6 +4,8 @@
 2. Group neighbouring buckets that are about equally busy into runs.
 3. Take the runs of all tables, busiest first, and put each on the fastest devices that still have room.
    Those of scanned tables come before all others, since every batch reads all their rows.
+
+With a sample, it also tries larger SSD caches in place of RAM shards, since a cache can hold scattered rows.
 """
 
 import math
@@ -26,7 +28,9 @@ MAX_RUNS = 16  # of one table: each may become a shard, and a lookup searches sh
 _MAX_PIECES = 1024  # of one table, between which the planner tells traffic apart
 _BUCKETS_PER_BUDGET = 64  # With buckets this small, little of a budget is left unused.
 _SMALL_TABLE_RATIO = 16  # A table that fits so many times in every budget is not worth cutting.
-_CACHE_RAM_RATIO = 4  # The SSD caches get at most one part in so many of the RAM that is free for rows.
+_CACHE_RAM_RATIO = 4  # Without a sample, SSD caches get at most one part in so many of the RAM for rows.
+_CACHE_GROWTH = 1.1  # from each size of cache that is tried to the next
+_READS_WORTH_SAVING = 0.05  # A larger cache takes longer to warm, so it must save this share of the reads.
 _ASSUMED_LOOKUPS = 1e-3  # Each feature is taken to have so many. That ranks the rows that no sample does.
 _KB = 1 << 10
 _MB = 1 << 20
@@ -63,22 +67,43 @@ class Planner:
         self._free_bytes = {device: limit - needs[device].total() for device, limit in budget.limits.items()}
 
         self._buckets: dict[str, int] = {}  # for each table that is the planner's to place
-        self._runs: list[_BucketRun] = []  # busiest first
         for table in tables:
             if not table.shards:
                 self._buckets[table.name] = self._fine_bucket_count(table)
-                self._runs += self._runs_of(table)
-        self._runs.sort(key=lambda run: (run.table.name not in scanned, -run.lookups_per_byte))
+        self._runs_by_cap: dict[int | None, list[_BucketRun]] = {}
 
-    def affordable_cache_bytes(self, most_bytes: int) -> int:
-        """Return a size of SSD cache, up to `most_bytes`, that the RAM budget affords for every worker."""
+    def choose_cache_bytes(self, usual_bytes: int) -> int:
+        """Return a size of SSD cache that the RAM budget affords for every worker.
+
+        It is more than `usual_bytes` only if the sample shows that this saves reads.
+        """
         if not _use_ssd(self._fill(cache_bytes=0)):
-            return most_bytes  # No cache will be made.
+            return usual_bytes  # No cache will be made.
         ram_for_caches = self._free_bytes[CPU]
         if self._buckets:
             ram_for_caches //= _CACHE_RAM_RATIO  # The rest is for the rows that the planner places.
-        size = min(most_bytes, ram_for_caches // self._budget.workers)
-        return max(_rounded_down(size), smallest_cache_bytes(self._tables))
+        size = min(usual_bytes, ram_for_caches // self._budget.workers)
+        size = max(_rounded_down(size), smallest_cache_bytes(self._tables))
+        if self._traffic is None:
+            return size
+        return self._cache_with_fewest_reads(self._traffic, size)
+
+    def _cache_with_fewest_reads(self, traffic: Traffic, least_bytes: int) -> int:
+        """Return the smallest cache that takes nearly as few reads as any, with the rows that it leaves."""
+        scanned_bytes = self._scanned_bytes_in_ram(self._fill(least_bytes))
+        reads = {}
+        size = least_bytes
+        while not reads or size * self._budget.workers <= self._free_bytes[CPU]:
+            tables = self._fill(size)
+            if self._scanned_bytes_in_ram(tables) < scanned_bytes:  # A scan gains nothing from the cache.
+                break
+            reads[size] = traffic.ssd_reads(tables, size)
+            size = _rounded_down(int(size * _CACHE_GROWTH) + _KB)
+        few_enough = min(reads.values()) * (1 + _READS_WORTH_SAVING)
+        return min(size for size in reads if reads[size] <= few_enough)
+
+    def _scanned_bytes_in_ram(self, tables: Sequence[Table]) -> int:
+        return sum(table.bytes_on(DeviceKind.CPU) for table in tables if table.name in self._scanned)
 
     def place(self, cache_bytes: int) -> list[Table]:
         """Return every table, with shards. What the budgets can't hold goes to SSD.
@@ -98,7 +123,7 @@ class Planner:
         # These ran out in the middle of a run. What is left of them isn't worth cutting another table for.
         exhausted = set()
 
-        for run in self._runs:
+        for run in self._busiest_runs_first(cache_bytes):
             table = run.table
             first = run.first_bucket
             for device in self.devices:
@@ -161,14 +186,29 @@ class Planner:
         fine = math.ceil(Fraction(table.data.size * _BUCKETS_PER_BUDGET, smallest_budget))
         return max(plain, min(fine, _MAX_PIECES, table.data.rows))
 
-    def _runs_of(self, table: Table) -> list[_BucketRun]:
+    def _busiest_runs_first(self, cache_bytes: int) -> list[_BucketRun]:
+        # On SSD, a hot row costs no more than its place in the cache. So between RAM and SSD it counts only
+        # as much as the row that it would push out, and can't draw a whole bucket of cold rows into RAM.
+        cap = None
+        if self._traffic is not None and self.devices == [CPU, SSD]:
+            cap = self._traffic.lookups_to_be_cached(self._tables, cache_bytes)
+        if cap not in self._runs_by_cap:
+            runs = []
+            for table in self._tables:
+                if table.name in self._buckets:
+                    runs += self._runs_of(table, cap)
+            runs.sort(key=lambda run: (run.table.name not in self._scanned, -run.lookups_per_byte))
+            self._runs_by_cap[cap] = runs
+        return self._runs_by_cap[cap]
+
+    def _runs_of(self, table: Table, most_per_row: int | None) -> list[_BucketRun]:
         # A run may start or end at any of these edges: at every bucket, unless there are too many.
         buckets = self._buckets[table.name]
         buckets_before = np.unique(np.arange(_MAX_PIECES + 1) * buckets // _MAX_PIECES)
         rows_before = buckets_before * table.data.rows // buckets
         lookups_before = np.zeros(len(buckets_before), dtype=np.int64)
         if self._traffic is not None and table.name not in self._scanned:  # a scan reads all rows alike
-            lookups_before[1:] = self._traffic.lookups_between(table.name, rows_before).cumsum()
+            lookups_before[1:] = self._traffic.lookups_between(table.name, rows_before, most_per_row).cumsum()
 
         assumed_per_byte = _ASSUMED_LOOKUPS * max(1, len(table.features)) / table.data.size
         runs = []

@@ -233,7 +233,7 @@ class PlacementResolver:
         if self._asked_cache_bytes is not None:
             return self._asked_cache_bytes
         if CPU in self._limits:
-            return planner.affordable_cache_bytes(max(DEFAULT_CACHE_BYTES, self._default_cache_bytes))
+            return planner.choose_cache_bytes(max(DEFAULT_CACHE_BYTES, self._default_cache_bytes))
         return self._default_cache_bytes
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from tierserve.export.placement.misses import expected_misses
 from tierserve.tables.devices import SSD, DeviceKind
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.cache import OVERHEAD_BYTES
@@ -31,12 +32,31 @@ class Traffic:
             distinct_rows, lookups = np.unique(rows, return_counts=True)
             self._counts[name] = _RowCounts(distinct_rows, lookups)
 
-    def lookups_between(self, table: str, boundaries: Ints) -> Ints:
+    def lookups_between(self, table: str, boundaries: Ints, most_per_row: int | None = None) -> Ints:
         """Return the number of lookups in each range of rows from one boundary up to the next."""
         counts = self._counts[table]
-        running_total = np.append(0, counts.lookups.cumsum())
+        running_total = np.append(0, counts.lookups.clip(0, most_per_row).cumsum())
         before_boundary = running_total[np.searchsorted(counts.rows, boundaries)]
         return np.diff(before_boundary)
+
+    def lookups_to_be_cached(self, tables: Sequence[Table], cache_bytes: int) -> int | None:
+        """Return the lookups of the least busy row in a cache for these tables, or None if it holds none."""
+        cached_rows = _rows_in_cache(tables, cache_bytes)
+        if cached_rows == 0:
+            return None
+        lookups = np.concatenate([self._counts[table.name].lookups for table in tables])
+        if cached_rows > len(lookups):
+            return 1
+        return int(np.sort(lookups)[-cached_rows])
+
+    def ssd_reads(self, tables: Sequence[Table], cache_bytes: int) -> float:
+        """Estimate the reads that a sample like this one takes, with these shards and a warm cache."""
+        on_ssd = [table for table in tables if table.bytes_on(DeviceKind.SSD)]
+        if not on_ssd:
+            return 0.0
+        lookups = np.concatenate([self._counts_on_ssd(table).lookups for table in on_ssd])
+        rows = sum(table.bytes_on(DeviceKind.SSD) // table.data.row_bytes for table in on_ssd)
+        return expected_misses(lookups, rows, _rows_in_cache(on_ssd, cache_bytes))
 
     def hot_rows(self, tables: Sequence[Table], cache_bytes: int) -> dict[str, Ints]:
         """Return each table's busiest SSD rows, busiest first. Together they fit in the cache."""
@@ -75,6 +95,13 @@ class Traffic:
         shard_is_on_ssd = np.array([shard.location == SSD for shard in table.shards])
         on_ssd = shard_is_on_ssd[shard_of_row]
         return _RowCounts(counts.rows[on_ssd], counts.lookups[on_ssd])
+
+
+def _rows_in_cache(tables: Sequence[Table], cache_bytes: int) -> int:
+    """Return about how many of these tables' rows a cache holds."""
+    rows = sum(table.data.rows for table in tables)
+    bytes_if_all_cached = sum(table.data.size for table in tables) + rows * OVERHEAD_BYTES
+    return cache_bytes * rows // max(1, bytes_if_all_cached)
 
 
 def _bytes_on_ssd(tables: Sequence[Table]) -> int:

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tierserve.export.placement import resolver
+from tierserve.export.placement.misses import expected_misses
 from tierserve.export.placement.options import PlacementOptions
 from tierserve.export.placement.planner import MAX_RUNS
 from tierserve.export.placement.resolver import PlacementResolver
@@ -142,8 +143,43 @@ def test_the_busiest_buckets_get_the_fastest_tiers():
 def test_noise_in_a_sample_scatters_no_table():
     rng, tables = np.random.default_rng(1), [table("t", 10**7)]
     assert devices(plan(tables, {"t": rng.integers(10**7, size=50_000)}, ram="200MB"))["t"] == ["cpu", "ssd"]
-    skewed = plan(tables, {"t": rng.zipf(1.05, 50_000) % 10**7 * 6180339 % 10**7}, ram="200MB")
+    skewed = plan(tables, {"t": rng.zipf(1.05, 50_000) % 10**7 * 6180339 % 10**7}, ram="200MB", cache=0)
     assert 2 < len(skewed.shards["t"]) <= MAX_RUNS + 1
+
+
+def zipf_shares(rows, exponent):
+    weights = np.arange(1, rows + 1) ** -exponent
+    return weights / weights.sum()
+
+
+def scattered(rows, exponent, count):
+    return np.random.default_rng(0).choice(rows, count, p=zipf_shares(rows, exponent)) * 6180339 % rows
+
+
+@pytest.mark.parametrize("exponent", [0.0, 0.8, 1.05, 1.3])
+def test_a_sample_foretells_the_misses_of_caches_smaller_and_larger_than_it(exponent):
+    rows = 10**6
+    count = 100_000
+    _, lookups = np.unique(scattered(rows, exponent, count), return_counts=True)
+    for cached in (0, 1000, 100_000, 400_000, rows):
+        truly_missed = zipf_shares(rows, exponent)[cached:].sum()
+        assert expected_misses(lookups, rows, cached) / count == pytest.approx(truly_missed, abs=0.1, rel=0.1)
+
+
+def test_scattered_hot_rows_get_a_larger_cache_and_uniform_ones_do_not():
+    tables = [table("t", 10**6, row_bytes=400)]
+    unsampled = plan(tables, ram="100MB", workers=1)
+    uniform = plan(tables, {"t": scattered(10**6, 0.0, 100_000)}, ram="100MB", workers=1)
+    skewed = plan(tables, {"t": scattered(10**6, 1.05, 100_000)}, ram="100MB", workers=1)
+    assert uniform.cache_bytes == unsampled.cache_bytes < 25 * MB
+    assert 60 * MB < skewed.cache_bytes <= 100 * MB - DENSE_BYTES
+
+
+def test_a_row_that_the_cache_will_hold_draws_no_bucket_into_ram():
+    tables = [table("one_hit", 10**6), table("even", 10**6)]
+    traffic = {"one_hit": np.full(50_000, 5), "even": np.arange(0, 10**6, 100)}
+    assert device_of(plan(tables, traffic, ram="50MB", cache=0, workers=1), "one_hit", 5) == "cpu"
+    assert devices(plan(tables, traffic, ram="50MB", cache=MB, workers=1))["one_hit"] == ["ssd"]
 
 
 def test_the_planner_works_around_what_is_pinned():
