@@ -136,5 +136,5 @@ def load_as_exported(manifest: Manifest, folder: Path) -> Model:
         settings = Settings(
             str(folder), state=no_updates, cache_bytes=_TRIAL_CACHE_BYTES, threads=torch.get_num_threads()
         )
-        tiers = Tiers(manifest, settings, cpu_stand_ins(manifest))
+        tiers = Tiers(manifest, settings, cpu_stand_ins(manifest), preload=False)  # a trial reads few rows
     return Model(manifest, tiers, settings.thread_count)
