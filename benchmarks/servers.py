@@ -31,6 +31,7 @@ class Served(NamedTuple):
     process: psutil.Process
     url: str
     state: Path
+    metrics_url: str
 
     @property
     def predict_url(self) -> str:
@@ -38,17 +39,18 @@ class Served(NamedTuple):
 
 
 @contextlib.contextmanager
-def served(model: Path, server: str) -> Iterator[Served]:
+def served(model: Path, server: str, workers: int = 1) -> Iterator[Served]:
     state = model.with_name(f"{model.name}-{server}")
     command = [sys.executable, "-m", "tierserve.cli", "serve", str(model), "--server", server]
-    command += ["--name", "model", "--port", "0", "--workers", "1", "--state", str(state)]
+    command += ["--name", "model", "--port", "0", "--workers", str(workers), "--state", str(state)]
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             process.stdout.readline()  # "Loading ..."
             ready = re.search(r"answers on (\S+),", process.stdout.readline())
             if ready is None:
                 raise SystemExit(f"{server} didn't start.")
-            yield Served(process, ready[1], state)
+            metrics_line = next(line for line in process.stdout if line.split()[0] == "metrics")
+            yield Served(process, ready[1], state, metrics_url=metrics_line.split()[1])
         finally:
             process.terminate()
 

@@ -39,10 +39,10 @@ class Batch(NamedTuple):
 
 
 @contextlib.contextmanager
-def scratch() -> Iterator[Path]:
-    """A temporary folder under build/, since /tmp may be in memory."""
-    Path("build/bench").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir="build/bench") as folder:
+def scratch(parent: Path = Path("build/bench")) -> Iterator[Path]:
+    """A temporary folder, by default under build/, since /tmp may be in memory."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
         yield Path(folder).absolute()
 
 
