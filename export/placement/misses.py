@@ -12,7 +12,7 @@ _RANK_STEPS = 64
 
 
 def expected_misses(lookups: Ints, rows: int, cached_rows: int) -> float:
-    """Return the misses in another sample as large, if a cache held the busiest rows.
+    """Return the misses in another sample as large, if a cache held the busiest rows, this sample's first.
 
     Args:
         lookups: The count of each distinct row in the sample.

@@ -160,10 +160,14 @@ def scattered(rows, exponent, count):
 def test_a_sample_foretells_the_misses_of_caches_smaller_and_larger_than_it(exponent):
     rows = 10**6
     count = 100_000
-    _, lookups = np.unique(scattered(rows, exponent, count), return_counts=True)
+    shares = zipf_shares(rows, exponent)
+    lookups = np.bincount(np.random.default_rng(0).choice(rows, count, p=shares), minlength=rows)
+    # The cache takes the rows that are busiest in the sample, and then the truly busiest of the others.
+    ties = np.where(lookups > 0, np.random.default_rng(1).random(rows), -shares)
+    in_caching_order = shares[np.lexsort((ties, -lookups))]
     for cached in (0, 1000, 100_000, 400_000, rows):
-        truly_missed = zipf_shares(rows, exponent)[cached:].sum()
-        assert expected_misses(lookups, rows, cached) / count == pytest.approx(truly_missed, abs=0.1, rel=0.1)
+        missed = expected_misses(lookups[lookups > 0], rows, cached) / count
+        assert -0.02 < missed - in_caching_order[cached:].sum() < 0.1  # it errs towards too many
 
 
 def test_scattered_hot_rows_get_a_larger_cache_and_uniform_ones_do_not():
