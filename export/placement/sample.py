@@ -118,11 +118,11 @@ class _CountingShards(HostShards):
 
     def __init__(self, view: View, reads_rows: bool) -> None:
         """Without `reads_rows`, no row is read and every lookup gives zeros."""
-        super().__init__(view, cache_bytes=0)
         self._reads_rows = reads_rows
         self.rows: dict[str, list[Ints]] = {table.name: [np.zeros(0, np.int64)] for table in view.tables}
         self.lookups = 0  # with the unknown ids, but without those that are dropped from their bags
         self.unknown_ids = 0
+        super().__init__(view, cache_bytes=0)  # last, since it runs an empty lookup
 
     def run(self, view: View, lookups: Lookups, bags: Bags) -> list[Floats]:
         resolved = lookups.resolve(view, bags)
