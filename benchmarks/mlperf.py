@@ -15,6 +15,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,14 +97,14 @@ class Session:
         def answer(number: int) -> None:
             self._client.predict(queries[number].as_inputs())
 
+        scenario = loadgen.offline
+        if rate is not None:
+            scenario = partial(loadgen.server, queries_per_second=rate)
         hits_before, reads_before = self._ssd_counters()
         written_before = self._rows_written
         with self._writing() if writing else contextlib.nullcontext():
             started = time.perf_counter()
-            if rate is None:
-                outcome = loadgen.offline(answer, count)
-            else:
-                outcome = loadgen.server(answer, count, rate)
+            outcome = scenario(answer, count)
             written_per_second = (self._rows_written - written_before) / (time.perf_counter() - started)
         hits, reads = self._ssd_counters() - [hits_before, reads_before]
 
@@ -275,7 +276,9 @@ def report(ssd: Measured, ram: Measured) -> Results:
             "Reads a second": f"{ours.reads_per_second:,.0f}",
             "Rows written a second": _written(ours, peer),
         }
-        results.compare_rates("mlperf_offline", work, ours.examples_per_second, peer.examples_per_second, more)
+        results.compare_rates(
+            "mlperf_offline", work, ours.examples_per_second, peer.examples_per_second, more
+        )
 
     for (load, rate), ours in ssd.server.items():
         peer = ram.server[load, rate]

@@ -104,7 +104,7 @@ class SeededModel:
         return self._windows.numpy()[windows]
 
     def pooled(self, batch: Batch) -> torch.Tensor:
-        """Return the sum of each bag's rows, as FBGEMM quantizes them, in the shape [examples, tables, dim]."""
+        """Return each bag's sum of rows as FBGEMM quantizes them, in the shape [examples, tables, dim]."""
         sums = []
         for table, name in enumerate(NAMES):
             rows = self._rows(table, batch.sparse[name].values().numpy())

@@ -28,6 +28,7 @@ ON_THE_PAGE = [
     "servers",
     "client",
     "ssd",
+    "mlperf",
     "writes",
     "updated_lookups",
     "streaming",

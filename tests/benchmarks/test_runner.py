@@ -20,6 +20,8 @@ HEADLINES = {
     "predict, batch 256": 4,
     "REST, JSON, batch 1": 0.5,
     "REST, JSON, batch 256": 6,
+    "DLRM-v2 beside RAM": 0.25,
+    "DLRM-v2 beside RAM, while writing": 0.75,
     "SSD, Zipf ids beside RocksDB": 7,
     "Writes to 3.8 GB beside RocksDB": 8,
 }
@@ -82,7 +84,8 @@ def test_a_full_run_writes_the_page_the_chart_and_the_headlines(fakes):
     assert readme.startswith("# Title\n\n## Speed\n\n")
     assert readme.endswith(" run at 8.0×.\n\n## Limits\n\nKept.\n")  # noqa: RUF001
     assert "Old figures" not in readme
-    assert re.findall(r"\d\.\d(?! GB)", readme) == ["1.0", "2.0", "3.0", "4.0", "0.5", "6.0", "7.0", "8.0"]
+    assert re.findall(r"\d\.\d\d", readme) == ["0.25", "0.75"]
+    assert re.findall(r"\d\.\d(?! GB|\d)", readme) == ["1.0", "2.0", "3.0", "4.0", "0.5", "6.0", "7.0", "8.0"]
 
 
 def test_after_a_failure_only_that_benchmark_runs_again(fakes):
