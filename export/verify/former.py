@@ -87,7 +87,7 @@ class FormerGeneration:
         )
 
     def _rerun(self, query: Query) -> Outputs:
-        return self._replayed.run(self._replayed.parse(query))
+        return self._replayed.run(self._replayed.parser.parse(query))
 
     @cached_property
     def _replayed(self) -> Program:

@@ -51,11 +51,11 @@ class LoadedEntry:
 
     def run(self, query: Query) -> Outputs:
         """Answer one request. Raises TierserveError if the entry refuses it, or fails."""
-        return self._program.run(self._program.parse(query))
+        return self._program.run(self._program.parser.parse(query))
 
     def run_merged(self, queries: Sequence[Query]) -> list[Outputs]:
         """Answer several requests as one batch, even if the entry is declared unmergeable."""
-        batches = [self._program.parse(query) for query in queries]
+        batches = [self._program.parser.parse(query) for query in queries]
         return self._program.run_merged(batches)
 
 

@@ -15,7 +15,7 @@ from tierserve.serving.messages import MAX_BODY_BYTES, Prediction, Query
 from tierserve.serving.runtime.answer_room import AnswerRoom
 from tierserve.serving.runtime.runner import Runner
 from tierserve.serving.settings import Settings
-from tierserve.serving.wire import calls
+from tierserve.serving.wire import calls, typed_json
 from tierserve.serving.wire.calls import Call, HttpRequest, HttpResponse
 from tierserve.serving.writes.choice import new_write_service
 
@@ -41,6 +41,7 @@ class PredictEndpoint(BaseEndpoint[Prediction]):
         self._settings = settings
         self._keys = check_for_reads(settings.state_path) if require_read_key else None
         self._runner = Runner(settings)
+        typed_json.compile_kernels()
 
     def counters(self) -> dict[str, Any]:
         """The figures that a server exports as metrics."""

@@ -1,21 +1,29 @@
 """The second stage of parsing: a canonical request is checked against an entry, and becomes a batch."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import cast
 
-import numpy as np
+from msgspec import Struct
 
 from tierserve.common.errors import LimitError, RequestError
 from tierserve.serving.folder.manifest import BATCH, Axis, Entry, Feature, Tensor
-from tierserve.serving.inputs.forms import CanonicalRequest, FormReader
+from tierserve.serving.inputs.forms import CanonicalRequest, FeatureGroup, FormReader
+from tierserve.serving.inputs.json_inputs import JsonInputs, stack_inputs
 from tierserve.serving.inputs.request_names import RequestNames
 from tierserve.serving.inputs.values import Array
 from tierserve.serving.messages import MAX_EXAMPLES, MAX_IDS, Query
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import Bags
 
+Shape = tuple[int, ...]
 
-class Batch(NamedTuple):
+shape_of_array = attrgetter("shape")
+
+
+class Batch(Struct):
     """A checked request, ready to run."""
 
     size: int  # This is the number of examples.
@@ -24,13 +32,23 @@ class Batch(NamedTuple):
     shared: frozenset[str]  # These inputs hold one example, which stands for all.
 
 
+class _Sizes(Struct):
+    """What follows from a request's shapes and numbers of bags, once they have passed their checks."""
+
+    examples: int
+    axes: "_AxisSizes"
+    new_shapes: dict[str, Shape]  # for the tensors that were sent without some of the model's axes
+    shared: frozenset[str]
+
+
 class Parser:
-    """Turns queries for one entry into batches."""
+    """Turns queries for one entry into batches. Requests of equal sizes share one check of them."""
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
         self._forms = FormReader(entry)
         self._constrained_features = find_constrained_features(entry)
+        self._checked_sizes = lru_cache(maxsize=1024)(partial(_check_sizes, entry))
 
     def parse(self, query: Query, names: RequestNames | None = None) -> Batch:
         """Returns the batch that a query stands for, whichever form it is in.
@@ -42,9 +60,57 @@ class Parser:
             LimitError: The query has too many examples or ids.
         """
         request = self._forms.read(query, names)
-        if self._entry.per_example:  # its numbers of ids are those of one example
-            return check_request(request, self._entry, {})
-        return check_request(request, self._entry, self._constrained_features)
+        tensors = request.tensors
+        shapes = tuple(map(shape_of_array, tensors.values()))
+        sizes = self._checked_sizes(shapes, request.groups, request.shared)
+        for name, shape in sizes.new_shapes.items():
+            tensors[name] = tensors[name].reshape(shape)
+
+        id_count = len(request.bags.ids)
+        if request.shared or self._constrained_features:  # Few requests need their ids counted by feature.
+            id_count = self._count_ids(request, sizes)
+        if id_count > MAX_IDS:
+            raise LimitError(
+                f"{id_count:,} ids, with shared inputs repeated, are over the limit of {MAX_IDS:,} a request."
+            )
+        return Batch(sizes.examples, tensors, request.bags, sizes.shared)
+
+    def stack(self, queries: Sequence[Query]) -> tuple[Query, list[int]] | None:
+        """Makes one query of several with one `stack_key`, so that they can be checked together.
+
+        The one query passes its checks only if each of them would pass alone.
+
+        Returns:
+            That query, and each one's number of examples; or None if they must be checked one by one.
+
+        Raises:
+            RequestError: An input is missing, or is given twice.
+        """
+        min_examples, _ = self._entry.ranges.get(BATCH, (1, 1))
+        if min_examples > 1 or self._constrained_features or self._entry.names:
+            return None
+        many = cast(list[JsonInputs], [query.inputs for query in queries])
+        names = self._forms.outlines.of(many[0], {}).by_example
+        if not names:
+            return None
+        stacked = stack_inputs(many, names)
+        if stacked is None:
+            return None
+        inputs, example_counts = stacked
+        return Query(inputs), example_counts
+
+    def _count_ids(self, request: CanonicalRequest, sizes: _Sizes) -> int:
+        """Checks the features whose number of ids is constrained, and returns the number of them all."""
+        id_counts = _id_counts(request.bags, sizes.examples)
+        if not self._entry.per_example:  # Its constraints are on one example.
+            axes = sizes.axes.copy()
+            for position, feature in self._constrained_features.items():
+                _check_id_count(feature, int(id_counts[position]), axes)
+        id_count = int(id_counts.sum())
+        for name, array in request.tensors.items():
+            if name in request.shared:
+                id_count += sizes.examples * array.size
+        return id_count
 
     def check_example(self, example: Batch) -> None:
         """Checks the numbers of ids in one example, for an entry that runs one at a time.
@@ -56,57 +122,51 @@ class Parser:
             return
         axes = _AxisSizes(self._entry.ranges)
         for spec in self._entry.tensors:
-            _check_named_axes(example.tensors[spec.name], spec, False, axes)
+            _check_named_axes(example.tensors[spec.name].shape, spec, False, axes)
         id_counts = _id_counts(example.bags, 1)
         for position, feature in self._constrained_features.items():
             _check_id_count(feature, int(id_counts[position]), axes)
 
 
-def check_request(request: CanonicalRequest, entry: Entry, constrained_features: dict[int, Feature]) -> Batch:
-    """Checks a request's shapes, axes and limits.
+def stack_key(query: Query) -> Hashable | None:
+    """Queries with equal keys differ only in the numbers of their JSON. Any other query has None."""
+    inputs = query.inputs
+    if type(inputs) is not JsonInputs or query.shared is not None or query.min_version is not None:
+        return None
+    has_binary_tensors = len(inputs) != len(inputs.section.inputs)
+    if has_binary_tensors or not (query.entry is None or type(query.entry) is str):
+        return None
+    return inputs.section, query.entry
 
-    Args:
-        request: The request, in canonical form.
-        entry: The entry that it is for.
-        constrained_features: The features whose number of ids the entry constrains, by their positions.
+
+def _check_sizes(
+    entry: Entry, shapes: tuple[Shape, ...], groups: tuple[FeatureGroup, ...], shared: frozenset[str]
+) -> _Sizes:
+    """Checks a request's shapes and axes. The last three arguments are those of a canonical request.
 
     Raises:
         RequestError: A size is not one that the entry takes, or two inputs disagree about one.
-        LimitError: The request has too many examples or ids.
+        LimitError: The request has too many examples.
     """
     axes = _AxisSizes(entry.ranges)
 
-    tensors = {}
-    for spec in entry.tensors:
-        shared = spec.name in request.shared
-        array = _in_model_shape(request.tensors[spec.name], spec, shared)
-        _check_named_axes(array, spec, shared, axes)
-        tensors[spec.name] = array
+    new_shapes = {}
+    for spec, sent in zip(entry.tensors, shapes, strict=True):
+        shape = _model_shape(sent, spec, spec.name in shared)
+        _check_named_axes(shape, spec, spec.name in shared, axes)
+        if shape != sent:
+            new_shapes[spec.name] = shape
 
-    for group in request.groups:
+    for group in groups:
         if not group.shared:
             axes.check(BATCH, group.bag_count, group.name, "examples")
         elif group.bag_count != 1:
             raise RequestError(f"'{group.name}' is shared, so it takes one bag, not {group.bag_count}.")
-    size = axes.sizes.get(BATCH, 1)
 
-    id_count = len(request.bags.ids)
-    if request.shared or constrained_features:  # Few requests need their ids counted feature by feature.
-        id_counts = _id_counts(request.bags, size)
-        for position, feature in constrained_features.items():
-            _check_id_count(feature, int(id_counts[position]), axes)
-        id_count = int(id_counts.sum())
-        for name, array in tensors.items():
-            if name in request.shared:
-                id_count += size * array.size
-    if id_count > MAX_IDS:
-        raise LimitError(
-            f"{id_count:,} ids, with shared inputs repeated, are over the limit of {MAX_IDS:,} a request."
-        )
-
-    if size == 1:  # One example has nothing to share.
-        return Batch(size, tensors, request.bags, frozenset())
-    return Batch(size, tensors, request.bags, frozenset(request.shared))
+    examples = axes.sizes.get(BATCH, 1)
+    if examples == 1:  # One example has nothing to share.
+        shared = frozenset()
+    return _Sizes(examples, axes, new_shapes, shared)
 
 
 class _AxisSizes:
@@ -116,6 +176,12 @@ class _AxisSizes:
         self.sizes: dict[str, int] = {}
         self._set_by: dict[str, str] = {}
         self._ranges = ranges
+
+    def copy(self) -> "_AxisSizes":
+        copied = _AxisSizes(self._ranges)
+        copied.sizes.update(self.sizes)
+        copied._set_by.update(self._set_by)
+        return copied
 
     def check(self, axis: str, size: int, name: str, unit: str, may_be_empty: bool = False) -> None:
         """Checks the size that the input `name` gives an axis. `unit` is what error messages count it in."""
@@ -139,37 +205,37 @@ class _AxisSizes:
         self._set_by[axis] = name
 
 
-def _in_model_shape(sent: Array, spec: Tensor, shared: bool) -> Array:
+def _model_shape(sent: Shape, spec: Tensor, shared: bool) -> Shape:
     """Adds the axes that a caller may leave out: a shared input's batch axis, and a last axis of size 1."""
     rank = len(spec.shape)
-    array = sent
-    if shared and array.ndim < rank:
-        array = array[np.newaxis]
-    if array.ndim == rank - 1 and spec.shape[-1] == 1:
-        array = array[..., np.newaxis]
+    shape = sent
+    if shared and len(shape) < rank:
+        shape = (1, *shape)
+    if len(shape) == rank - 1 and spec.shape[-1] == 1:
+        shape = (*shape, 1)
 
-    if array.ndim != rank or (shared and len(array) != 1):
+    if len(shape) != rank or (shared and shape[0] != 1):
         raise _wrong_shape(sent, spec, shared)
-    for number, axis in enumerate(spec.shape):
-        if isinstance(axis, int) and array.shape[number] != axis:
+    for size, axis in zip(shape, spec.shape, strict=True):
+        if isinstance(axis, int) and size != axis:
             raise _wrong_shape(sent, spec, shared)
-    return array
+    return shape
 
 
-def _wrong_shape(sent: Array, spec: Tensor, shared: bool) -> RequestError:
+def _wrong_shape(sent: Shape, spec: Tensor, shared: bool) -> RequestError:
     axes = spec.shape[1:] if shared else spec.shape
     wanted = ", ".join(map(str, axes))
-    return RequestError(f"'{spec.name}' has shape {list(sent.shape)}, but the model takes [{wanted}].")
+    return RequestError(f"'{spec.name}' has shape {list(sent)}, but the model takes [{wanted}].")
 
 
-def _check_named_axes(array: Array, spec: Tensor, shared: bool, axes: _AxisSizes) -> None:
+def _check_named_axes(shape: Shape, spec: Tensor, shared: bool, axes: _AxisSizes) -> None:
     for number, axis in enumerate(spec.shape):
         if isinstance(axis, int):
             continue
         if shared and number == 0:  # Its one example says nothing about the size of the batch.
             continue
         unit = "examples" if axis == BATCH else f"places on axis {number}"
-        axes.check(axis, array.shape[number], spec.name, unit)
+        axes.check(axis, shape[number], spec.name, unit)
 
 
 def _id_counts(bags: Bags, batch_size: int) -> Ints:

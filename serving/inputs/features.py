@@ -9,11 +9,14 @@ import numpy as np
 
 from tierserve.common.errors import RequestError, shown
 from tierserve.serving.folder.manifest import Feature
+from tierserve.serving.inputs.json_inputs import JsonInputs
 from tierserve.serving.inputs.names import FlatInputs, part_names
+from tierserve.serving.inputs.outline import GivenKeyed
 from tierserve.serving.inputs.strings import PackedStrings
 from tierserve.serving.inputs.values import is_sequence, shape_of, to_floats, to_ids, to_numpy
+from tierserve.serving.messages import MAX_IDS
 from tierserve.tables.formats import Ints
-from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, offsets_of
+from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, equal_spans, fill_offsets
 
 NO_SPANS = np.zeros((0, 2), np.int64)
 
@@ -42,7 +45,7 @@ def checked_bags(name: str, ids: Ints, lengths: Ints, weights: object, spans: In
         if floats.shape != ids.shape:
             raise RequestError(f"'{name}' has {len(ids)} values but weights of shape {list(floats.shape)}.")
     if spans is None:
-        spans = np.array([[0, len(lengths)]])
+        spans = equal_spans(1, len(lengths))
     return Bags(ids, floats, offsets, spans)
 
 
@@ -50,8 +53,8 @@ def _checked_offsets(name: str, ids_shape: Sequence[int], lengths: Ints) -> Ints
     if len(ids_shape) != 1 or lengths.ndim != 1:
         raise RequestError(f"'{name}': values and lengths must each be a flat list.")
     (id_count,) = ids_shape
-    offsets = offsets_of(lengths, id_count)
-    if not len(offsets):
+    offsets = np.empty(len(lengths) + 1, np.int64)
+    if not fill_offsets(lengths, id_count, offsets):
         raise RequestError(
             f"'{name}': lengths must be 0 or more and add up to the number of values, {id_count}."
         )
@@ -67,41 +70,45 @@ def require_weights(bags: Bags, feature: Feature) -> None:
         )
 
 
-def from_keyed_jagged(
-    flat: FlatInputs, parameter: str, weighted: bool, read_names: KeyedIdReader | None
-) -> tuple[tuple[str, ...], Bags]:
+def from_keyed_jagged(flat: FlatInputs, given: GivenKeyed, read_names: KeyedIdReader | None) -> Bags:
     """Reads a whole KeyedJaggedTensor: {"keys": [...], "values": [...], "lengths": [...]}.
 
     It needs `read_names` if some of the keys take names.
 
     Returns:
-        Its keys and its bags. The bags have no spans, since the model may read only some of the keys.
+        The bags of all its keys, with spans for those that the entry reads.
     """
+    parameter = given.parameter
+    key_count = len(given.keys)
     names = part_names(parameter)
-    keys = to_numpy(flat[names.keys])
-    if isinstance(keys, np.ndarray):
-        keys = keys.tolist()
-    if not isinstance(keys, list | tuple) or set(map(type, keys)) != {str} or len(set(keys)) != len(keys):
-        raise RequestError(f"'{names.keys}' must be a list of feature names, each given once.")
     try:
         values = flat[names.values]
         lengths = to_ids(flat[names.lengths], names.lengths).ravel()
     except KeyError as missing:
         raise RequestError(f"{missing} is missing: '{parameter}' needs keys, values and lengths.") from None
-    if lengths.size % len(keys):
+    bags_each, left_over = divmod(len(lengths), key_count)
+    if left_over:
         raise RequestError(
-            f"'{parameter}' has {lengths.size} lengths, which its {len(keys)} keys can't share equally."
+            f"'{parameter}' has {len(lengths)} lengths, which its {key_count} keys can't share equally."
         )
     if read_names is None:
         ids = to_ids(values, names.values)
     else:
         offsets = _checked_offsets(parameter, shape_of(values, names.values), lengths)
-        first_bags = np.arange(len(keys) + 1) * (lengths.size // len(keys))
-        ids = read_names(keys, values, names.values, offsets[first_bags])
-    weights = None
-    if weighted:
-        weights = flat.get(names.weights)
-    return tuple(keys), checked_bags(parameter, ids, lengths, weights, NO_SPANS)
+        first_bags = np.arange(key_count + 1) * bags_each
+        ids = read_names(given.keys, values, names.values, offsets[first_bags])
+    spans = _spans_of_keys(given.key_numbers, bags_each)
+    if not given.weighted:
+        return checked_bags(parameter, ids, lengths, None, spans)
+    bags = checked_bags(parameter, ids, lengths, flat.get(names.weights), spans)
+    for feature in given.features:
+        require_weights(bags, feature)
+    return bags
+
+
+@lru_cache(maxsize=1024)
+def _spans_of_keys(key_numbers: tuple[int, ...], bags_each: int) -> Ints:
+    return np.array([[number * bags_each, bags_each] for number in key_numbers], np.int64)
 
 
 def from_values_and_lengths(
@@ -233,13 +240,27 @@ def _flat_weights(weights: object) -> Sequence[object]:
     return [weights]
 
 
-def from_plain_lists(features: list[Any]) -> Bags | None:
-    """Reads the usual JSON request in one go, which is several times faster than feature by feature.
+def from_plain_features(flat: FlatInputs, names: tuple[str, ...], shared: bool) -> Bags | None:
+    """Reads many lists of bags in one go, which is many times faster than `from_bag_list` for each.
 
     Returns:
-        The bags of all the features, or None unless each is an equally long list of lists of int64.
+        The bags of all the features, or None unless they have one plain form and equally many bags.
     """
-    if set(map(type, features)) != {list} or len(set(map(len, features))) > 1:
+    if isinstance(flat, JsonInputs):
+        return flat.bags(names, shared)
+    if shared:
+        return None
+    features = list(map(flat.get, names))
+    types = set(map(type, features))
+    if types == {list}:
+        return _from_plain_lists(features)
+    if types == {np.ndarray}:
+        return _from_equal_arrays(features)
+    return None
+
+
+def _from_plain_lists(features: list[Any]) -> Bags | None:
+    if len(set(map(len, features))) > 1:
         return None
     bags = list(chain.from_iterable(features))
     if set(map(type, bags)) != {list}:
@@ -252,10 +273,14 @@ def from_plain_lists(features: list[Any]) -> Bags | None:
     except OverflowError:
         return None
     lengths = np.fromiter(map(len, bags), np.int64, len(bags))
-    spans = _equal_spans(len(features), len(features[0]))
-    return Bags(ids, NO_WEIGHTS, offsets_of(lengths, len(ids)), spans)
+    return checked_bags("", ids, lengths, None, equal_spans(len(features), len(features[0])))
 
 
-@lru_cache(maxsize=64)
-def _equal_spans(feature_count: int, bags_each: int) -> Ints:
-    return np.array([[feature * bags_each, bags_each] for feature in range(feature_count)], np.int64)
+def _from_equal_arrays(features: list[Any]) -> Bags | None:
+    first = features[0]
+    if first.dtype.kind != "i" or first.ndim not in (1, 2) or not 0 < first.size * len(features) <= MAX_IDS:
+        return None
+    if len({(array.shape, array.dtype) for array in features}) > 1:
+        return None
+    ids, lengths = _unpack_array(to_ids(np.concatenate(features), ""))
+    return checked_bags("", ids, lengths, None, equal_spans(len(features), len(first)))

@@ -27,6 +27,10 @@ def check_fixed_arguments(fixed: Mapping[str, object], inputs: FlatInputs) -> No
                 )
 
 
+def gives_fixed_argument(fixed: Mapping[str, object], inputs: FlatInputs) -> bool:
+    return any(name in inputs or part_names(name).values in inputs for name in fixed)
+
+
 def _is_same(sent: object, value: object) -> bool:
     """The value may come once, or once for each example, as it does in records."""
     if hasattr(sent, "tolist"):

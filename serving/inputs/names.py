@@ -18,8 +18,20 @@ from tierserve.serving.messages import MAX_EXAMPLES, MAX_NESTING
 FlatInputs = dict[str, object]  # Unchecked values by dotted name: {"a": {"b": 1}} becomes {"a.b": 1}.
 
 _LEAF_TYPES = (list, np.ndarray, PackedStrings, int, float, str, type(None))
-_EXACT_LEAF_TYPES = frozenset(_LEAF_TYPES)
+_known_leaf_types = set(_LEAF_TYPES)  # Their subclasses and torch's tensors join them as they are met.
 _PARTS_BY_NAME = {part.value: part for part in FeaturePart}
+
+
+class LazyInputs(FlatInputs):
+    """Flat inputs that have all their names, but build a value only when it is asked for."""
+
+    __slots__ = ()
+
+    def get(self, name: str, default: object = None) -> object:
+        """The `get` of a dict would not call `__getitem__`."""
+        if name in self:
+            return self[name]
+        return default
 
 
 class PartNames(Struct, frozen=True):
@@ -62,11 +74,13 @@ def flatten(inputs: object, field: str) -> FlatInputs:
     """
     if inputs is None:
         return {}
+    if isinstance(inputs, LazyInputs):
+        return inputs
     fields = inputs if type(inputs) is dict else fields_of(inputs)
     if fields is None:
         raise RequestError(f"'{field}' must map input names to values, not be {shown(inputs)}.")
-    # Most JSON requests are flat already, and these two tests need no loop in Python.
-    if _EXACT_LEAF_TYPES.issuperset(map(type, fields.values())) and set(map(type, fields)) == {str}:
+    # Most requests are flat already, and these two tests need no loop in Python.
+    if _known_leaf_types.issuperset(map(type, fields.values())) and set(map(type, fields)) == {str}:
         return dict(fields)
     flat: FlatInputs = {}
     _add_leaves(flat, fields, prefix="", depth=0)
@@ -78,7 +92,7 @@ def _add_leaves(flat: FlatInputs, fields: Mapping[str, object], prefix: str, dep
         raise LimitError(f"The inputs are nested too deeply; the limit is {MAX_NESTING} levels.")
     for key, value in fields.items():
         name = f"{prefix}{key}"
-        if not isinstance(value, _LEAF_TYPES):
+        if type(value) not in _known_leaf_types and not _is_leaf(value):
             inner_fields = fields_of(value)
             if inner_fields is not None:
                 _add_leaves(flat, inner_fields, f"{name}.", depth + 1)
@@ -86,6 +100,15 @@ def _add_leaves(flat: FlatInputs, fields: Mapping[str, object], prefix: str, dep
         if name in flat:
             raise RequestError(f"{shown(name)} is given twice.")
         flat[name] = value
+
+
+def _is_leaf(value: object) -> bool:
+    """Tells whether nothing of this value's type has fields. Torch is not imported for that."""
+    kind = type(value)
+    if isinstance(value, _LEAF_TYPES) or (kind.__module__, kind.__name__) == ("torch", "Tensor"):
+        _known_leaf_types.add(kind)
+        return True
+    return False
 
 
 def is_jagged_tensor(value: object) -> bool:
@@ -161,7 +184,7 @@ def flatten_records(records: Sequence[object], feature_names: Sequence[str]) -> 
     return _RecordColumns(rows)
 
 
-class _RecordColumns(FlatInputs):
+class _RecordColumns(LazyInputs):
     """Builds columns on demand, so that only the inputs which the model reads must be in every record."""
 
     def __init__(self, rows: list[FlatInputs]) -> None:
@@ -179,9 +202,3 @@ class _RecordColumns(FlatInputs):
                 )
             column.append(row[name])
         return column
-
-    def get(self, name: str, default: object = None) -> object:
-        """The `get` of a dict would not call `__getitem__`."""
-        if name in self:
-            return self[name]
-        return default

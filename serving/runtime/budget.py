@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tierserve.common.errors import LimitError
 from tierserve.common.sizes import format_size
 from tierserve.serving.folder.manifest import BATCH, Entry, Term
-from tierserve.serving.inputs.batch import Batch
+from tierserve.serving.inputs.batch import Batch, Shape, shape_of_array
 from tierserve.serving.runtime.formula import Formula
 from tierserve.tables.spec import Table
 
@@ -16,7 +16,7 @@ SMALL_BYTES = 4 << 20  # a request that surely needs less is counted as this, wh
 _EXAMPLES_OF_ROOM = 2  # a request may always need this many times what the export's example does
 
 Sizes = Mapping[str, int]  # of a request's axes, by name
-Shapes = tuple[tuple[int, ...], ...]  # of its tensors
+Shapes = tuple[Shape, ...]  # of its tensors
 
 
 class Need(NamedTuple):
@@ -60,7 +60,7 @@ class Budget:
 
     def need(self, batch: Batch, outputs: Collection[str] | None = None) -> Need:
         """What a request needs, if it is answered with these outputs, or by default with all."""
-        shapes = tuple([array.shape for array in batch.tensors.values()])
+        shapes = tuple(map(shape_of_array, batch.tensors.values()))
         if self._is_small(batch.size, shapes, len(batch.bags.ids).bit_length(), batch.shared):
             return _SMALL
         first_bags, bag_counts = batch.bags.spans.T

@@ -1,6 +1,7 @@
 """Merge requests into one batch, or cut a batch into parts; and undo either on the outputs, by batch info."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -27,28 +28,26 @@ def merge_batches(batches: Sequence[Batch]) -> Batch:
     return Batch(sum(batch.size for batch in batches), tensors, bags, shared=frozenset())
 
 
-def part_outputs(merged: Outputs, outputs: Sequence[Output], batches: Sequence[Batch]) -> list[Outputs]:
-    """Each batch's own share of what the merged batch gave."""
-    parted: list[Outputs] = [{} for _ in batches]
+def part_outputs(
+    merged: Outputs, outputs: Sequence[Output], batch: Batch, example_counts: Sequence[int]
+) -> list[Outputs]:
+    """Each request's own share of what a merged batch gave. The requests have so many examples each."""
+    example_bounds = [0, *accumulate(example_counts)]
+    parted: list[Outputs] = [{} for _ in example_counts]
     for output in outputs:
         whole = merged[output.name]
-        start = 0
-        for batch, own in zip(batches, parted, strict=True):
-            if output.batch == "constant":
+        if output.batch == "constant":
+            for own in parted:
                 own[output.name] = whole
-                continue
-            end = start + _row_count(output, batch)
+            continue
+        bounds = example_bounds
+        if output.batch == "jagged":
+            assert output.feature is not None
+            _, lengths, _ = batch.bags.feature(output.feature)
+            bounds = np.append(0, lengths.cumsum())[example_bounds].tolist()
+        for own, (start, end) in zip(parted, pairwise(bounds), strict=True):
             own[output.name] = whole[start:end]
-            start = end
     return parted
-
-
-def _row_count(output: Output, batch: Batch) -> int:
-    if output.batch == "jagged":
-        assert output.feature is not None
-        ids, _, _ = batch.bags.feature(output.feature)
-        return len(ids)
-    return batch.size
 
 
 def cut_batch(batch: Batch, start: int, end: int) -> Batch:

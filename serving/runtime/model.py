@@ -4,7 +4,8 @@ import contextlib
 import traceback
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from tierserve.common.errors import (
     ConditionError,
@@ -18,7 +19,7 @@ from tierserve.common.errors import (
     shown,
 )
 from tierserve.serving.folder.manifest import MAIN, Manifest
-from tierserve.serving.inputs.batch import Batch
+from tierserve.serving.inputs.batch import Batch, stack_key
 from tierserve.serving.inputs.request_names import RequestNames
 from tierserve.serving.messages import Prediction, Query
 from tierserve.serving.runtime.answer_room import AnswerRoom
@@ -33,7 +34,7 @@ NamedOutputs = Mapping[int, frozenset[str]]  # by a query's place among the quer
 NONE_NAMED: NamedOutputs = {}
 
 
-class _Checked(NamedTuple):
+class _Checked(Struct):
     number: int  # its place among the queries
     program: Program
     batch: Batch
@@ -84,8 +85,14 @@ class Model:
             named: For the queries that want only some outputs, the names of those.
         """
         results: dict[int, Result] = {}
+        if len(queries) > 1:
+            for numbers in _stacks(queries, named):
+                predictions = self._predict_stack([queries[number] for number in numbers], room)
+                results.update(zip(numbers, predictions, strict=False))
         requests = []
         for number, query in enumerate(queries):
+            if number in results:
+                continue
             try:
                 requests.append(self._check(number, query, room, named.get(number)))
             except Exception as error:
@@ -95,6 +102,29 @@ class Model:
             self._run(group, results, room)
         return [results[number] for number in range(len(queries))]
 
+    def _predict_stack(self, queries: list[Query], room: AnswerRoom | None) -> list[Prediction]:
+        """Check and score small queries as one. If any of that fails, there are no predictions."""
+        try:
+            program = self._program(queries[0].entry)
+            stacked = program.parser.stack(queries) if program.takes_stacks else None
+            if stacked is None:
+                return []
+            query, example_counts = stacked
+            batch = program.parser.parse(query)
+            need = program.budget.need(batch)
+            program.budget.check(need)
+            if batch.size > program.max_merged or need.work_bytes > SMALL_BYTES:
+                return []
+            outputs = program.run_and_part(batch, example_counts)
+            if room:
+                room.take(sum([array.nbytes for own in outputs for array in own.values()]))
+        except Exception:  # Each query is then checked alone, which finds the one at fault.
+            return []
+        self.batches += 1
+        self.examples += batch.size
+        version = self.version
+        return [Prediction(own, version, self.manifest.export) for own in outputs]
+
     def _check(
         self, number: int, query: Query, room: AnswerRoom | None, outputs: frozenset[str] | None
     ) -> _Checked:
@@ -103,7 +133,7 @@ class Model:
             check_min_version(query.min_version, self.version)
         program = self._program(query.entry)
         names = program.request_names(self.tiers.view)
-        batch = program.parse(query, names)
+        batch = program.parser.parse(query, names)
         if outputs and not outputs <= {output.name for output in program.entry.outputs}:
             outputs = None  # the caller is told of its wrong name along with the right ones
         need = program.budget.need(batch, outputs)
@@ -138,7 +168,7 @@ class Model:
     def try_example(self) -> None:
         """Run every entry. This raises if predictions don't work, and compiles what they need."""
         for program in self.programs.values():
-            batch = program.parse(Query(program.entry.example))
+            batch = program.parser.parse(Query(program.entry.example))
             program.budget.allow(batch)
             # Other requests work even if the example's ids were deleted, or their host is down.
             # A write may also have made the example fail a condition.
@@ -177,6 +207,16 @@ def _kept(request: _Checked, outputs: Outputs, room: AnswerRoom | None) -> Outpu
     if request.need.work_bytes > SMALL_BYTES:  # an output may be a view that holds on to far more
         return {name: array.copy() for name, array in outputs.items()}
     return outputs
+
+
+def _stacks(queries: Sequence[Query], named: NamedOutputs) -> list[list[int]]:
+    """The places of queries that differ only in their numbers, in groups of two or more."""
+    alike: dict[Hashable, list[int]] = {}
+    for number, query in enumerate(queries):
+        key = stack_key(query)
+        if key is not None and number not in named:
+            alike.setdefault(key, []).append(number)
+    return [numbers for numbers in alike.values() if len(numbers) > 1]
 
 
 def _merge_groups(requests: list[_Checked]) -> list[list[_Checked]]:

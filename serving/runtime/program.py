@@ -5,6 +5,8 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from tierserve.serving.folder.manifest import (
     BATCH,
     RESPONSE,
@@ -16,7 +18,6 @@ from tierserve.serving.folder.manifest import (
 )
 from tierserve.serving.inputs.batch import Batch, Parser
 from tierserve.serving.inputs.request_names import RequestNames, text_keepers
-from tierserve.serving.messages import Query
 from tierserve.serving.runtime.boundary import Boundary, check_shards, check_table_kinds
 from tierserve.serving.runtime.budget import Budget
 from tierserve.serving.runtime.data_step import DataReader
@@ -47,7 +48,7 @@ class Program:
         check_shards(entry, tiers.view.tables)
         check_table_kinds(entry, tiers.view.tables)
         self.entry = entry
-        self._parser = Parser(entry)
+        self.parser = Parser(entry)
         self._text_keepers: dict[str, int] = {}
         if entry.names:
             self._text_keepers = text_keepers(entry.names, tiers.view)
@@ -76,6 +77,7 @@ class Program:
         _, max_examples = entry.ranges.get(BATCH, (1, MAX_MERGED_EXAMPLES))
         self.max_merged = min(max_examples, MAX_MERGED_EXAMPLES)
         self._checks = self._steps[: entry.check_count]
+        self.takes_stacks = not entry.unmergeable and not self._checks
         self._reading_steps = _count_reading_steps(entry)
         self._reading_thread = ThreadPoolExecutor(1, "tierserve-read")
 
@@ -85,15 +87,11 @@ class Program:
             return None
         return RequestNames(self.entry.names, view, self._text_keepers)
 
-    def parse(self, query: Query, names: RequestNames | None = None) -> Batch:
-        """Check a request against this entry's inputs. Without `names`, it has row numbers for names."""
-        return self._parser.parse(query, names)
-
     def merge_key(self, batch: Batch) -> Hashable | None:
         """Batches with equal keys can be merged. One with shared inputs is cheaper alone, and has none."""
         if self.entry.unmergeable or batch.shared:
             return None
-        return tuple(array.shape[1:] for array in batch.tensors.values())
+        return tuple([array.shape[1:] for array in batch.tensors.values()])
 
     def run_merged(self, batches: Sequence[Batch]) -> list[Outputs]:
         """What each batch gives alone, computed together."""
@@ -102,8 +100,11 @@ class Program:
         if self._checks:  # a condition may hold for the merged batch, and not for a request in it
             for batch in batches:
                 self._run_steps(self._checks, Values(batch, self._parts))
-        merged = self.run(merge_batches(batches))
-        return part_outputs(merged, self._outputs, batches)
+        return self.run_and_part(merge_batches(batches), [batch.size for batch in batches])
+
+    def run_and_part(self, batch: Batch, example_counts: Sequence[int]) -> list[Outputs]:
+        """What each of the requests in one batch gives. They have so many examples each."""
+        return part_outputs(self.run(batch), self._outputs, batch, example_counts)
 
     def run(self, batch: Batch) -> Outputs:
         if self.entry.per_example:
@@ -130,11 +131,11 @@ class Program:
         whole = {
             spec.name: batch.tensors[spec.name] for spec in self.entry.tensors if spec.batch != "example"
         }
-        cuttable = batch._replace(shared=batch.shared.union(whole))
+        cuttable = replace(batch, shared=batch.shared.union(whole))
         parts = []
         for number in range(batch.size):
-            example = cut_batch(cuttable, number, number + 1)._replace(shared=frozenset())
-            self._parser.check_example(example)
+            example = replace(cut_batch(cuttable, number, number + 1), shared=frozenset())
+            self.parser.check_example(example)
             parts.append(self._outputs_of(self._run_steps(self._steps, Values(example, self._parts))))
         return join_examples(parts, self.entry.outputs)
 

@@ -1,11 +1,10 @@
 """The read side of a worker. It runs each batch at the latest version of the folder's current generation."""
 
-import contextlib
 import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -39,7 +38,8 @@ class Runner:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._running = threading.Lock()  # one batch at a time, and no refresh within one
+        # One batch at a time, and no refresh within one. It is an RLock since only its owner can release one.
+        self._running = threading.RLock()
         self._loading = threading.Lock()  # one new generation at a time; taken before `_running`
         self._stamp = manifest_stamp(settings.folder_path)
         self._retry_at: float | None = None  # set while the folder's current generation fails to load
@@ -58,27 +58,30 @@ class Runner:
         wanted_version = freshness.newest_version_asked(queries)
         if wanted_version:
             self._wait_for(wanted_version)
-        with self._latest_model() as model:
-            return model.predict_many(queries, room, named)
+        with self._running:
+            return self._latest_model().predict_many(queries, room, named)
 
     def check(self) -> None:
         """Raise unless predictions work, and no background thread has stopped."""
         check_threads()
-        with self._latest_model() as model:
-            model.try_example()
+        with self._running:
+            self._latest_model().try_example()
 
     def read(self, table: object, ids: object) -> Array:
-        with self._latest_model() as model:
+        with self._running:
+            model = self._latest_model()
             found, checked_ids = parse_read(model.manifest, table, ids)
             return read(model.tiers.view, found, checked_ids)
 
     def describe(self) -> Description:
-        with self._latest_model() as model:
+        with self._running:
+            model = self._latest_model()
             return describe(model.manifest, model.version, model.tiers.live_tables.fields(model.tiers.view))
 
     def export_and_version(self) -> tuple[str, int]:
         """What is served now. Unlike `describe`, this counts no ids."""
-        with self._latest_model() as model:
+        with self._running:
+            model = self._latest_model()
             return model.manifest.export, model.version
 
     def counters(self) -> dict[str, Any]:
@@ -106,36 +109,36 @@ class Runner:
             self._model = None
         self._release_gpus()
 
-    @contextlib.contextmanager
-    def _latest_model(self) -> Iterator[Model]:
-        """The model with every acknowledged write in it, and no other thread."""
-        with self._running:
-            model = self._open_model()
-            follower = model.tiers.follower
-            acknowledged = 0
-            try:
-                model.tiers.refresh()
-            except (FolderError, OSError):
-                pass  # It is raised again below, unless a new generation has taken this one's place.
-            else:
-                if not follower.misses_writes:
-                    yield model
-                    return
-                acknowledged = follower.head.version
+    def _latest_model(self) -> Model:
+        """The model with every acknowledged write in it. The caller holds `_running` while it uses that."""
+        model = self._open_model()
+        follower = model.tiers.follower
+        acknowledged = 0
+        try:
+            model.tiers.refresh()
+        except (FolderError, OSError):
+            pass  # It is raised again below, unless a new generation has taken this one's place.
+        else:
+            if not follower.misses_writes:
+                return model
+            acknowledged = follower.head.version
 
         # The latest write went to another export. If the folder has moved on to that one, so must we.
         del model  # or its GPU memory couldn't be released
-        self._follow_folder()
-        with self._running:
-            model = self._open_model()
-            try:
-                model.tiers.refresh()
-            except OSError as error:
-                raise UnavailableError(f"Can't read the latest writes: {error}. Try again.") from error
-            # Or it went to the former export, during a deploy. These rows are then right, at its version.
-            if self._retry_at is None:
-                model.tiers.follower.skip_to(acknowledged)
-            yield model
+        self._running.release()
+        try:
+            self._follow_folder()
+        finally:
+            self._running.acquire()
+        model = self._open_model()
+        try:
+            model.tiers.refresh()
+        except OSError as error:
+            raise UnavailableError(f"Can't read the latest writes: {error}. Try again.") from error
+        # Or it went to the former export, during a deploy. These rows are then right, at its version.
+        if self._retry_at is None:
+            model.tiers.follower.skip_to(acknowledged)
+        return model
 
     def _open_model(self) -> Model:
         if self._model is None:
@@ -149,8 +152,8 @@ class Runner:
             time.sleep(freshness.POLL_S)
 
     def _latest_version(self) -> int:
-        with self._latest_model() as model:
-            return model.version
+        with self._running:
+            return self._latest_model().version
 
     def _follow_folder(self, retry: bool = False) -> None:
         """If the folder has a new generation, load it beside the present one and then switch."""

@@ -69,7 +69,7 @@ class Values(dict[str, Any]):
 
     def on_host(self, arrivals: Arrivals, repeat_shared: bool = True) -> list[Array]:
         """These values as arrays. Those on a GPU come back in one copy."""
-        values = [self[name] for name in arrivals.names]
+        values = list(map(self.__getitem__, arrivals.names))
         if arrivals.from_gpu:
             from tierserve.tables.gpu.copies import fetch
 

@@ -8,8 +8,8 @@ import msgspec
 
 from tierserve.common.errors import RequestError, choices, shown
 from tierserve.serving.inputs.values import Array
-from tierserve.serving.wire import array_text, frames, text
-from tierserve.serving.wire.frames import InferRequest, InferResponse
+from tierserve.serving.wire import array_text, frames, text, typed_json
+from tierserve.serving.wire.frames import InferRequest, InferResponse, JsonReader
 from tierserve.serving.wire.infer_fields import Fields, as_fields, predict_fields, write_fields
 
 JSON = "application/json"
@@ -41,7 +41,7 @@ class HttpResponse(NamedTuple):
     headers: dict[str, str]
 
 
-class Call(NamedTuple):
+class Call(msgspec.Struct):
     """A request as the fields of plain JSON, whichever form it came in."""
 
     fields: Fields
@@ -59,7 +59,7 @@ def read_predict(request: HttpRequest) -> Call:
     Raises:
         RequestError: The body is neither a JSON object nor an infer request, or is over a limit.
     """
-    body = _read_body(request)
+    body = _read_body(request, typed_json.loads)
     if isinstance(body, _InferBody):
         return Call(predict_fields(body.header, body.binary), body.header)
     return Call(body, None)
@@ -71,7 +71,7 @@ def read_write(request: HttpRequest) -> Call:
     Raises:
         RequestError: The body is neither a JSON object nor an infer request, or is over a limit.
     """
-    body = _read_body(request)
+    body = _read_body(request, text.loads)
     if isinstance(body, _InferBody):
         return Call(write_fields(body.header, body.binary), body.header)
     return Call(body, None)
@@ -124,7 +124,7 @@ def infer_response(
     return HttpResponse(200, body, headers)
 
 
-def _read_body(request: HttpRequest) -> Fields | _InferBody:
+def _read_body(request: HttpRequest, loads: JsonReader) -> Fields | _InferBody:
     """Reads any of the three forms: an infer request with binary data, one without, or plain JSON."""
     _check_body(request)
 
@@ -135,7 +135,7 @@ def _read_body(request: HttpRequest) -> Fields | _InferBody:
             return _InferBody(_read_header_cached(head, len(binary)), binary)
         return _InferBody(_read_header(head, len(binary)), binary)
 
-    fields = as_fields(text.loads(request.body))
+    fields = as_fields(loads(request.body))
     if not _is_infer_request(fields):
         return fields
     try:

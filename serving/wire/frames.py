@@ -1,7 +1,7 @@
 """The Open Inference Protocol's infer messages: a JSON header, and then the bytes of its binary tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Annotated, Any, cast
 
@@ -43,6 +43,7 @@ _ALIGNMENT_BYTES = 8
 _MAX_LENGTH_DIGITS = 19
 
 Size = Annotated[int, Meta(ge=0)]
+JsonReader = Callable[[bytes], Any]
 
 
 class TensorParameters(Struct, omit_defaults=True, frozen=True):
@@ -186,11 +187,11 @@ def check_tensors(tensors: list[WireTensor], binary_bytes: int) -> None:
         )
 
 
-def read_tensors(tensors: list[WireTensor], binary: memoryview) -> list[Any]:
+def read_tensors(tensors: list[WireTensor], binary: memoryview, loads: JsonReader = text.loads) -> list[Any]:
     """Returns the value of each tensor that `check_tensors` has passed.
 
     Numbers become an array, which shares the memory of `binary` where it can. Strings become nested lists
-    or `PackedStrings`, and a tensor that holds JSON becomes that JSON's value.
+    or `PackedStrings`, and a tensor that holds JSON becomes what `loads` makes of it.
     """
     values = []
     offset = 0
@@ -199,7 +200,7 @@ def read_tensors(tensors: list[WireTensor], binary: memoryview) -> list[Any]:
         if size is None:
             values.append(_from_json(tensor))
         else:
-            values.append(_from_binary(tensor, binary[offset : offset + size]))
+            values.append(_from_binary(tensor, binary[offset : offset + size], loads))
             offset += size
     return values
 
@@ -229,9 +230,9 @@ def _check_binary_size(tensor: WireTensor, size: int, bytes_left: int) -> None:
         )
 
 
-def _from_binary(tensor: WireTensor, data: memoryview) -> object:
+def _from_binary(tensor: WireTensor, data: memoryview, loads: JsonReader) -> object:
     if tensor.datatype == "BYTES":
-        return _strings_from_binary(tensor, data)
+        return _strings_from_binary(tensor, data, loads)
     array: Array = np.frombuffer(data, _READ_DTYPES[tensor.datatype])
     if tensor.datatype == "BF16":  # A bfloat16 is the upper half of a float32.
         array = (array.astype(np.uint32) << 16).view(np.float32)
@@ -242,10 +243,10 @@ def _from_binary(tensor: WireTensor, data: memoryview) -> object:
     return array.reshape(tensor.shape)
 
 
-def _strings_from_binary(tensor: WireTensor, data: memoryview) -> object:
+def _strings_from_binary(tensor: WireTensor, data: memoryview, loads: JsonReader) -> object:
     strings = PackedStrings(tensor.name, tensor.shape, data)
     if tensor.parameters and tensor.parameters.json:
-        return text.loads(b"".join(strings.items()))
+        return loads(b"".join(strings.items()))
     if strings.size < MIN_PACKED_STRINGS:
         return strings.tolist()
     return strings

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from tierserve.common.errors import LimitError, RequestError, choices, nearest, shown
-from tierserve.serving.wire import frames
-from tierserve.serving.wire.frames import InferRequest
+from tierserve.serving.wire import frames, text, typed_json
+from tierserve.serving.wire.frames import InferRequest, JsonReader
 
 Fields = dict[str, Any]  # These are a request's top-level fields, such as "inputs", all still unchecked.
 
@@ -18,7 +18,7 @@ _MAX_MISSPELT_CHARACTERS = 7  # A longer name is taken for somebody else's param
 
 def predict_fields(infer: InferRequest, binary: memoryview) -> Fields:
     """Returns a prediction's fields. Tensors go under "inputs", unless the parameter "shared" names them."""
-    fields, tensors = _fields_and_tensors(infer, binary)
+    fields, tensors = _fields_and_tensors(infer, binary, typed_json.loads)
     parameters = _own_parameters(infer, _PREDICT_PARAMETERS)
     shared = _shared_tensors(parameters.pop("shared", ""), tensors)
     for name, value in parameters.items():
@@ -31,7 +31,7 @@ def predict_fields(infer: InferRequest, binary: memoryview) -> Fields:
 
 def write_fields(infer: InferRequest, binary: memoryview) -> Fields:
     """Returns a write's fields. Tensors and parameters are named by their place, as in `upsert.0.ids`."""
-    fields, tensors = _fields_and_tensors(infer, binary)
+    fields, tensors = _fields_and_tensors(infer, binary, text.loads)
     parameters = _own_parameters(infer, _WRITE_PARAMETERS)
     for name, value in [*parameters.items(), *tensors.items()]:
         place = _CHANGE_FIELD.fullmatch(name)
@@ -50,11 +50,13 @@ def as_fields(value: object) -> Fields:
     return value
 
 
-def _fields_and_tensors(infer: InferRequest, binary: memoryview) -> tuple[Fields, dict[str, object]]:
+def _fields_and_tensors(
+    infer: InferRequest, binary: memoryview, loads: JsonReader
+) -> tuple[Fields, dict[str, object]]:
     """Returns the fields that tensors hold as JSON, and the values of the other tensors by name."""
     fields: Fields = {}
     tensors: dict[str, object] = {}
-    values = frames.read_tensors(infer.inputs, binary)
+    values = frames.read_tensors(infer.inputs, binary, loads)
     for tensor, value in zip(infer.inputs, values, strict=True):
         if tensor.parameters and tensor.parameters.json:
             for name, field in as_fields(value).items():

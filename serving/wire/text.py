@@ -35,11 +35,22 @@ def loads(body: bytes) -> Any:
         RequestError: The body is not JSON, or an object in it has a key twice.
         LimitError: It holds too many lists and objects, or nests them too deeply.
     """
+    return loads_utf8(as_utf8(body))
+
+
+def as_utf8(body: bytes) -> bytes:
+    """Returns JSON in UTF-8, with no byte-order mark. Raises RequestError if it is no Unicode."""
+    if body.isascii() and 0 not in body[:2]:
+        return body
     try:
         # JSON starts with ASCII, so its first bytes tell the encoding for certain.
-        text = body.decode(json.detect_encoding(body)).encode()
+        return body.decode(json.detect_encoding(body)).encode()
     except UnicodeError:
         raise RequestError(_NOT_UTF8) from None
+
+
+def loads_utf8(text: bytes) -> Any:
+    """Does the rest of `loads`, after `as_utf8`."""
     key_count = _check_size_and_count_keys(text)
     try:
         value = _decode(text, Any)
@@ -60,6 +71,14 @@ def loads_as(text: bytes, schema: type[T]) -> T:
     return value
 
 
+def check_container_count(containers: int) -> None:
+    if containers > MAX_CONTAINERS:
+        raise LimitError(
+            f"The JSON holds {containers:,} lists and objects; the limit is {MAX_CONTAINERS:,}. "
+            'Send fewer examples, or features as {"values", "lengths"}.'
+        )
+
+
 def _check_size_and_count_keys(text: bytes) -> int:
     if b"\\" in text:  # An escaped quote doesn't end its string.
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -74,11 +93,7 @@ def _check_outline(outline: bytes) -> int:
     # Dropping adjacent quotes leaves the regular expression only the strings that hold brackets or colons.
     structure = _STRING.sub(b"", outline.replace(b'""', b""))
     containers = structure.count(b"[") + structure.count(b"{")
-    if containers > MAX_CONTAINERS:
-        raise LimitError(
-            f"The JSON holds {containers:,} lists and objects; the limit is {MAX_CONTAINERS:,}. "
-            'Send fewer examples, or features as {"values", "lengths"}.'
-        )
+    check_container_count(containers)
     if containers > MAX_NESTING:
         depth_changes = np.frombuffer(structure.translate(_DEPTH_CHANGES), np.int8)
         if depth_changes.cumsum(dtype=np.int32).max() > MAX_NESTING:

@@ -4,12 +4,13 @@ A bag is the ids that one example has for one feature.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tierserve.tables.formats import Floats, Ints
-from tierserve.tables.kernels.native import kernel
+from tierserve.tables.kernels.native import non_allocating_kernel
 
 NO_WEIGHTS = np.empty(0, np.float32)
 
@@ -21,7 +22,7 @@ BAG_COUNT = 1
 class Bags(NamedTuple):
     """The bags of some features.
 
-    Kernels trust these arrays and check no bounds. So make the offsets with `offsets_of`, and give only
+    Kernels trust these arrays and check no bounds. So make the offsets with `fill_offsets`, and give only
     contiguous, writable arrays.
     """
 
@@ -39,52 +40,56 @@ class Bags(NamedTuple):
         return self.ids[own_ids], lengths, self.weights[own_ids]
 
 
-@kernel
-def offsets_of(lengths: Ints, ids: int) -> Ints:
-    """The offsets of bags with these lengths.
+@non_allocating_kernel
+def fill_offsets(lengths: Ints, ids: int, offsets: Ints) -> bool:
+    """Fill in the offsets of bags with these lengths, which are one more than the lengths.
 
-    The result is empty if a length is negative, or if the lengths don't add up to the count `ids`.
+    Returns False if a length is negative, or if the lengths don't add up to the count `ids`.
     """
-    offsets = np.zeros(len(lengths) + 1, np.int64)
+    total = 0
+    offsets[0] = 0
     for i in range(len(lengths)):
-        ids_left = ids - offsets[i]
-        if not 0 <= lengths[i] <= ids_left:  # checked for each bag, so that the sum can't overflow
-            return offsets[:0]
-        offsets[i + 1] = offsets[i] + lengths[i]
-    if offsets[-1] != ids:
-        return offsets[:0]
-    return offsets
+        if not 0 <= lengths[i] <= ids - total:  # checked for each bag, so that the sum can't overflow
+            return False
+        total += lengths[i]
+        offsets[i + 1] = total
+    return total == ids
+
+
+@lru_cache(maxsize=1024)
+def equal_spans(feature_count: int, bags_each: int) -> Ints:
+    """The spans of features that lie end to end, with equally many bags. Callers must not change them."""
+    return np.array([[feature * bags_each, bags_each] for feature in range(feature_count)], np.int64)
 
 
 def join(many: Sequence[Bags]) -> Bags:
     """Put different features together: the result has the features of each, one after another."""
     if len(many) == 1:
         return many[0]
+    ids, weights, offsets, spans = zip(*many, strict=True)
+    all_weights = NO_WEIGHTS
+    if any(map(len, weights)):
+        all_weights = _joined_weights(many)
     # Each one's offsets are kept whole, the closing one too. No span covers the bag that this leaves between.
-    id_counts = np.array([len(bags.ids) for bags in many])
-    offset_counts = np.array([len(bags.offsets) for bags in many])
-    feature_counts = np.array([len(bags.spans) for bags in many])
-    ids_before = id_counts.cumsum() - id_counts
-    offsets_before = offset_counts.cumsum() - offset_counts
-
-    ids = np.concatenate([bags.ids for bags in many])
-    offsets = np.concatenate([bags.offsets for bags in many]) + ids_before.repeat(offset_counts)
-    spans = np.concatenate([bags.spans for bags in many])
-    spans[:, FIRST_BAG] += offsets_before.repeat(feature_counts)
-    return Bags(ids, _joined_weights(many), offsets, spans)
+    joined = Bags(np.concatenate(ids), all_weights, np.concatenate(offsets), np.concatenate(spans))
+    counts = np.array([*map(len, ids), *map(len, offsets), *map(len, spans)], np.int64)
+    _renumber(joined.offsets, joined.spans, counts.reshape(3, -1))
+    return joined
 
 
 def merge(many: Sequence[Bags]) -> Bags:
     """Batch requests that have the same features: each feature gets the first's bags, then the next's."""
     joined = join(many)
-    spans_by_request = joined.spans.reshape(len(many), -1, 2)
-    return Bags(*_regroup(joined.ids, joined.weights, joined.offsets, spans_by_request))
+    ids = np.empty_like(joined.ids)
+    weights = np.empty_like(joined.weights)
+    offsets = np.empty_like(joined.offsets)
+    spans = np.empty_like(many[0].spans)
+    id_count, bag_count = _regroup(*joined, ids, weights, offsets, spans)
+    return Bags(ids[:id_count], weights[:id_count], offsets[: bag_count + 1], spans)
 
 
 def _joined_weights(many: Sequence[Bags]) -> Floats:
-    """If any has weights, those without get ones."""
-    if not any(len(bags.weights) for bags in many):
-        return NO_WEIGHTS
+    """Those without weights get ones."""
     weights = []
     for bags in many:
         if len(bags.weights):
@@ -94,38 +99,56 @@ def _joined_weights(many: Sequence[Bags]) -> Floats:
     return np.concatenate(weights)
 
 
-@kernel
-def _regroup(
-    ids: Ints, weights: Floats, offsets: Ints, spans_by_request: Ints
-) -> tuple[Ints, Floats, Ints, Ints]:
-    """The fields of new Bags, in which each feature is its spans in all the requests, laid end to end."""
-    _, features, _ = spans_by_request.shape
-    total_ids = 0
-    total_bags = 0
-    for first_bag, bag_count in spans_by_request.reshape(-1, 2):
-        total_ids += offsets[first_bag + bag_count] - offsets[first_bag]
-        total_bags += bag_count
-    has_weights = len(weights) > 0
-    total_weights = 0
-    if has_weights:
-        total_weights = total_ids
+@non_allocating_kernel
+def _renumber(offsets: Ints, spans: Ints, counts: Ints) -> None:
+    """Make the offsets and spans of pieces that lie end to end count from the start of the first.
 
-    new_ids = np.empty(total_ids, np.int64)
-    new_weights = np.empty(total_weights, np.float32)
-    new_offsets = np.zeros(total_bags + 1, np.int64)
-    new_spans = np.zeros((features, 2), np.int64)
+    `counts` has three rows: each piece's number of ids, of offsets and of spans.
+    """
+    ids_before = 0
+    offsets_before = 0
+    spans_before = 0
+    for piece in range(counts.shape[1]):
+        id_count, offset_count, span_count = counts[:, piece]
+        for i in range(offsets_before, offsets_before + offset_count):
+            offsets[i] += ids_before
+        for i in range(spans_before, spans_before + span_count):
+            spans[i, FIRST_BAG] += offsets_before
+        ids_before += id_count
+        offsets_before += offset_count
+        spans_before += span_count
+
+
+@non_allocating_kernel
+def _regroup(
+    ids: Ints,
+    weights: Floats,
+    offsets: Ints,
+    spans: Ints,
+    new_ids: Ints,
+    new_weights: Floats,
+    new_offsets: Ints,
+    new_spans: Ints,
+) -> tuple[int, int]:
+    """Fill in new Bags, in which each feature is its spans in all the joined requests, laid end to end.
+
+    No two spans may overlap. Returns the number of ids and of bags.
+    """
+    features = len(new_spans)
     ids_done = 0
     bags_done = 0
+    new_offsets[0] = 0
     for feature in range(features):
         new_spans[feature, FIRST_BAG] = bags_done
-        for first_bag, bag_count in spans_by_request[:, feature]:
-            for bag in range(first_bag, first_bag + bag_count):
+        for span in range(feature, len(spans), features):
+            first_bag = spans[span, FIRST_BAG]
+            for bag in range(first_bag, first_bag + spans[span, BAG_COUNT]):
                 for i in range(offsets[bag], offsets[bag + 1]):
                     new_ids[ids_done] = ids[i]
-                    if has_weights:
+                    if len(weights) > 0:
                         new_weights[ids_done] = weights[i]
                     ids_done += 1
                 bags_done += 1
                 new_offsets[bags_done] = ids_done
         new_spans[feature, BAG_COUNT] = bags_done - new_spans[feature, FIRST_BAG]
-    return new_ids, new_weights, new_offsets, new_spans
+    return ids_done, bags_done

@@ -7,8 +7,8 @@ from tests.support.shop import INPUTS, WEIGHTS, expected, post, random_inputs, r
 from tierserve.common.errors import ConflictError, TierserveError
 from tierserve.serving.http.endpoints import PredictEndpoint, WriteEndpoint
 from tierserve.serving.http.keys import read_key, write_key
+from tierserve.serving.inputs.batch import Parser
 from tierserve.serving.messages import MAX_BODY_BYTES
-from tierserve.serving.runtime.program import Program
 from tierserve.serving.settings import Settings
 
 
@@ -125,12 +125,12 @@ def test_bad_requests_name_their_cause_and_harm_no_other(reader):
 
 
 def test_a_bug_that_one_request_meets_fails_that_one_alone(reader, monkeypatch):
-    real = Program.parse
+    real = Parser.parse
 
-    def with_bug(program, query, *rest):
-        return 1 / 0 if query.shared else real(program, query, *rest)
+    def with_bug(parser, query, *rest):
+        return 1 / 0 if query.shared else real(parser, query, *rest)
 
-    monkeypatch.setattr(Program, "parse", with_bug)
+    monkeypatch.setattr(Parser, "parse", with_bug)
     responses = reader.handle([request({"inputs": INPUTS, "shared": {"x": 1}}), request({"inputs": INPUTS})])
     assert [response.status for response in responses] == [500, 200]
 

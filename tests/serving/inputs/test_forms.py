@@ -81,3 +81,29 @@ def test_a_shared_feature_is_one_bag(bag):
     request = PLAIN.read(Query({"item": BAGS["item"]}, shared={"user": bag, "dense": [1, 2]}), None)
     assert bags_of(request, 0) == [[7, 8]]
     assert request.shared == {"user", "dense"}
+
+
+def test_each_outline_is_read_by_its_own_keys_however_many_there_are():
+    reader = FormReader(entry_taking(features=[feature("user"), feature("item")]))
+    for unread in [*range(100), *range(100)]:
+        keys = ["user", "item", str(unread)] if unread % 2 else ["item", "user", str(unread)]
+        sparse = {"keys": keys, "values": [1, 2, 3], "lengths": [1, 1, 1]}
+        request = reader.read(Query({"sparse": sparse}), None)
+        assert bags_of(request, 0) == [[1 + keys.index("user")]]
+        assert bags_of(request, 1) == [[1 + keys.index("item")]]
+
+
+@pytest.mark.parametrize("keys", [["user", ["item"]], ["user", "user"], "user", [], [1, 2]])
+def test_keys_must_be_names(keys):
+    with pytest.raises(RequestError, match="must be a list of feature names"):
+        PLAIN.read(Query({"dense": ROWS, "sparse": {"keys": keys, "values": [], "lengths": []}}), None)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 3)])
+def test_arrays_of_one_shape_are_read_together(shape):
+    user, item = np.random.default_rng(0).integers(99, size=(2, *shape), dtype=np.int32)
+    request = PLAIN.read(Query({"dense": ROWS, "item": item, "user": user}), None)
+    assert len(request.groups) == 1
+    assert [bags_of(request, 0), bags_of(request, 1)] == [
+        each.reshape(2, -1).tolist() for each in (user, item)
+    ]

@@ -1,0 +1,78 @@
+"""Reads a prediction's JSON in two parts: its numbers go straight into arrays, and the rest is decoded once.
+
+Requests differ in their numbers, but seldom in their skeleton, which `kernels/json_numbers.py` defines.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from tierserve.common.errors import RequestError
+from tierserve.serving.inputs.json_inputs import JsonInputs, Section, lift_numbers, stack_inputs
+from tierserve.serving.inputs.names import flatten
+from tierserve.serving.wire import text
+
+_SECTIONS = ("inputs", "shared")
+_MAX_CACHED_SKELETON_BYTES = 32 << 10
+
+
+class _Skeleton(msgspec.Struct):
+    fields: dict[str, Any]
+    sections: dict[str, Section]
+
+
+def loads(body: bytes) -> Any:
+    """Returns what `text.loads` does, but with JsonInputs for the objects "inputs" and "shared".
+
+    Raises:
+        RequestError: `text.loads` refuses the body.
+    """
+    body = text.as_utf8(body)
+    parted = lift_numbers(body)
+    if parted is None:
+        return text.loads_utf8(body)
+    skeleton_text, lifted = parted
+    text.check_container_count(lifted.containers)
+
+    if len(skeleton_text) < _MAX_CACHED_SKELETON_BYTES:
+        skeleton = _read_skeleton_cached(skeleton_text)
+    else:
+        skeleton = _read_skeleton(skeleton_text)
+    if skeleton is None:  # An error should quote the text that was sent.
+        return text.loads_utf8(body)
+
+    fields = skeleton.fields.copy()
+    for name, section in skeleton.sections.items():
+        fields[name] = JsonInputs(section, lifted)
+    return fields
+
+
+def compile_kernels() -> None:
+    """Has the kernels compiled before a request waits for them."""
+    inputs = loads(b'{"inputs": {"feature": [[1]]}}')["inputs"]
+    inputs.bags(("feature",), shared=False)
+    stack_inputs([inputs, inputs], ("feature",))
+
+
+def _read_skeleton(skeleton: bytes) -> _Skeleton | None:
+    """Returns None if it is not valid, or if something was lifted from outside the two sections."""
+    sections = {}
+    lifted_count = 0
+    try:
+        fields = text.loads_utf8(skeleton)
+        if not isinstance(fields, dict):
+            return None
+        for name, field in fields.items():
+            if not isinstance(field, dict):
+                continue
+            if name not in _SECTIONS:
+                return None
+            sections[name] = Section(flatten(field, name), first_place=lifted_count)
+            lifted_count += len(sections[name].places)
+    except RequestError:
+        return None
+    return _Skeleton(fields, sections)
+
+
+_read_skeleton_cached = lru_cache(maxsize=256)(_read_skeleton)
