@@ -1,21 +1,23 @@
-"""REST on dlrm-26 with one worker: throughput beside TorchRec in a plain handler, and latency under writes.
+"""REST on dlrm-26, one worker: throughput beside TorchRec in TorchServe and in Triton, and p99 under writes.
 
 The load comes from the same cores as the server.
 """
 
+import contextlib
 import json
 import statistics
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import http_load, workload
+from benchmarks import http_load, peer_triton, workload
 from benchmarks.http_load import Post
 from benchmarks.peer_server import peer_server
 from benchmarks.results import Ratio, Results, argument_parser
@@ -35,6 +37,21 @@ ROUND_S = 3
 WRITTEN_ROWS_PER_S = 50_000
 ROWS_PER_WRITE = 1000
 LATENCY_S = 12  # long enough for the writes to set off a compaction
+
+
+class Urls(NamedTuple):
+    """Where our two servers and the peers predict."""
+
+    granian: str
+    torchserve: str
+    tuned_peer: str
+    default_peer: str
+    triton: str | None  # if it is installed
+
+
+class Load(NamedTuple):
+    url: str
+    posts: list[Post]
 
 
 def in_json(batch: Batch) -> Post:
@@ -57,32 +74,63 @@ def predict_url(server: Server) -> str:
     return f"{server.url}/predictions/{server.name}"
 
 
-def throughput(results: Results, size: int, ours: str, tuned: str, default: str, folder: Path) -> None:
-    """`ours`, `tuned` and `default` are the URLs of our server and of the two peers."""
-    batches = workload.uniform_batches(size)[:1000]
-    text = [in_json(batch) for batch in batches]
-    binary = [in_binary(batch) for batch in batches]
-    for peer in (tuned, default):
-        http_load.wait_until_ready(peer, text[0])
-        np.testing.assert_allclose(scores(ours, text[0]), scores(peer, text[0]), atol=1e-5)
-
-    loads = {
-        "JSON": (ours, text),
-        "binary": (ours, binary),
-        "tuned": (tuned, text),
-        "default": (default, text),
-    }
+def rates_in_turns(loads: dict[str, Load], folder: Path) -> dict[str, float]:
+    """Return the mean requests a second of each load. They take turns, so that noise falls on all alike."""
     for url, posts in loads.values():
         http_load.requests_per_second(url, posts, folder, WARM_UP_S)
     rounds: dict[str, list[float]] = {name: [] for name in loads}
     for _ in range(ROUNDS):
         for name, (url, posts) in loads.items():
             rounds[name].append(http_load.requests_per_second(url, posts, folder, ROUND_S))
+    return {name: statistics.mean(each) for name, each in rounds.items()}
 
-    rates = {name: statistics.mean(each) for name, each in rounds.items()}
-    more = {"Peer with TorchServe's defaults": f"{rates['default']:,.0f}/s"}
+
+def throughput(results: Results, size: int, urls: Urls, folder: Path) -> None:
+    batches = workload.uniform_batches(size)[:1000]
+    text = [in_json(batch) for batch in batches]
+    binary = [in_binary(batch) for batch in batches]
+    expected = scores(urls.granian, text[0])
+    for url in (urls.torchserve, urls.tuned_peer, urls.default_peer):
+        http_load.wait_until_ready(url, text[0])
+        np.testing.assert_allclose(scores(url, text[0]), expected, atol=1e-5)
+    loads = {
+        "Granian, JSON": Load(urls.granian, text),
+        "Granian, binary": Load(urls.granian, binary),
+        "TorchServe, JSON": Load(urls.torchserve, text),
+        "TorchServe, binary": Load(urls.torchserve, binary),
+        "tuned peer": Load(urls.tuned_peer, text),
+        "default peer": Load(urls.default_peer, text),
+    }
+    if urls.triton:
+        for_triton = [peer_triton.in_json(batch) for batch in batches]
+        http_load.wait_until_ready(urls.triton, for_triton[0])
+        np.testing.assert_allclose(peer_triton.scores(urls.triton, for_triton[0]), expected, atol=1e-5)
+        loads["Triton"] = Load(urls.triton, for_triton)
+
+    rates = rates_in_turns(loads, folder)
     for form in ("JSON", "binary"):
-        results.compare_rates("rest", f"REST, {form}, batch {size}", rates[form], rates["tuned"], more)
+        more = {
+            "Ours on TorchServe": f"{rates[f'TorchServe, {form}']:,.0f}/s",
+            "Peer with TorchServe's defaults": f"{rates['default peer']:,.0f}/s",
+        }
+        work = f"REST, {form}, batch {size}"
+        results.compare_rates("rest", work, rates[f"Granian, {form}"], rates["tuned peer"], more)
+    if urls.triton:
+        work = f"REST beside Triton, JSON, batch {size}"
+        results.compare_rates("rest_triton", work, rates["Granian, JSON"], rates["Triton"])
+
+
+@contextlib.contextmanager
+def other_servers(torchserve: Server, peer_model: Path, folder: Path) -> Iterator[Urls]:
+    """Start the peers, and Granian with the model that our TorchServe has."""
+    settings = Settings(torchserve.settings.folder, state=str(folder / "granian-state"), threads=1)
+    with (
+        peer_server(torchserve, peer_model, folder / "tuned", tuned=True) as tuned,
+        peer_server(torchserve, peer_model, folder / "default", tuned=False) as default,
+        peer_triton.triton_server(peer_model, folder / "triton") as triton,
+        Server(settings, port=0, workers=1, server="granian") as granian,
+    ):
+        yield Urls(predict_url(granian), predict_url(torchserve), tuned, default, triton)
 
 
 def write_steadily(server: Server, stop: threading.Event) -> float:
@@ -136,18 +184,18 @@ def latency_under_writes(results: Results, size: int, server: Server, folder: Pa
 def main() -> None:
     options = argument_parser(__doc__).parse_args()
     results = Results()
+    if not peer_triton.is_installed():
+        skipped = f"Skipped, since Triton is not installed. To install it: `{peer_triton.INSTALL}`"
+        results.add_row("rest_triton", {"REST beside Triton": skipped})
     model = workload.dlrm()
     with workload.scratch() as folder:
         peer_model = folder / "peer.pt"
         workload.scripted(model).save(peer_model)
         settings = Settings(str(workload.exported(model, folder / "ours")), threads=1)
         with Server(settings, port=0, workers=1) as server:
-            with (
-                peer_server(server, peer_model, folder / "tuned", tuned=True) as tuned,
-                peer_server(server, peer_model, folder / "default", tuned=False) as default,
-            ):
+            with other_servers(server, peer_model, folder) as urls:
                 for size in BATCH_SIZES:
-                    throughput(results, size, predict_url(server), tuned, default, folder)
+                    throughput(results, size, urls, folder)
             for size in BATCH_SIZES:
                 latency_under_writes(results, size, server, folder)
     results.save(options.save)

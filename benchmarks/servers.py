@@ -1,14 +1,13 @@
-"""`tierserve serve --server granian` beside the default, TorchServe: a lone request, throughput and memory.
+"""`tierserve serve --server granian` beside the default, TorchServe: a lone request, and memory.
 
-Each has one worker and its writer. The load comes from the same cores.
+Each has one worker and its writer. The load comes from the same cores. `rest` has their throughput.
 """
 
 import contextlib
 import re
-import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,15 +15,12 @@ import numpy as np
 import psutil
 
 from benchmarks import http_load, workload
-from benchmarks.http_load import Post
-from benchmarks.rest import BATCH_SIZES, ROUND_S, ROUNDS, WARM_UP_S, in_binary, in_json, scores
+from benchmarks.rest import ROUND_S, ROUNDS, WARM_UP_S, in_json, scores
 from benchmarks.results import Ratio, Results, argument_parser
 from tierserve.serving import Client
 from tierserve.serving.http.keys import write_key
 
 SMALL_ROWS = 1000
-
-Measure = Callable[[str, list[Post], Path, int], float]
 
 
 class Served(NamedTuple):
@@ -55,29 +51,19 @@ def served(model: Path, server: str, workers: int = 1) -> Iterator[Served]:
             process.terminate()
 
 
-def in_turns(measure: Measure, servers: list[Served], posts: list[Post], folder: Path) -> list[float]:
-    """Return each server's mean figure. They take turns, so that noise falls on both alike."""
-    for server in servers:
-        http_load.requests_per_second(server.predict_url, posts, folder, WARM_UP_S)
-    rounds = []
-    for _ in range(ROUNDS):
-        rounds.append([measure(server.predict_url, posts, folder, ROUND_S) for server in servers])
-    return [statistics.mean(figures) for figures in zip(*rounds, strict=True)]
-
-
-def speed(results: Results, model: Path, folder: Path) -> None:
+def lone_request(results: Results, model: Path, folder: Path) -> None:
+    """The servers take turns, so that noise falls on both alike."""
+    posts = [in_json(batch) for batch in workload.uniform_batches(1)[:1000]]
     with served(model, "granian") as granian, served(model, "torchserve") as torchserve:
-        servers = [granian, torchserve]
-        for size in BATCH_SIZES:
-            batches = workload.uniform_batches(size)[:1000]
-            text = [in_json(batch) for batch in batches]
-            assert scores(granian.predict_url, text[0]) == scores(torchserve.predict_url, text[0])
-            for form, posts in {"JSON": text, "binary": [in_binary(batch) for batch in batches]}.items():
-                rates = in_turns(http_load.requests_per_second, servers, posts, folder)
-                results.compare_rates("servers", f"Granian, {form}, batch {size}", *rates)
-            if size == 1:
-                times = in_turns(http_load.lone_request_s, servers, text, folder)
-                results.compare_times("servers", "Granian, a lone request", *times)
+        urls = [granian.predict_url, torchserve.predict_url]
+        assert scores(granian.predict_url, posts[0]) == scores(torchserve.predict_url, posts[0])
+        for url in urls:
+            http_load.requests_per_second(url, posts, folder, WARM_UP_S)
+        rounds = []
+        for _ in range(ROUNDS):
+            rounds.append([http_load.lone_request_s(url, posts, folder, ROUND_S) for url in urls])
+    ours_s, peer_s = np.mean(rounds, axis=0)
+    results.compare_times("servers", "Granian, a lone request", ours_s, peer_s)
 
 
 def memory_bytes(model: Path, server: str) -> int:
@@ -104,7 +90,7 @@ def main() -> None:
     options = argument_parser(__doc__).parse_args()
     results = Results()
     with workload.scratch() as folder:
-        speed(results, workload.exported(workload.dlrm(), folder / "dlrm"), folder)
+        lone_request(results, workload.exported(workload.dlrm(), folder / "dlrm"), folder)
         memory(results, workload.exported(workload.dlrm(SMALL_ROWS), folder / "small"))
     results.save(options.save)
 

@@ -149,5 +149,5 @@ def test_the_readme_has_a_section_for_the_headlines():
 
 def test_every_benchmark_imports():
     for module in pkgutil.iter_modules(benchmarks.__path__):
-        if module.name not in ("__main__", "peer_handler"):  # importing these two runs them
+        if module.name not in ("__main__", "peer_handler", "peer_triton_model"):  # only their hosts can
             importlib.import_module(f"benchmarks.{module.name}")
