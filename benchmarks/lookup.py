@@ -1,12 +1,13 @@
-"""Lookups in RAM on dlrm-26, id checks included, beside FBGEMM's CPU TBE. One thread each."""
+"""Lookups in RAM on dlrm-26 and DLRM-v2, id checks included, beside FBGEMM's CPU TBE. One thread each."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torchrec.models.dlrm import DLRM
 
-from benchmarks import workload
+from benchmarks import dlrm_v2, workload
 from benchmarks.measure import Contender, in_turns
 from benchmarks.results import Results, argument_parser
 from benchmarks.workload import TABLES, Batch
@@ -17,6 +18,8 @@ from tierserve.serving.settings import Settings
 from tierserve.tables.lookup import Lookups
 
 SHAPES = [(1, 1), (32, 1), (256, 1), (256, 20)]  # the batch size, and the ids in a bag
+DLRM_V2_ROWS = 200_000  # the most in a table
+DLRM_V2_EXAMPLES = 7168  # enough that their rows don't fit in the processor's cache
 
 
 class LookupInput(NamedTuple):
@@ -64,19 +67,37 @@ def compare(results: Results, work: str, ours: OurLookup, tbe: torch.nn.Module, 
     results.compare_times("lookup", work, times["ours"], times["peer"])
 
 
+def compare_on(results: Results, model: DLRM, dtype: str, cases: dict[str, list[Batch]]) -> None:
+    with workload.scratch() as folder:
+        ours = OurLookup(workload.exported(model, folder, dtype=dtype, format="torch"))
+        (tbe,) = workload.quantized(model, dtype).sparse_arch.embedding_bag_collection.tbes
+        with torch.inference_mode():
+            for case, batches in cases.items():
+                compare(results, f"Lookup, {dtype}, {case}", ours, tbe, batches)
+
+
+def dlrm_26(results: Results) -> None:
+    model = workload.dlrm()
+    cases = {workload.batch_name(*shape): workload.uniform_batches(*shape) for shape in SHAPES}
+    for dtype in workload.TORCH_DTYPES:
+        compare_on(results, model, dtype, cases)
+
+
+def mlperf_bags(results: Results) -> None:
+    rng = np.random.default_rng(0)
+    cases = {}
+    for size in (1, 256):
+        batches = [dlrm_v2.uniform_batch(size, rng, DLRM_V2_ROWS) for _ in range(DLRM_V2_EXAMPLES // size)]
+        cases[f"DLRM-v2, batch {size}"] = batches
+    compare_on(results, dlrm_v2.model(DLRM_V2_ROWS), "int8", cases)
+
+
 def main() -> None:
     options = argument_parser(__doc__).parse_args()
     results = Results()
     torch.set_num_threads(1)
-    model = workload.dlrm()
-    for dtype in workload.TORCH_DTYPES:
-        with workload.scratch() as folder:
-            ours = OurLookup(workload.exported(model, folder, dtype=dtype, format="torch"))
-            (tbe,) = workload.quantized(model, dtype).sparse_arch.embedding_bag_collection.tbes
-            with torch.inference_mode():
-                for size, ids_per_bag in SHAPES:
-                    work = f"Lookup, {dtype}, {workload.batch_name(size, ids_per_bag)}"
-                    compare(results, work, ours, tbe, workload.uniform_batches(size, ids_per_bag))
+    dlrm_26(results)
+    mlperf_bags(results)
     results.save(options.save)
 
 
