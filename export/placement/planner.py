@@ -91,7 +91,7 @@ class Planner:
     def _cache_with_fewest_reads(self, traffic: Traffic, least_bytes: int) -> int:
         """Return the smallest cache that takes nearly as few reads as any, with the rows that it leaves."""
         scanned_bytes = self._scanned_bytes_in_ram(self._fill(least_bytes))
-        reads = {}
+        reads: dict[int, float] = {}
         size = least_bytes
         while not reads or size * self._budget.workers <= self._free_bytes[CPU]:
             tables = self._fill(size)
