@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-PACKAGES = ["torch", "torchrec", "numba", "onnxruntime", "torchserve"]
+PACKAGES = ["torch", "torchrec", "numba", "onnxruntime", "openvino", "torchserve"]
 
 
 def describe_machine() -> str:

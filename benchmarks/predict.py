@@ -1,18 +1,23 @@
-"""Predictor.predict on dlrm-26, beside TorchRec quantized and scripted. One thread each, same inputs."""
+"""Predictor.predict on dlrm-26 and DLRM-v2, beside TorchRec quantized and scripted. One thread each."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torchrec.models.dlrm import DLRM
 
-from benchmarks import workload
+from benchmarks import dlrm_v2, workload
 from benchmarks.measure import Contender, in_turns
 from benchmarks.results import Results, argument_parser
 from benchmarks.workload import NAMES, ROWS, TABLES, Batch
 from tierserve.serving import Predictor
+from tierserve.serving.runtime import bf16
 
 USER_FEATURES = 13  # the first features are the user's, and the others the candidate's
 CANDIDATES = 256
+CHECKED_BATCHES = 20
+# The most that a score may differ from the peer's, as a share of the range of the peer's scores.
+TOLERANCES = {"float": 1e-4, "bf16": 0.02, "int8": 0.06}
 
 
 class Request(NamedTuple):
@@ -55,8 +60,14 @@ def keyed(keys: list[str], ids: np.ndarray) -> dict[str, object]:
     return {"keys": keys, "values": ids.flatten(), "lengths": np.ones(ids.size, np.int64)}
 
 
+def dlrm_v2_work() -> Work:
+    rng = np.random.default_rng(0)
+    batches = [dlrm_v2.uniform_batch(256, rng, dlrm_v2.SMALL_TABLES) for _ in range(30)]
+    return Work([Request(batch.as_inputs()) for batch in batches], batches)
+
+
 def compare(
-    results: Results, name: str, ours: Predictor, peer: torch.nn.Module, work: Work, tolerance: float = 1e-5
+    results: Results, name: str, ours: Predictor, peer: torch.nn.Module, work: Work, tolerance: float
 ) -> None:
     def run_ours(request: Request) -> np.ndarray:
         return ours.predict(*request).outputs["output"]
@@ -65,28 +76,48 @@ def compare(
         return peer(*batch)
 
     with torch.no_grad():
-        np.testing.assert_allclose(run_ours(work.requests[0]), run_peer(work.batches[0]), atol=tolerance)
-        for batch in work.batches[:20]:  # TorchScript optimizes over its first calls
-            run_peer(batch)
+        # TorchScript optimizes over its first calls, so these warm it up too.
+        expected = np.concatenate([run_peer(batch) for batch in work.batches[:CHECKED_BATCHES]])
+        scores = np.concatenate([run_ours(request) for request in work.requests[:CHECKED_BATCHES]])
+        np.testing.assert_allclose(scores, expected, rtol=0, atol=tolerance * np.ptp(expected))
         contenders = {"ours": Contender(run_ours, work.requests), "peer": Contender(run_peer, work.batches)}
         times = in_turns(contenders, seconds=6)
     results.compare_times("predict", name, times["ours"], times["peer"])
+
+
+def compare_formats(results: Results, model: DLRM, works: dict[str, Work], in_every_format: str) -> None:
+    """Time each work in float, and the one that is named in bf16 and int8 too."""
+    peer = workload.scripted(model)
+    with workload.scratch() as scratch:
+        folder = workload.exported(model, scratch / "model")
+        with Predictor(folder, threads=1) as ours:
+            for name, work in works.items():
+                compare(results, name, ours, peer, work, TOLERANCES["float"])
+
+        for precision in ("bf16", "int8"):
+            name = f"{in_every_format}, {precision} dense part"
+            if precision == "bf16" and bf16.obstacle():
+                results.add_row("predict", {"Work": name, "Ours": f"Skipped, since {bf16.obstacle()}"})
+                continue
+            workload.exported(model, folder, format=f"onnx-{precision}", dense_only=True)
+            with Predictor(folder, threads=1) as ours:
+                compare(results, name, ours, peer, works[in_every_format], TOLERANCES[precision])
 
 
 def main() -> None:
     options = argument_parser(__doc__).parse_args()
     results = Results()
     torch.set_num_threads(1)
-    model = workload.dlrm()
-    peer = workload.scripted(model)
-    with workload.scratch() as folder:
-        with Predictor(workload.exported(model, folder / "float"), threads=1) as ours:
-            compare(results, "predict, batch 1", ours, peer, plain_work(1))
-            large_batches = plain_work(256)
-            compare(results, "predict, batch 256", ours, peer, large_batches)
-            compare(results, "predict, one user and 256 candidates", ours, peer, one_user_work())
-        with Predictor(workload.exported(model, folder / "int8", format="onnx-int8"), threads=1) as ours:
-            compare(results, "predict, batch 256, int8 dense part", ours, peer, large_batches, tolerance=0.02)
+    works = {
+        "predict, batch 1": plain_work(1),
+        "predict, one user and 256 candidates": one_user_work(),
+        "predict, batch 256": plain_work(256),
+    }
+    compare_formats(results, workload.dlrm(), works, in_every_format="predict, batch 256")
+    name = "predict, DLRM-v2, batch 256"
+    compare_formats(
+        results, dlrm_v2.model(dlrm_v2.SMALL_TABLES), {name: dlrm_v2_work()}, in_every_format=name
+    )
     results.save(options.save)
 
 

@@ -166,6 +166,21 @@ def check_model(folder: Path, state: Path | None) -> list[Finding]:
     return [Finding("fault", fault) for fault in faults]
 
 
+def check_bf16(folder: Path) -> list[Finding]:
+    """Say how a folder's bf16 dense part runs on this machine, if it has one."""
+    from tierserve.serving.folder.generations import read_manifest
+    from tierserve.serving.runtime import bf16
+
+    if read_manifest(folder).engine != "onnx-bf16":
+        return []
+    text = f"The bf16 dense part {bf16.what_runs()}"
+    if bf16.obstacle() is None:
+        return [Finding("ok", text)]
+    if bf16.obstacle() == bf16.NOT_INSTALLED:
+        return [Finding("warn", text, bf16.INSTALL)]
+    return [Finding("warn", text)]
+
+
 def torchrec_install_command(versions: Versions, cuda_torch: bool) -> str:
     """Return the shell command that installs the FBGEMM and TorchRec that suit this torch."""
     release = _matching_release(versions["torch"])

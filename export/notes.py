@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 # Every stored note of these two kinds has these words. They are part of the format.
 _FORMAT_1_ENGINE_FALLBACK = " runs on torch, since "
-_FORMAT_1_INT8_ERROR = " has an int8 dense part, which "
+_PRECISION_WORDS = (" has an int8 dense part, which ", " has a bf16 dense part, which ")
 
 
 class NoteKind(Enum):
     TABLE_USAGE = auto()  # the model uses a table in a way that matters to those who write to it
     ENGINE_FALLBACK = auto()  # a step or an entry runs on torch, because ONNX didn't do
-    INT8_ERROR = auto()  # how far an int8 dense part moves the scores
+    PRECISION = auto()  # how far an int8 or bf16 dense part moves the scores
     REQUEST_LIMIT = auto()  # an entry takes only some sizes, or is never given merged requests
     OTHER_ANSWERS = auto()  # the export rightly answers otherwise than the user may expect
     NEW_EXPORT = auto()  # the live updates of the folder's former export don't carry over
-    STORED = auto()  # read from a manifest, and of any kind but an engine fallback or an int8 error
+    STORED = auto()  # read from a manifest, and of any kind but an engine fallback or a precision
 
 
 class Note(NamedTuple):
@@ -32,6 +32,6 @@ def read_format_1_note(text: str) -> Note:
     """
     if _FORMAT_1_ENGINE_FALLBACK in text:
         return Note(NoteKind.ENGINE_FALLBACK, text)
-    if _FORMAT_1_INT8_ERROR in text:
-        return Note(NoteKind.INT8_ERROR, text)
+    if any(words in text for words in _PRECISION_WORDS):
+        return Note(NoteKind.PRECISION, text)
     return Note(NoteKind.STORED, text)

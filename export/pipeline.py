@@ -25,8 +25,8 @@ from tierserve.export.capture.model_capture import capture_model, module_and_fun
 from tierserve.export.capture.prepare import prepare
 from tierserve.export.capture.usage import check_globs_are_used, check_usage, find_usage
 from tierserve.export.checkpoints import CheckpointSource
-from tierserve.export.engines.choice import AUTO, ONNX_INT8, TORCH
-from tierserve.export.engines.int8 import in_int8
+from tierserve.export.engines.choice import AUTO, LOW_PRECISIONS, TORCH
+from tierserve.export.engines.precision import in_low_precision
 from tierserve.export.notes import Note, NoteKind
 from tierserve.export.options import (
     Entries,
@@ -123,8 +123,8 @@ def export(
             device, unless there is a budget or a glob matches it.
         entries: More ways into the model, as `{name: (function, example_inputs)}`. Each function is called
             as `function(model, *inputs)`, and a request picks one by its name.
-        format: What runs the dense part: "torch", "torchscript", "onnx" or "onnx-int8". With "auto" it is
-            ONNX Runtime on the CPU where a step converts and verifies, and torch otherwise.
+        format: What runs the dense part: "torch", "torchscript", "onnx", "onnx-bf16" or "onnx-int8". With
+            "auto" it is ONNX Runtime on the CPU where a step converts and verifies, and torch otherwise.
         cache: The size of each worker's SSD row cache.
         gpu_memory: The planner's budget for the GPU, or a budget for each, as in `{"cuda:1": "8GB"}`.
         ram: The planner's budget for RAM.
@@ -336,9 +336,9 @@ def build_entry(
             raise reference.refusal(verdict.difference)
 
     entry = verdict.entry
-    if recipe.engine == ONNX_INT8:  # only after verification, since int8's error would hide a wrong graph
-        progress.part("converting to int8")
-        entry = in_int8(entry, draft.files)
+    if recipe.engine != AUTO and recipe.engine in LOW_PRECISIONS:
+        progress.part(f"converting to {LOW_PRECISIONS[recipe.engine]}")
+        entry = in_low_precision(entry, recipe.engine, draft.files)
     return BuiltEntry(entry, scan_notes + written.notes + fallback_notes, verdict.loaded)
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tierserve.export import progress
 from tierserve.export.capture.captured import Captured
-from tierserve.export.engines.choice import AUTO, ONNX_INT8, TORCH
+from tierserve.export.engines.choice import AUTO, LOW_PRECISIONS, TORCH
 from tierserve.export.notes import Note, NoteKind, read_format_1_note
 from tierserve.export.options import Recipe, checked_recipe
 from tierserve.export.pipeline import BuiltEntry, build_entry
@@ -17,7 +17,7 @@ from tierserve.export.placement.plan_file import Plan
 from tierserve.export.placement.resolver import PlacementResolver
 from tierserve.export.verify.former import FormerGeneration
 from tierserve.export.verify.loaded import LoadedEntry
-from tierserve.export.verify.measure import int8_notes
+from tierserve.export.verify.measure import precision_notes
 from tierserve.serving.folder.generations import Draft, read_manifest
 from tierserve.serving.folder.manifest import Entry, GraphStep, Manifest
 from tierserve.serving.settings import Settings
@@ -66,8 +66,8 @@ def reshard(
                 built = build_entry(captured[name], entry.captured, manifest, entry_recipe, reference, draft)
                 entries[name] = built.entry
                 notes += built.notes
-                if recipe.engine == ONNX_INT8 and not keeps_engines:
-                    notes += _int8_notes(built, reference)
+                if recipe.engine in LOW_PRECISIONS and not keeps_engines:
+                    notes += _precision_notes(built, reference)
                 del built  # it holds the entry's GPU shards in RAM, and the next entry loads them again
 
         distinct_texts = dict.fromkeys(note.text for note in notes)
@@ -79,14 +79,14 @@ def _notes_that_still_hold(former: Manifest, keeps_engines: bool) -> list[Note]:
     notes = [read_format_1_note(text) for text in former.notes]
     if keeps_engines:
         return notes
-    return [note for note in notes if note.kind not in (NoteKind.ENGINE_FALLBACK, NoteKind.INT8_ERROR)]
+    return [note for note in notes if note.kind not in (NoteKind.ENGINE_FALLBACK, NoteKind.PRECISION)]
 
 
-def _int8_notes(built: BuiltEntry, reference: FormerGeneration) -> list[Note]:
+def _precision_notes(built: BuiltEntry, reference: FormerGeneration) -> list[Note]:
     in_float = built.verified
-    in_int8 = LoadedEntry(reference.name, built.entry, in_float.manifest, in_float.folder, whole_batches=True)
+    lowered = LoadedEntry(reference.name, built.entry, in_float.manifest, in_float.folder, whole_batches=True)
     queries = [trial.query for trial in reference.trials(in_float)]
-    return int8_notes(reference.title, in_int8, in_float, queries)
+    return precision_notes(reference.title, lowered, in_float, queries)
 
 
 def _with_former_fallbacks(recipe: Recipe, former: Entry, keeps_engines: bool) -> Recipe:

@@ -18,7 +18,9 @@ PlacementOption = Annotated[
     list[str] | None, per_table_option("TIERS", "Such as users=cuda=12.5%,cpu=25%,ssd.")
 ]
 BucketsOption = Annotated[list[str] | None, per_table_option("N", "How many buckets a table has.")]
-FormatOption = Annotated[str | None, Option(help="The engine: auto, torch, torchscript, onnx or onnx-int8.")]
+FormatOption = Annotated[
+    str | None, Option(help="The engine: auto, torch, torchscript, onnx, onnx-bf16 or onnx-int8.")
+]
 CacheOption = Annotated[str | None, Option(metavar="SIZE", help="Each worker's SSD row cache.")]
 GpuMemoryOption = Annotated[
     list[str] | None, Option(metavar="[cuda:N=]SIZE", help="Plan within this much of a GPU. Repeatable.")

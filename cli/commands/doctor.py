@@ -53,3 +53,4 @@ def _run_checks(folder: Path | None, state: Path | None) -> Iterator["Finding"]:
     yield diagnostics.check_gpu(versions, cuda_torch, gpus)
     if folder:
         yield from diagnostics.check_model(folder, state)
+        yield from diagnostics.check_bf16(folder)

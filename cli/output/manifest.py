@@ -19,6 +19,7 @@ from tierserve.serving.folder.manifest import (
     Step,
     Tensor,
 )
+from tierserve.serving.runtime import bf16
 from tierserve.tables.name_list import NameKind
 from tierserve.tables.spec import name_kinds
 
@@ -91,6 +92,8 @@ def _graph_summary(step: GraphStep) -> str:
     details = format_size(step.files[step.engine].size)
     if step.once:
         details += ", once if its inputs are shared"
+    if step.engine == "onnx-bf16":
+        details += f"; it {bf16.what_runs()}"
     return f"graph, {step.engine} engine ({details})"
 
 

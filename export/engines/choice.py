@@ -10,16 +10,18 @@ TORCH: Final = "torch"
 TORCHSCRIPT: Final = "torchscript"
 ONNX: Final = "onnx"
 ONNX_INT8: Final = "onnx-int8"
+ONNX_BF16: Final = "onnx-bf16"
 
 EngineChoice = Literal["auto"] | Engine
 ENGINE_CHOICES: tuple[EngineChoice, ...] = (AUTO, *get_args(Engine))
-ONNX_ENGINES = (ONNX, ONNX_INT8)
+LOW_PRECISIONS: dict[EngineChoice, str] = {ONNX_INT8: "int8", ONNX_BF16: "bf16"}  # what each computes in
+ONNX_ENGINES = (ONNX, *LOW_PRECISIONS)
 
 
 def engine_to_write(choice: EngineChoice, device: Device) -> Engine:
     """Return the engine that a step on this device is first written for."""
-    if choice == ONNX_INT8:
-        return ONNX  # it is verified in float, and goes to int8 afterwards
+    if choice in LOW_PRECISIONS:
+        return ONNX  # it is verified in float, and loses its precision afterwards
     if choice != AUTO:
         return choice
     if device == CPU:

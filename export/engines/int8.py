@@ -2,189 +2,129 @@
 
 Each row of activations is scaled by its own largest value, so no score depends on its neighbours in
 the batch, as it would under ONNX Runtime's dynamic quantization. No calibration data is needed.
+
+ONNX Runtime has no op that scales rows, and takes a pass over the batch for each part of the job. So those
+nodes, with the elementwise ones before them, are marked for a kernel that takes one.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import onnx
-from msgspec.structs import replace
-from numpy.typing import ArrayLike
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper
 
-from tierserve.export.engines.choice import ONNX, ONNX_INT8
-from tierserve.serving.folder.manifest import Entry, GraphStep
-from tierserve.tables.formats import Floats
-from tierserve.tables.store.blobs import Blobs
+from tierserve.export.engines.onnx_graph import LinearLayer, NodeList, OnnxGraph, Shape, mark_nodes
+from tierserve.serving.runtime.stages import QuantizeRows
+from tierserve.tables.kernels.activations import OPS, TINY
 
-_MIN_WEIGHTS = 16_384  # a smaller layer gains less than its scaling costs
 # Without VNNI, two products of a u8 and an s8 are summed in 16 bits. 7-bit weights can't overflow that.
 _WEIGHT_STEPS = 63
-_TINY = np.float32(1e-30)  # added to every scale, so that a row of zeros divides by no zero
 _NEVER_NEGATIVE_OPS = ("Relu", "Sigmoid", "Softmax")
 _RUNTIME_DOMAIN = "com.microsoft"  # of ONNX Runtime's own ops
+_MAX_FUSED_OPS = 6
 
 
-def in_int8(entry: Entry, files: Blobs) -> Entry:
-    """Return an entry on ONNX with its steps in int8. Verify it first: int8's error hides a wrong graph."""
+class _CodedRows(NamedTuple):
+    """The names of some rows' codes and scales."""
 
-    def quantized(step: GraphStep) -> GraphStep:
-        data = _quantize_linear_layers(files.read(step.files[ONNX]))
-        blob = files.put([data], "onnx")
-        return replace(step, engine=ONNX_INT8, files=step.files | {ONNX_INT8: blob})
-
-    return map_graph_steps(entry, quantized)
+    codes: str
+    scales: str
+    zero_point: int
 
 
-def in_float(entry: Entry) -> Entry:
-    """Return the entry with any int8 step on the float file that it was made from."""
+def to_int8(saved: bytes) -> bytes:
+    graph = OnnxGraph(saved)
+    layers_of: dict[str, list[tuple[NodeProto, LinearLayer]]] = {}  # by the rows that they read
+    for node in graph.nodes:
+        layer = graph.large_linear_layer(node)
+        if layer is not None:
+            layers_of.setdefault(layer.rows, []).append((node, layer))
 
-    def unquantized(step: GraphStep) -> GraphStep:
-        if step.engine == ONNX_INT8:
-            return replace(step, engine=ONNX)
-        return step
-
-    return map_graph_steps(entry, unquantized)
-
-
-def map_graph_steps(entry: Entry, change: Callable[[GraphStep], GraphStep]) -> Entry:
-    """Return the entry with each of its graph steps changed."""
-    submodules = []
-    for submodule in entry.submodules:
-        steps = []
-        for step in submodule.steps:
-            if isinstance(step, GraphStep):
-                step = change(step)
-            steps.append(step)
-        submodules.append(replace(submodule, steps=tuple(steps)))
-    return replace(entry, submodules=tuple(submodules))
+    for rows, layers in layers_of.items():
+        first_node, _ = layers[0]
+        coded = _quantize_rows(graph, rows, first_node, keeps_floats=graph.uses(rows) > len(layers))
+        for node, layer in layers:
+            graph.replace([node], _int8_layer(graph, layer, coded))
+    graph.model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
+    return graph.saved()
 
 
-class _LinearLayer(NamedTuple):
-    """A node that computes `rows @ weight + bias`. The strings name values in the ONNX graph."""
+def _quantize_rows(graph: OnnxGraph, rows: str, first_reader: NodeProto, keeps_floats: bool) -> _CodedRows:
+    """Add the nodes that quantize these rows. Rows that are never negative get all 8 bits for their size."""
+    zero_point = 0 if graph.producer(rows, *_NEVER_NEGATIVE_OPS) else 128
+    constant = graph.add_constant
+    add = NodeList(graph)
+    largest = add.op("ReduceMax", add.op("Abs", rows), constant([-1]))
+    step = add.op("Mul", largest, constant(np.float32(1 / (255 - zero_point))))
+    scales = add.op("Add", step, constant(TINY))
+    scaled = add.op("Mul", rows, add.op("Reciprocal", scales))
+    codes = add.op("QuantizeLinear", scaled, constant(np.float32(1)), constant(np.uint8(zero_point)))
 
-    rows: str
-    weight: Floats  # of shape [inputs, outputs]
-    bias: str | None
-    output: str
-    rows_are_a_matrix: bool  # as a Gemm's are; a MatMul's may have more axes
-
-
-def _quantize_linear_layers(data: bytes) -> bytes:
-    model = onnx.load_from_string(data)
-    graph = model.graph
-    initializers = {tensor.name: tensor for tensor in graph.initializer}
-    never_negative: set[str] = set()
-    for node in graph.node:
-        if node.op_type in _NEVER_NEGATIVE_OPS:
-            never_negative.update(node.output)
-
-    nodes = []
-    for node in graph.node:
-        layer = _as_large_linear_layer(node, initializers)
-        if layer is None:
-            nodes.append(node)
-        else:
-            nodes += _int8_nodes(layer, graph, unsigned=layer.rows in never_negative)
-    graph.ClearField("node")
-    graph.node.extend(nodes)
-    model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
-    return _without_unused_weights(model)
-
-
-def _as_large_linear_layer(node: NodeProto, initializers: dict[str, TensorProto]) -> _LinearLayer | None:
-    """Return the layer, if the node multiplies rows by a large, stored float32 matrix."""
-    if node.op_type not in ("Gemm", "MatMul"):
-        return None
-    rows, weight_name, *optional_inputs = node.input
-    if weight_name not in initializers:
-        return None
-    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    if attributes.get("alpha", 1) != 1 or attributes.get("beta", 1) != 1 or attributes.get("transA"):
-        return None
-    weight = numpy_helper.to_array(initializers[weight_name])
-    if weight.ndim != 2 or weight.dtype != np.float32 or weight.size < _MIN_WEIGHTS:
-        return None
-    if attributes.get("transB"):
-        weight = weight.T
-    bias = next(iter(optional_inputs), None)
-    (output,) = node.output
-    return _LinearLayer(rows, weight, bias, output, rows_are_a_matrix=node.op_type == "Gemm")
-
-
-class _NodeList:
-    """The nodes that take one layer's place. Each method returns the name of the value that it adds."""
-
-    def __init__(self, graph: GraphProto, prefix: str) -> None:
-        self._graph = graph
-        self._prefix = prefix
-        self.nodes: list[NodeProto] = []
-
-    def constant(self, value: ArrayLike) -> str:
-        name = f"int8_{len(self._graph.initializer)}"
-        self._graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
-        return name
-
-    def op(self, op_type: str, *inputs: str, domain: str | None = None, axis: int | None = None) -> str:
-        name = f"{self._prefix}_int8_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op_type, inputs, [name], domain=domain, axis=axis))
-        return name
-
-
-def _int8_nodes(layer: _LinearLayer, graph: GraphProto, unsigned: bool) -> list[NodeProto]:
-    """Return nodes that compute the layer in int8. Rows that are `unsigned` get all 8 bits for their size."""
-    add = _NodeList(graph, layer.output)
-    one = add.constant(np.float32(1))
-    last_axis = add.constant([-1])
-
-    # Find each row's scale.
-    largest = add.op("ReduceMax", layer.rows, last_axis)
-    if unsigned:
-        steps = 255
-        zero_point = add.constant(np.uint8(0))
+    shape = graph.float_shape(rows)
+    graph.declare(codes, shape, TensorProto.UINT8)
+    graph.declare(scales, shape and (*shape[:-1], 1))
+    fused, inputs = _elementwise_ops_before(graph, rows)
+    if graph.constant(rows) is None:  # ONNX Runtime quantizes a constant once, when it loads the graph
+        ops = tuple(node.op_type for node in fused)
+        values = rows if fused and keeps_floats else None
+        mark_nodes(fused + add.nodes, QuantizeRows(inputs, ops, zero_point, codes, scales, values))
+    if fused:
+        graph.replace(fused, fused + add.nodes)
     else:
-        steps = 127
-        zero_point = add.constant(np.uint8(128))
-        smallest = add.op("ReduceMin", layer.rows, last_axis)
-        largest = add.op("Max", largest, add.op("Neg", smallest))
-    row_scales = add.op("Mul", largest, add.constant(np.float32(1 / steps)))
-    row_scales = add.op("Add", row_scales, add.constant(_TINY))
+        graph.replace([first_reader], [*add.nodes, first_reader])
+    return _CodedRows(codes, scales, zero_point)
 
-    # Quantize the rows. Both ways give the same codes, but the first takes one pass over the rows.
-    if unsigned and layer.rows_are_a_matrix:
-        flat_scales = add.op("Squeeze", row_scales, last_axis)
-        row_codes = add.op("QuantizeLinear", layer.rows, flat_scales, axis=0)
-    else:
-        scaled_rows = add.op("Mul", layer.rows, add.op("Reciprocal", row_scales))
-        row_codes = add.op("QuantizeLinear", scaled_rows, one, zero_point)
 
-    # Quantize the weight, with a scale for each column.
-    scales = np.abs(layer.weight).max(axis=0) / np.float32(_WEIGHT_STEPS) + _TINY
-    weight_codes = add.constant(np.rint(layer.weight / scales).astype(np.int8))
-    column_scales = add.constant(scales)
+def _elementwise_ops_before(graph: OnnxGraph, rows: str) -> tuple[list[NodeProto], tuple[str, ...]]:
+    """Return the chain of nodes that the kernel can take over, and its inputs in the kernel's order."""
+    shape = graph.float_shape(rows)
+    chain: list[NodeProto] = []
+    operands: list[str] = []
+    start = rows
+    while shape and len(chain) < _MAX_FUSED_OPS:
+        node = graph.producer(start, *OPS)
+        if node is None or node.doc_string or (chain and graph.uses(start) > 1):
+            break
+        # Add and Mul commute, so the chain goes on through the input that has no other use, if there is one.
+        inputs = sorted(node.input, key=graph.uses)
+        whole = [name for name in inputs if graph.float_shape(name) == shape and graph.constant(name) is None]
+        if not whole or not all(_spreads_over(graph, name, shape) for name in inputs):
+            break
+        start = whole[0]
+        inputs.remove(start)
+        chain.insert(0, node)
+        operands = inputs + operands
+    return chain, (start, *operands)
 
-    # Multiply the codes, and scale the rows back.
+
+def _spreads_over(graph: OnnxGraph, operand: str, shape: Shape) -> bool:
+    """Whether an operand has a value for each place in the rows, for each row, for each column or for all."""
+    own = graph.float_shape(operand)
+    if graph.constant(operand) is None:
+        return own in (shape, (*shape[:-1], 1))
+    return own is not None and all(size == 1 for size in own[:-1])
+
+
+def _int8_layer(graph: OnnxGraph, layer: LinearLayer, rows: _CodedRows) -> list[NodeProto]:
+    """Return nodes that multiply the codes by the weight's, which have a scale a column, and scale back."""
+    constant = graph.add_constant
+    column_scales = np.abs(layer.weight).max(axis=0) / np.float32(_WEIGHT_STEPS) + TINY
+    weight_codes = np.rint(layer.weight / column_scales).astype(np.int8)
+    add = NodeList(graph)
     product = add.op(
         "MatMulIntegerToFloat",
-        row_codes,
-        weight_codes,
-        one,
-        column_scales,
-        zero_point,
+        rows.codes,
+        constant(weight_codes),
+        constant(np.float32(1)),  # it would apply a scale for each row in a pass of its own, after the bias
+        constant(column_scales),
+        constant(np.uint8(rows.zero_point)),
         domain=_RUNTIME_DOMAIN,
     )
-    result = add.op("Mul", product, row_scales)
+    shape = graph.float_shape(layer.output)
+    graph.declare(product, shape)
     if layer.bias:
-        add.op("Add", result, layer.bias)
-    last_node = add.nodes[-1]
-    last_node.output[:] = [layer.output]
+        scaled = add.op("Mul", product, rows.scales)
+        graph.declare(scaled, shape)
+        add.op("Add", scaled, layer.bias, output=layer.output)
+    else:
+        add.op("Mul", product, rows.scales, output=layer.output)
     return add.nodes
-
-
-def _without_unused_weights(model: ModelProto) -> bytes:
-    import onnx_ir
-    from onnx_ir.passes.common import RemoveUnusedNodesPass
-
-    cleaned = RemoveUnusedNodesPass()(onnx_ir.from_proto(model)).model
-    return bytes(onnx_ir.to_proto(cleaned).SerializeToString())

@@ -7,6 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 from tierserve.export.capture.graph import ancestors
+from tierserve.export.engines.interaction import fuse_interactions
 from tierserve.export.engines.node_info import op_name, value_of
 from tierserve.export.patches.quiet import quiet
 from tierserve.serving.runtime.engines import import_onnxruntime
@@ -37,6 +38,7 @@ def to_onnx(program: ExportedProgram) -> bytes:
         assert converted is not None
         ClearMetadataAndDocStringPass()(converted.model)  # the metadata holds the paths of the user's files
         data: bytes = converted.model_proto.SerializeToString()
+    data = fuse_interactions(data)
 
     # Making a session raises if ONNX Runtime lacks a kernel for one of the ops.
     options = onnxruntime.SessionOptions()

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tierserve.common.errors import ExportError, TierserveError
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.entry_point import title_of
-from tierserve.export.engines.int8 import in_float
+from tierserve.export.engines.precision import in_float
 from tierserve.export.verify.compare import tolerance_for
 from tierserve.export.verify.loaded import LoadedEntry, load_for_replays
 from tierserve.export.verify.padding import Padding, mixed_shares
@@ -51,7 +51,7 @@ class FormerGeneration:
         self._folder = folder
 
         queries = list(_queries(manifest, self._entry, Padding(captured, {})))
-        # The next generation is verified before it goes to int8, so this one answers in float too.
+        # The next generation is verified before it goes to int8 or bf16, so this one answers in float too.
         loaded = LoadedEntry(name, in_float(self._entry), manifest, folder, whole_batches=False)
         self._trials = []
         failures = []

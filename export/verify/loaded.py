@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from tierserve.export.engines.choice import TORCH
-from tierserve.export.engines.int8 import map_graph_steps
+from tierserve.export.engines.precision import map_graph_steps
 from tierserve.serving.deploy import load_as_exported
 from tierserve.serving.folder.manifest import MAIN, Entry, Manifest
 from tierserve.serving.messages import Query

@@ -12,7 +12,7 @@ from torch import nn
 
 from tierserve.common.errors import ExportError, TierserveError
 from tierserve.export.capture.signature import Sample
-from tierserve.export.engines.choice import ONNX_INT8
+from tierserve.export.engines.choice import LOW_PRECISIONS, ONNX_BF16
 from tierserve.export.notes import Note, NoteKind
 from tierserve.export.patches.guards import is_branch
 from tierserve.export.report import auc
@@ -24,6 +24,7 @@ from tierserve.export.verify.replay import Replay, record
 from tierserve.serving.folder.manifest import MAIN, Entry, Tensor
 from tierserve.serving.inputs.values import Array, to_floats
 from tierserve.serving.messages import Query
+from tierserve.serving.runtime import bf16
 from tierserve.serving.runtime.merging import Outputs
 
 
@@ -41,16 +42,16 @@ def measure(original: OriginalModel, entry: Entry, verified: LoadedEntry) -> Mea
     Args:
         original: The entry point that it was built from.
         entry: The entry as it is to be published.
-        verified: The build that the verifier accepted. If `entry` is in int8, this is its float form.
+        verified: The build that the verifier accepted. If `entry` is in int8 or bf16, this is its float form.
 
     Raises:
-        ExportError: The int8 entry, or the original with its float rows, fails on one of those batches.
+        ExportError: The entry, or the original with its float rows, fails on one of those batches.
     """
     notes = []
     served = verified
-    if verified.manifest.engine == ONNX_INT8:
+    if verified.manifest.engine in LOW_PRECISIONS:
         served = LoadedEntry(original.name, entry, verified.manifest, verified.folder, whole_batches=True)
-        notes += int8_notes(original.title, served, verified, map(original.query, original.taken))
+        notes += precision_notes(original.title, served, verified, map(original.query, original.taken))
     notes += _request_limits(original.title, entry)
     notes += _branch_notes(original.title, entry)
     notes += _per_example_notes(original, served)
@@ -117,30 +118,40 @@ def _hits(output: Tensor, got: Array, wanted: Array, rankings: list[Ranking]) ->
     return np.array([np.isin(each, right) for each, right in zip(got_lists, wanted_lists, strict=True)])
 
 
-def int8_notes(
-    title: str, in_int8: LoadedEntry, in_float: LoadedEntry, queries: Iterable[Query]
+def precision_notes(
+    title: str, lowered: LoadedEntry, in_float: LoadedEntry, queries: Iterable[Query]
 ) -> list[Note]:
-    """Say how far an entry's scores move when its dense part goes to int8, if any answer changes.
+    """Say how far an entry's scores move when its dense part goes to int8 or bf16, if any answer changes.
 
     Raises:
-        ExportError: The int8 entry fails on a request.
+        ExportError: The lowered entry fails on a request.
     """
+    dense_part = "an int8 dense part"
+    if lowered.manifest.engine == ONNX_BF16:
+        dense_part = "a bf16 dense part"
+        if bf16.obstacle():
+            text = (
+                f"{title} has {dense_part}, which was measured only in float, since {bf16.obstacle()}. "
+                "To learn its error, reshard it with this format where bf16 runs."
+            )
+            return [Note(NoteKind.PRECISION, text)]
+
     moved = 0.0
     is_changed = False
     for query in queries:
         expected = in_float.run(query)
         try:
-            outputs = in_int8.run(query)
+            outputs = lowered.run(query)
         except TierserveError as error:
-            raise ExportError(f"{title} fails with an int8 dense part: {error} Use format 'onnx'.") from error
+            raise ExportError(f"{title} fails with {dense_part}: {error} Use format 'onnx'.") from error
         moved = max(moved, _largest_gap(outputs, expected))
         is_changed |= any(outputs[name].tobytes() != expected[name].tobytes() for name in expected)
-    if not is_changed:  # no layer was large enough to be quantized
+    if not is_changed:  # no layer was large enough
         return []
     effect = "changes some of its answers"
     if moved > 0:
         effect = f"moves scores by up to {moved:.2g}"
-    return [Note(NoteKind.INT8_ERROR, f"{title} has an int8 dense part, which {effect}.")]
+    return [Note(NoteKind.PRECISION, f"{title} has {dense_part}, which {effect}.")]
 
 
 def _largest_gap(outputs: Outputs, expected: Outputs) -> float:

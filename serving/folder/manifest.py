@@ -17,7 +17,7 @@ RESPONSE = "response"  # the target of those that it gets back
 # What a tensor's first axis is: a row for each example; a row for each id of a feature; something that
 # belongs to the whole request; or something that no input changes.
 BatchInfo = Literal["example", "jagged", "request", "constant"]
-Engine = Literal["torch", "torchscript", "onnx", "onnx-int8"]
+Engine = Literal["torch", "torchscript", "onnx", "onnx-int8", "onnx-bf16"]
 Axis = int | str  # a fixed size, or a name; axes of the same name are equal
 
 
@@ -155,7 +155,7 @@ class GraphStep(Struct, frozen=True, tag="graph"):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     engine: Engine
-    files: dict[Engine, Blob]  # always 'torch', the engine's own, and for 'onnx-int8' also 'onnx'
+    files: dict[Engine, Blob]  # always 'torch', the engine's own, and for int8 and bf16 also 'onnx'
     once: bool = False  # if all its inputs are shared, one example's worth is computed for all
     memory: tuple[Term, ...] = ()  # the most that its results hold at once, its outputs included
     conditions: tuple[Condition, ...] = ()

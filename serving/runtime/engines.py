@@ -6,12 +6,16 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tierserve.common.thread_warnings import warnings_ignored
 from tierserve.serving.folder.manifest import Engine
 from tierserve.serving.inputs.values import Array
+from tierserve.serving.runtime import bf16
+from tierserve.serving.runtime.stage_kernels import Interaction, Quantizer
+from tierserve.serving.runtime.stages import InBf16, PairwiseDots, QuantizeRows, Stage, constants_of, cut
 from tierserve.serving.runtime.torch_settings import full_precision, thread_count
 
 if TYPE_CHECKING:
@@ -34,7 +38,10 @@ def load_engine(engine: Engine, saved: bytes, gpu: "torch.device | None", thread
     ONNX is for steps on the CPU alone.
     """
     if engine in ("onnx", "onnx-int8"):
-        return _load_onnx(saved, threads)
+        return _load_onnx(saved, threads, in_bf16=False)
+    if engine == "onnx-bf16":
+        bf16.log_what_runs()
+        return _load_onnx(saved, threads, in_bf16=bf16.obstacle() is None)
     import torch
 
     device = gpu or torch.device("cpu")
@@ -101,7 +108,70 @@ def import_onnxruntime() -> ModuleType:
     return importlib.import_module("onnxruntime")
 
 
-def _load_onnx(saved: bytes, threads: int) -> Run:
+def _load_onnx(saved: bytes, threads: int, in_bf16: bool) -> Run:
+    graph = cut(saved, in_bf16)
+    if graph is None:
+        return _load_on_onnx_runtime(saved, threads)
+    stages = [_load_stage(stage, threads) for stage in graph.stages]
+    return _in_sequence(stages, graph.inputs, graph.outputs)
+
+
+class _LoadedStage(NamedTuple):
+    run: Run
+    inputs: list[str]
+    outputs: list[str]
+
+
+def _load_stage(stage: Stage, threads: int) -> _LoadedStage:
+    if isinstance(stage.mark, PairwiseDots):
+        interaction = Interaction(stage.mark)
+        return _LoadedStage(interaction.run, interaction.inputs, interaction.outputs)
+    if isinstance(stage.mark, QuantizeRows):
+        quantizer = Quantizer(stage.mark, constants_of(stage.model))
+        return _LoadedStage(quantizer.run, quantizer.inputs, quantizer.outputs)
+
+    inputs = [value.name for value in stage.model.graph.input]
+    outputs = [value.name for value in stage.model.graph.output]
+    if isinstance(stage.mark, InBf16):
+        return _LoadedStage(bf16.Bf16Graph(stage.model, threads).run, inputs, outputs)
+    return _LoadedStage(_load_on_onnx_runtime(stage.model.SerializeToString(), threads), inputs, outputs)
+
+
+def _in_sequence(stages: list[_LoadedStage], input_names: list[str], output_names: list[str]) -> Run:
+    """Return a function that runs the stages. It keeps the values in a list, in the order of their making."""
+    names = list(input_names)
+    for stage in stages:
+        names += stage.outputs
+    output_places = [names.index(name) for name in output_names]
+
+    schedule: list[tuple[Run, Run, set[int]]] = []
+    needed = set(output_places)
+    for stage in reversed(stages):
+        places = [names.index(name) for name in stage.inputs]
+        schedule.insert(0, (stage.run, _picker(places), set(places) - needed))
+        needed.update(places)
+    pick_outputs = _picker(output_places)
+
+    def run(inputs: Sequence[Array]) -> Sequence[Array]:
+        values: list[Array | None] = list(inputs)
+        for run_stage, pick_inputs, spent in schedule:
+            values += run_stage(pick_inputs(values))
+            for place in spent:  # nothing reads these again, so their memory can be reused
+                values[place] = None
+        return pick_outputs(values)
+
+    return run
+
+
+def _picker(places: list[int]) -> Run:
+    """Return a compiled function that picks these items of a list. `itemgetter` leaves a lone item bare."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    first = min(places, default=0)
+    return itemgetter(slice(first, first + len(places)))
+
+
+def _load_on_onnx_runtime(saved: bytes, threads: int) -> Run:
     """A session's threads are fixed, so a small graph gets a second one for small inputs, with one thread."""
     on_all_threads = _onnx_session(saved, threads)
     if threads == 1 or len(saved) > _SMALL_GRAPH_BYTES:
@@ -127,10 +197,11 @@ def _onnx_session(saved: bytes, threads: int) -> Run:
     input_names = [given.name for given in session.get_inputs()]
     output_names = [output.name for output in session.get_outputs()]
     native_session = getattr(session, "_sess", session)  # the wrapper's checks cost as much as a small layer
+    run_options = onnxruntime.RunOptions()  # or else each run makes its own
 
     def run(inputs: Sequence[Array]) -> list[Array]:
-        feed = dict(zip(input_names, inputs, strict=True))
-        outputs: list[Array] = native_session.run(output_names, feed, None)
+        feed = dict(zip(input_names, inputs))  # noqa: B905 (a keyword doubles the cost, and a missing input raises)
+        outputs: list[Array] = native_session.run(output_names, feed, run_options)
         return outputs
 
     return run

@@ -5,4 +5,6 @@ A lookup starts from `bags`. `resolve` turns each id into a row and each row int
 adds up the rows, with `simd` as its inner loop. `records` has the arrays that they share, and `native` their
 decorators and raw instructions. `halves` reads float16 on any processor, and `disk_cache` keeps what is
 compiled. `handles` lets a lookup in RAM be one cheap call. A write changes an id map through `idmap_edits`.
+
+`interaction` and `activations` serve the dense part, between its large products.
 """

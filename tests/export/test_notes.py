@@ -29,9 +29,10 @@ def test_a_stored_engine_fallback_is_known_as_one(text):
     assert read_format_1_note(text) == Note(NoteKind.ENGINE_FALLBACK, text)
 
 
-def test_a_stored_int8_error_is_known_as_one():
-    text = "The model has an int8 dense part, which moves scores by up to 0.0031."
-    assert read_format_1_note(text) == Note(NoteKind.INT8_ERROR, text)
+@pytest.mark.parametrize("precision", ["an int8", "a bf16"])
+def test_a_stored_error_of_precision_is_known_as_one(precision):
+    text = f"The model has {precision} dense part, which moves scores by up to 0.0031."
+    assert read_format_1_note(text) == Note(NoteKind.PRECISION, text)
 
 
 @pytest.mark.parametrize("text", OTHERS)

@@ -22,7 +22,7 @@ from tierserve.serving.runtime.runner import Runner
 from tierserve.serving.settings import Settings
 
 SLOW, SOAK = pytest.mark.slow, pytest.mark.soak
-FORMATS = ("torch", "torchscript", "onnx", "onnx-int8")
+FORMATS = ("torch", "torchscript", "onnx", "onnx-int8", "onnx-bf16")
 ONE_AT_A_TIME = [cases.loops_over_examples, cases.lengths_as_a_list, cases.tiles_positions]
 KINDS = [
     cases.sizes_from_data,
