@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tierserve.tables.formats import Floats, Ints
-from tierserve.tables.kernels.native import non_allocating_kernel
+from tierserve.tables.kernels.native import brief_kernel
 
 NO_WEIGHTS = np.empty(0, np.float32)
 
@@ -40,7 +40,7 @@ class Bags(NamedTuple):
         return self.ids[own_ids], lengths, self.weights[own_ids]
 
 
-@non_allocating_kernel
+@brief_kernel
 def fill_offsets(lengths: Ints, ids: int, offsets: Ints) -> bool:
     """Fill in the offsets of bags with these lengths, which are one more than the lengths.
 
@@ -99,7 +99,7 @@ def _joined_weights(many: Sequence[Bags]) -> Floats:
     return np.concatenate(weights)
 
 
-@non_allocating_kernel
+@brief_kernel
 def _renumber(offsets: Ints, spans: Ints, counts: Ints) -> None:
     """Make the offsets and spans of pieces that lie end to end count from the start of the first.
 
@@ -119,7 +119,7 @@ def _renumber(offsets: Ints, spans: Ints, counts: Ints) -> None:
         spans_before += span_count
 
 
-@non_allocating_kernel
+@brief_kernel
 def _regroup(
     ids: Ints,
     weights: Floats,

@@ -15,6 +15,7 @@ from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.native import (
     I64,
     address_of,
+    brief_kernel,
     emit_call,
     emit_pointer,
     inlined_kernel,
@@ -57,7 +58,7 @@ _MAX_EXACT = 2**53  # A float64 holds every integer below this.
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(_MAX_DIGITS + 1)])  # Each is exact.
 
 
-@non_allocating_kernel
+@brief_kernel
 def lift(
     text: Bytes, max_depth: int, skeleton: Bytes, values: Ints, numbers: Ints, row_ends: Ints
 ) -> tuple[int, int, int]:
@@ -121,7 +122,7 @@ def lift(
     return size, count, containers
 
 
-@non_allocating_kernel
+@brief_kernel
 def stack(
     values: Ints,
     numbers: Ints,
@@ -162,7 +163,7 @@ def stack(
     return True
 
 
-@non_allocating_kernel
+@brief_kernel
 def gather_bags(
     values: Ints, numbers: Ints, row_ends: Ints, chosen: Ints, shared: bool, ids: Ints, offsets: Ints
 ) -> tuple[int, int]:

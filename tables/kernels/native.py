@@ -49,6 +49,15 @@ def non_allocating_kernel(function: Function) -> Function:
     return _compile(function, counts_references=False)
 
 
+def brief_kernel(function: Function) -> Function:
+    """A `non_allocating_kernel` that keeps the GIL.
+
+    Use it for microseconds of work that each request needs. Another thread would take the GIL meanwhile, and
+    getting it back takes far longer than the work.
+    """
+    return _compile(function, counts_references=False, keeps_gil=True)
+
+
 def inlined_kernel(function: Function) -> Function:
     """A `non_allocating_kernel` whose code is always copied into its callers.
 
@@ -58,9 +67,9 @@ def inlined_kernel(function: Function) -> Function:
     return _compile(function, counts_references=False, inlines=True)
 
 
-def _compile(function: Function, counts_references: bool, inlines: bool = False) -> Function:
+def _compile(function: Function, counts_references: bool, inlines: bool = False, keeps_gil: bool = False) -> Function:
     options: dict[str, Any] = {
-        "nogil": True,
+        "nogil": not keeps_gil,
         "error_model": "numpy",  # a division is not checked for zero
         "_nrt": counts_references,
         "forceinline": inlines,

@@ -17,6 +17,7 @@ from tierserve.serving.wire.calls import HttpRequest, HttpResponse, json_respons
 
 QUEUE_BYTES = 4 * MAX_BODY_BYTES  # of the large bodies that are being read, are waiting or are running
 QUICK_BATCH_S = 0.01  # The event loop itself runs a batch that is expected to take less.
+_FIXED_S = 0.00025  # Up to so much of a batch's time is taken not to grow with its size.
 _FORGETTING = 0.9  # With each batch, a slow one that came before it counts for this much less.
 
 Handle = Callable[[list[HttpRequest]], list[HttpResponse]]
@@ -115,7 +116,8 @@ class ModelQueue:
         except Exception as error:  # An endpoint never raises, but memory may run out around it.
             message = f"An internal error ({type(error).__name__})."
             responses = [json_response({"error": message}, TierserveError.status)] * len(batch)
-        seconds_per_byte = (time.perf_counter() - started) / size
+        seconds = time.perf_counter() - started
+        seconds_per_byte = max(seconds - _FIXED_S, seconds / 4) / size
         self._seconds_per_byte = max(seconds_per_byte, _FORGETTING * (self._seconds_per_byte or 0))
         return responses
 
