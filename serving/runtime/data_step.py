@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from tierserve.serving.folder.manifest import DataStep, Submodule
-from tierserve.serving.inputs.features import checked_bags
-from tierserve.serving.inputs.values import for_kernel
+from tierserve.serving.folder.manifest import DataStep, Source, Submodule
 from tierserve.serving.runtime.boundary import Boundary
+from tierserve.serving.runtime.step_bags import StepBags
 from tierserve.serving.runtime.tiers import Tiers
-from tierserve.serving.runtime.values import Values
+from tierserve.serving.runtime.values import FeatureParts, Values
 from tierserve.tables.devices import DeviceKind
-from tierserve.tables.kernels.bags import join
 from tierserve.tables.lookup import Lookups
 from tierserve.tables.rows_in_use import rows_in_use
 from tierserve.tables.spec import Lookup, Table
@@ -18,22 +16,23 @@ from tierserve.tables.spec import Lookup, Table
 class DataReader:
     """Every read of a data table at one depth of the model. It runs on the host."""
 
-    def __init__(self, step: DataStep, submodule: Submodule, boundary: Boundary, tiers: Tiers) -> None:
+    def __init__(
+        self, step: DataStep, submodule: Submodule, boundary: Boundary, tiers: Tiers, parts: FeatureParts
+    ) -> None:
         self.submodule = submodule.name
         self._tiers = tiers
         self._whole_reads = [read for read in step.reads if read.ids is None]
         self._id_reads = [read for read in step.reads if read.ids is not None]
-        self._ids = []
         self._formats = []
-        groups = []
+        reads = []
         for read in self._id_reads:
             assert read.ids is not None
             table = tiers.view.table(read.table)
-            self._ids.append(boundary.arrivals([read.ids], submodule.name))
             self._formats.append(table.data_format)
-            groups.append([_lookup(table, read.feature)])
-        if groups:
-            self._lookups = Lookups(tiers.view, groups, range(len(groups)))
+            reads.append((_lookup(table, read.feature), Source(read.ids)))
+        if reads:
+            self._bags = StepBags(reads, submodule, boundary, parts)
+            self._lookups = Lookups(tiers.view, [[lookup] for lookup, _ in reads], self._bags.features)
 
     def run(self, values: Values) -> None:
         for read in self._whole_reads:
@@ -47,17 +46,11 @@ class DataReader:
             self._look_up(values)
 
     def _look_up(self, values: Values) -> None:
-        shapes = []
-        bags = []
-        for read, arrival in zip(self._id_reads, self._ids, strict=True):
-            (ids,) = values.on_host(arrival, repeat_shared=False)
-            flat_ids = for_kernel(ids.astype(np.int64, copy=False).reshape(-1))
-            bags.append(checked_bags(read.feature, flat_ids, np.array([ids.size]), None))
-            shapes.append(ids.shape)
-
-        stored = self._tiers.host.copy_rows(self._tiers.view, self._lookups, join(bags))
-        for read, data_format, shape, rows in zip(self._id_reads, self._formats, shapes, stored, strict=True):
-            values[read.output] = data_format.decode(rows).reshape(shape + data_format.shape)
+        stored = self._tiers.host.copy_rows(self._tiers.view, self._lookups, self._bags.of(values))
+        for read, data_format, rows in zip(self._id_reads, self._formats, stored, strict=True):
+            assert read.ids is not None
+            shape = (*values[read.ids].shape, *data_format.shape)
+            values[read.output] = data_format.decode(rows).reshape(shape)
             if read.ids in values.shared:
                 values.shared.add(read.output)
 

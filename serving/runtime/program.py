@@ -70,7 +70,7 @@ class Program:
                 elif isinstance(step, ScanStep):
                     self._steps.append(TableScan(step, submodule, boundary, tiers, threads))
                 elif isinstance(step, DataStep):
-                    self._steps.append(DataReader(step, submodule, boundary, tiers))
+                    self._steps.append(DataReader(step, submodule, boundary, tiers, self._parts))
                 else:
                     self._steps.append(TableBatch(step, submodule, boundary, tiers, self._parts))
 

@@ -67,7 +67,9 @@ def inlined_kernel(function: Function) -> Function:
     return _compile(function, counts_references=False, inlines=True)
 
 
-def _compile(function: Function, counts_references: bool, inlines: bool = False, keeps_gil: bool = False) -> Function:
+def _compile(
+    function: Function, counts_references: bool, inlines: bool = False, keeps_gil: bool = False
+) -> Function:
     options: dict[str, Any] = {
         "nogil": not keeps_gil,
         "error_model": "numpy",  # a division is not checked for zero
