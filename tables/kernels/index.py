@@ -97,9 +97,14 @@ def may_hold(address: int, slots: int, key: int) -> int:
 
     It takes the index's address and slot count, not the index, so that a loop can keep them in registers.
     """
-    bit = _filter_bit(slots, key)
-    word = load_int64(address + _WORD_BYTES * (_FILTER + (bit >> 6)))
-    return (word >> (bit & 63)) & 1
+    word = load_int64(filter_word_address(address, slots, key))
+    return (word >> (_filter_bit(slots, key) & 63)) & 1
+
+
+@non_allocating_kernel
+def filter_word_address(address: int, slots: int, key: int) -> int:
+    """The address that `may_hold` reads."""
+    return address + _WORD_BYTES * (_FILTER + (_filter_bit(slots, key) >> 6))
 
 
 @non_allocating_kernel

@@ -14,6 +14,7 @@ from tierserve.tables.kernels.index import (
     NOT_FOUND,
     SLOT_COUNT,
     filter_bits_from,
+    filter_word_address,
     find,
     may_hold,
     prefetch_slot,
@@ -25,6 +26,7 @@ from tierserve.tables.kernels.native import (
     copy_bytes,
     inlined_kernel,
     kernel,
+    load_int64,
     non_allocating_kernel,
     prefetch,
     stack_scratch,
@@ -35,14 +37,16 @@ from tierserve.tables.kernels.runs import (
     NOT_IN_RUN,
     child_bits,
     child_position,
+    leaf_address,
     leaf_of,
     lowest_bit,
+    position_in_leaf,
     position_in_run,
 )
 
 NO_ADDRESS = 0
 NO_FILE = 0  # in place of a serial
-_PREFETCH_AHEAD = 16
+_PREFETCH_AHEAD = 32
 
 
 @non_allocating_kernel
@@ -120,11 +124,33 @@ def locate_in_files(layout: Layout, part: Record, rows: Ints, addresses: Ints) -
 @non_allocating_kernel
 def apply_runs(layout: Layout, part: Record, rows: Ints, addresses: Ints) -> None:
     """Change the address of each row that a run has, unless the row has NO_ADDRESS."""
-    if len(layout.runs) == 0 or (_has_one_file(part) and layout.files[part["first_file"]]["runs"] == 0):
+    if len(layout.runs) == 0:
+        return
+    if _has_one_file(part):
+        file = layout.files[part["first_file"]]
+        for run in layout.runs[file["first_run"] : file["first_run"] + file["runs"]]:
+            for start in range(0, len(rows), SCRATCH_WORDS):
+                end = start + SCRATCH_WORDS
+                _apply_run(run, part["row_bytes"], rows[start:end], addresses[start:end])
         return
     for i in range(len(rows)):
         if rows[i] >= 0 and addresses[i] != NO_ADDRESS:
             addresses[i] = _address_in_runs(layout, part, rows[i], addresses[i])
+
+
+@non_allocating_kernel
+def _apply_run(run: Record, row_bytes: int, rows: Ints, addresses: Ints) -> None:
+    """`apply_runs` for one run of a part's only file, and at most SCRATCH_WORDS rows."""
+    index = run["index"]
+    first_address = run["rows"]
+    leaves = stack_scratch()  # they are seldom in the processor's cache, so all are prefetched first
+    for i in range(len(rows)):
+        leaves[i] = leaf_address(index, max(rows[i], 0))
+        prefetch(leaves[i])
+    for i in range(len(rows)):  # with no branch, which would be hard to predict
+        position = position_in_leaf(load_int64(leaves[i]), rows[i])
+        applies = (position != NOT_IN_RUN) & (rows[i] >= 0) & (addresses[i] != NO_ADDRESS)
+        addresses[i] += applies * (first_address + position * row_bytes - addresses[i])
 
 
 @inlined_kernel
@@ -155,6 +181,8 @@ def apply_tail(tail: Ints, part: Record, rows: Ints, addresses: Ints) -> None:
     candidates = stack_scratch()  # the positions, in a block of rows, that pass the filter
     for start in range(0, len(rows), SCRATCH_WORDS):
         block = rows[start : start + SCRATCH_WORDS]
+        for i in range(len(block)):
+            prefetch(filter_word_address(tail_address, slots, first_key + block[i]))
 
         # A branch on the filter would be hard to predict. So every position is written, but not all are kept.
         count = 0

@@ -51,7 +51,12 @@ def lowest_bit(word: int) -> int:
 @non_allocating_kernel
 def position_in_run(index: int, row: int) -> int:
     """A row's position among a run's rows, or NOT_IN_RUN. `row` counts from its file's first."""
-    leaf = leaf_of(index, row)
+    return position_in_leaf(leaf_of(index, row), row)
+
+
+@non_allocating_kernel
+def position_in_leaf(leaf: int, row: int) -> int:
+    """As `position_in_run`, given the row's leaf."""
     child = row & (CHILDREN - 1)
     return _has_child(leaf, child) * (child_position(leaf, child) + 1) - 1
 
@@ -66,9 +71,14 @@ def mark_rows_in_run(index: int, rows: Ints, marks: npt.NDArray[np.bool_]) -> No
 @non_allocating_kernel
 def leaf_of(index: int, row: int) -> int:
     """The leaf for the 32 rows around this one. It is empty if the run has none of them."""
+    return load_int64(leaf_address(index, row))
+
+
+@non_allocating_kernel
+def leaf_address(index: int, row: int) -> int:
     root = load_int64(index + _WORD_BYTES * (FIRST_ROOT + (row >> (3 * BITS_A_LEVEL))))
-    branch = _child_node(index, root, (row >> (2 * BITS_A_LEVEL)) & (CHILDREN - 1))
-    return _child_node(index, branch, (row >> BITS_A_LEVEL) & (CHILDREN - 1))
+    branch = load_int64(_child_address(index, root, (row >> (2 * BITS_A_LEVEL)) & (CHILDREN - 1)))
+    return _child_address(index, branch, (row >> BITS_A_LEVEL) & (CHILDREN - 1))
 
 
 @non_allocating_kernel
@@ -88,6 +98,6 @@ def _has_child(node: int, child: int) -> int:
 
 
 @non_allocating_kernel
-def _child_node(index: int, node: int, child: int) -> int:
+def _child_address(index: int, node: int, child: int) -> int:
     position = _has_child(node, child) * child_position(node, child)
-    return load_int64(index + _WORD_BYTES * position)
+    return index + _WORD_BYTES * position

@@ -111,6 +111,19 @@ def test_every_kept_version_has_its_rows_through_merges_rewrites_growth_and_roll
     assert max(rewritten) >= 6  # a grown file
 
 
+@pytest.mark.parametrize("placement", ["cpu", "ssd"])
+def test_in_a_table_of_one_file_the_newest_run_wins_and_an_unknown_id_gets_none(tmp_path, placement):
+    table = Table(tmp_path, 6000, placement, buckets=1, rewrite_share=0.9, **SMALL_STEPS)
+    for ids in (range(0, 6000, 10), [31, *range(0, 6000, 50)], range(0, 6000, 200)):
+        table.write(list(ids))
+    view = table.writer.view
+    assert view.layout.files["runs"].tolist() == [3]
+    table.check(view)
+    addresses = np.zeros(1, np.int64)
+    locate_rows(view.layout, view.layout.parts[0], np.array([-1]), addresses)  # its low bits are row 31's
+    assert addresses[0] == view.layout.zeros
+
+
 def test_a_cold_updated_row_is_one_read_and_is_then_cached_until_it_changes(tmp_path):
     table = Table(tmp_path, 6000, "ssd", rewrite_share=0.9, **SMALL_STEPS)
     for ids in (range(0, 6000, 10), range(0, 6000, 50), range(0, 6000, 200)):
