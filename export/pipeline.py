@@ -21,9 +21,15 @@ from tierserve.export.capture.caches import check_reads_no_cache
 from tierserve.export.capture.captured import Captured
 from tierserve.export.capture.data_tables import checked_globs
 from tierserve.export.capture.dense_weights import dense_weight_notes
-from tierserve.export.capture.model_capture import capture_model, module_and_functions, one_row_notes
+from tierserve.export.capture.model_capture import (
+    CapturedModel,
+    capture_model,
+    module_and_functions,
+    one_row_notes,
+)
 from tierserve.export.capture.prepare import prepare
-from tierserve.export.capture.usage import check_globs_are_used, check_usage, find_usage
+from tierserve.export.capture.table_source import TableSource
+from tierserve.export.capture.usage import Usage, check_globs_are_used, check_usage, find_usage
 from tierserve.export.checkpoints import CheckpointSource
 from tierserve.export.engines.choice import AUTO, LOW_PRECISIONS, TORCH
 from tierserve.export.engines.precision import in_low_precision
@@ -32,6 +38,7 @@ from tierserve.export.options import (
     Entries,
     PerTable,
     Recipe,
+    Storage,
     check_dense_tables,
     checked_entries,
     checked_recipe,
@@ -166,11 +173,13 @@ def export(
     data_globs = checked_globs(tables)
 
     with Draft(Path(out).expanduser().absolute()) as draft:
+        served = None  # the generation whose tables are kept, if any
         kept_data = []
         growing_globs = []
         if dense_only:
-            recipe = _dense_only_recipe(_served_generation(draft), format)
-            kept_data = [table.name for table in _served_generation(draft).tables if table.is_data]
+            served = _served_generation(draft)
+            recipe = _dense_only_recipe(served, format)
+            kept_data = [table.name for table in served.tables if table.is_data]
         else:
             recipe = checked_recipe(resolver.dense_device, format)
             growing_globs = globs_of(vocabulary, key_value, expire)
@@ -189,45 +198,34 @@ def export(
                 kept_data=kept_data,
                 growing_globs=growing_globs,
             )
-            prepared, entry_points, captured = capture_model(copy_model, functions)
-            graphs = [each.graph() for each in captured.values()]
-            for graph in graphs:
-                check_reads_no_cache(graph, prepared.stale)
-            usage = find_usage(graphs)
+            found = capture_model(copy_model, functions)
+            usage, notes = _check_capture(found, data_globs)
+        prepared, entry_points, captured = found
         sources = prepared.sources
-        check_globs_are_used(data_globs, sources, usage)
-        notes = [Note(NoteKind.TABLE_USAGE, text) for text in check_usage(sources, usage)]
-        for text in dense_weight_notes(captured.values(), graphs, sources):
-            notes.append(Note(NoteKind.TABLE_USAGE, text))
-        notes += [Note(NoteKind.REQUEST_LIMIT, text) for text in one_row_notes(entry_points)]
 
         # Vocabularies: tables that have the same ids share one, and each entry learns where its names go.
-        if dense_only:
-            assigned = keep_vocabularies(_served_generation(draft), captured, sources, usage, ids)
+        if served:
+            assigned = keep_vocabularies(served, captured, sources, usage, ids)
         else:
             storage = checked_storage(sources, dtype, key_value, missing, read_only, expire)
             check_dense_tables(sources, dtype=dtype, placement=placement, buckets=buckets)
             assigned = assign_vocabularies(captured, sources, usage, storage, vocabulary, ids, missing)
-        storage = assigned.storage
         captured = {name: each.with_names(assigned.entries.get(name)) for name, each in captured.items()}
         notes += [Note(NoteKind.TABLE_USAGE, text) for text in assigned.notes]
 
         # Quantize, and place: each table gets its files, and then its shards.
         losses: dict[str, QuantizationLoss] = {}
-        if dense_only:
-            manifest = keep_tables(_served_generation(draft), sources, usage, captured.keys(), recipe.engine)
+        if served:
+            manifest = keep_tables(served, sources, usage, captured.keys(), recipe.engine)
             final_plan = _kept_plan(manifest)
         else:
-            blanks = []
-            for name, source in sources.items():
-                if name in usage:
-                    blanks.append(blank_table(source, storage[name], usage[name]))
             unused = sources.keys() - usage.keys()
+            blanks = _blank_tables(sources, assigned.storage, usage)
             # A first plan makes a slip or a misfit fail before the long part.
             first_plan = resolver.plan(blanks, captured, unused)
             file_buckets = _buckets_with_files(first_plan)
             on_ssd = _tables_on_ssd(first_plan)
-            stored, losses = quantize(blanks, sources, storage, file_buckets, on_ssd, draft.files)
+            stored, losses = quantize(blanks, sources, assigned.storage, file_buckets, on_ssd, draft.files)
             manifest = _new_manifest(stored, recipe)
             manifest, final_plan = resolver.place(manifest, captured, Settings(str(draft.folder)), unused)
 
@@ -255,10 +253,10 @@ def export(
             auc = auc_before_and_after(measured[MAIN], labelled)
 
         # Publish: only here does what the folder serves change.
-        if draft.current and not dense_only:
-            notes.append(_new_export_note(draft.current))
-        if not dense_only:
+        if not served:
             manifest = _expiring_from_now(manifest)
+            if draft.current:
+                notes.append(_new_export_note(draft.current))
         manifest = replace(manifest, entries=built_entries, notes=tuple(note.text for note in notes))
         manifest = draft.publish(manifest, torchserve_files(draft.folder))
 
@@ -279,7 +277,7 @@ def export(
 class BuiltEntry(NamedTuple):
     entry: Entry  # ready to publish
     notes: list[Note]  # of what fell back to torch, or isn't fused with its scan
-    verified: LoadedEntry  # the build that the verifier accepted, which is never in int8
+    verified: LoadedEntry  # the build that the verifier accepted, which is never in bf16 or int8
 
 
 def build_entry(
@@ -340,6 +338,35 @@ def build_entry(
         progress.part(f"converting to {LOW_PRECISIONS[recipe.engine]}")
         entry = in_low_precision(entry, recipe.engine, draft.files)
     return BuiltEntry(entry, scan_notes + written.notes + fallback_notes, verdict.loaded)
+
+
+def _check_capture(found: CapturedModel, data_globs: Sequence[str]) -> tuple[dict[str, Usage], list[Note]]:
+    """Return how the graphs use each table, and what the user should know of that.
+
+    Raises:
+        ExportError: A graph reads a stale cache or misuses a table, or a glob of `tables` matches nothing.
+    """
+    sources = found.prepared.sources
+    graphs = [each.graph() for each in found.captured.values()]
+    for graph in graphs:
+        check_reads_no_cache(graph, found.prepared.stale)
+    usage = find_usage(graphs)
+    check_globs_are_used(data_globs, sources, usage)
+    texts = [*check_usage(sources, usage), *dense_weight_notes(found.captured.values(), graphs, sources)]
+    notes = [Note(NoteKind.TABLE_USAGE, text) for text in texts]
+    notes += [Note(NoteKind.REQUEST_LIMIT, text) for text in one_row_notes(found.entry_points)]
+    return usage, notes
+
+
+def _blank_tables(
+    sources: Mapping[str, TableSource], storage: Mapping[str, Storage], usage: Mapping[str, Usage]
+) -> list[Table]:
+    """Return the tables that the model uses, as yet without their rows."""
+    blanks = []
+    for name, source in sources.items():
+        if name in usage:
+            blanks.append(blank_table(source, storage[name], usage[name]))
+    return blanks
 
 
 def _buckets_with_files(plan: Plan) -> dict[str, int]:
