@@ -3,6 +3,7 @@
 import json
 import locale
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -158,3 +159,22 @@ def test_lifted_lists_count_towards_the_limit_on_lists():
     body = b'{"inputs": {"a": [' + b"[]," * (text.MAX_CONTAINERS - 3) + b"[]]}}"
     with pytest.raises(LimitError, match=f"holds {text.MAX_CONTAINERS + 1:,} lists and objects"):
         typed_json.loads(body)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "count"),
+    [
+        ({"k" * 12_000: dict.fromkeys(map(str, range(400)), 1)}, 10),
+        ({"films": [f"tt{number}" for number in range(2500)]}, 200),
+    ],
+)
+def test_the_skeletons_that_are_kept_take_little_memory(inputs, count):
+    typed_json.compile_kernels()
+    tracemalloc.start()
+    try:
+        for number in range(count):
+            typed_json.loads(json.dumps({"inputs": inputs | {"trace": str(number)}}).encode())
+        kept_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept_bytes < 12 << 20
