@@ -28,6 +28,7 @@ from tierserve.serving.runtime.freshness import check_min_version
 from tierserve.serving.runtime.merging import Outputs
 from tierserve.serving.runtime.program import Program
 from tierserve.serving.runtime.tiers import Tiers
+from tierserve.tables.kernels.bags import merge
 
 Result = Prediction | Exception  # a TierserveError, unless the request has met a bug
 NamedOutputs = Mapping[int, frozenset[str]]  # by a query's place among the queries
@@ -170,6 +171,8 @@ class Model:
         for program in self.programs.values():
             batch = program.parser.parse(Query(program.entry.example))
             program.budget.allow(batch)
+            if program.entry.features:  # Requests in other forms need these kernels, merged or not.
+                merge([batch.bags, batch.bags])
             # Other requests work even if the example's ids were deleted, or their host is down.
             # A write may also have made the example fail a condition.
             with contextlib.suppress(UnknownIdError, ShardError, ConditionError):
