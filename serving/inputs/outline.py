@@ -164,7 +164,9 @@ class Outlines:
         return groups
 
     def _find_keyed(self, parameter: str, keys: tuple[str, ...], shared: bool) -> GivenKeyed:
-        if set(map(type, keys)) != {str} or len(set(keys)) != len(keys):
+        # A subclass of str must pass, since it finds the kept outline of an equal str anyway.
+        are_names = all(isinstance(key, str) for key in keys)
+        if not keys or not are_names or len(set(keys)) != len(keys):
             keys_name = self._keys_names[parameter]
             raise RequestError(f"'{keys_name}' must be a list of feature names, each given once.")
         numbers = {key: number for number, key in enumerate(keys)}

@@ -107,3 +107,11 @@ def test_arrays_of_one_shape_are_read_together(shape):
     assert [bags_of(request, 0), bags_of(request, 1)] == [
         each.reshape(2, -1).tolist() for each in (user, item)
     ]
+
+
+def test_keys_may_be_numpys_strings_whatever_came_before():
+    reader = FormReader(entry_taking(features=[feature("user")]))
+    numpys = list(np.array(["user"]))
+    for keys in (numpys, ["user"], numpys):
+        request = reader.read(Query({"sparse": {"keys": keys, "values": [7], "lengths": [1]}}), None)
+        assert bags_of(request, 0) == [[7]]
