@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from tierserve.serving.inputs.names import FlatInputs, LazyInputs
+from tierserve.serving.inputs.names import LazyInputs, flatten
 from tierserve.serving.messages import MAX_NESTING
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, equal_spans
@@ -51,15 +51,17 @@ class Section:
     """One of the objects "inputs" and "shared", in a skeleton. All requests with that skeleton use it.
 
     Attributes:
+        keys: Its own keys, among them those of the objects in it.
         inputs: Its leaves. Each that was lifted is an empty list.
         places: For each lifted one, its place among the request's values.
         places_of: Returns the places of some inputs as an array, or None unless all were lifted.
     """
 
-    def __init__(self, inputs: FlatInputs, first_place: int) -> None:
-        self.inputs = inputs
+    def __init__(self, fields: dict[str, object], field_name: str, first_place: int) -> None:
+        self.keys = fields.keys()
+        self.inputs = flatten(fields, field_name)
         self.places: dict[str, int] = {}
-        for name, value in inputs.items():
+        for name, value in self.inputs.items():
             if value == []:
                 self.places[name] = first_place + len(self.places)
         self.places_of = lru_cache(maxsize=4)(partial(_places_of, self.places))

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tierserve.common.errors import LimitError, RequestError, choices, nearest, shown
+from tierserve.serving.inputs.json_inputs import JsonInputs
 from tierserve.serving.wire import frames, text, typed_json
 from tierserve.serving.wire.frames import InferRequest, JsonReader
 
@@ -118,6 +119,11 @@ def _change_at(fields: Fields, kind: str, index: int) -> object:
 
 def _put_once(target: object, name: str, value: object) -> None:
     # A target that is not a dict was given whole in the JSON, so it has no room for another part.
-    if not isinstance(target, dict) or name in target:
+    if not isinstance(target, dict) or name in target or _had_object(target, name):
         raise RequestError(f"{shown(name)} is given twice. Keep one.")
     target[name] = value
+
+
+def _had_object(target: Fields, name: str) -> bool:
+    """JsonInputs hold only leaves, so the name of an object in their JSON is not among them."""
+    return isinstance(target, JsonInputs) and name in target.section.keys

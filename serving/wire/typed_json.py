@@ -9,7 +9,6 @@ import msgspec
 
 from tierserve.common.errors import RequestError
 from tierserve.serving.inputs.json_inputs import JsonInputs, Section, lift_numbers, stack_inputs
-from tierserve.serving.inputs.names import flatten
 from tierserve.serving.wire import text
 
 _SECTIONS = ("inputs", "shared")
@@ -102,7 +101,7 @@ def _read_skeleton(skeleton: bytes) -> _Skeleton | None:
                 continue
             if name not in _SECTIONS:
                 return None
-            sections[name] = Section(flatten(field, name), first_place=lifted_count)
+            sections[name] = Section(field, name, first_place=lifted_count)
             lifted_count += len(sections[name].places)
     except RequestError:
         return None

@@ -13,7 +13,7 @@ from tierserve.serving.http.endpoints import PredictEndpoint
 from tierserve.serving.inputs.batch import Parser
 from tierserve.serving.settings import Settings
 from tierserve.serving.wire.frames import LENGTH_HEADER
-from tierserve.serving.wire.packing import pack_predict
+from tierserve.serving.wire.packing import _pack, pack_predict
 
 ROWS = 50
 WEIGHTS = np.arange(2 * ROWS, dtype=np.float32).reshape(ROWS, 2)
@@ -126,6 +126,13 @@ def test_a_binary_tensor_beside_the_json_is_not_overlooked(endpoint):
         body, length = pack_predict(random_inputs(rng, 1) | extra, None, None)
         requests.append(request(body, **{LENGTH_HEADER.lower(): length}))
     assert assert_each_is_answered_as_alone(endpoint, requests) == [200, 400, 200]
+
+
+def test_a_binary_tensor_may_not_repeat_an_object_of_the_json(endpoint):
+    inputs = random_inputs(np.random.default_rng(0), 1) | {"seen": {"values": [1], "lengths": [1]}}
+    body, length = _pack({"inputs": inputs}, {"seen": np.array([2])})
+    ((status, answer),) = answers(endpoint, [request(body, **{LENGTH_HEADER.lower(): length})])
+    assert status == 400 and b"'seen' is given twice" in answer
 
 
 ODD_VALUES = [
