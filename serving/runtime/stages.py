@@ -71,12 +71,16 @@ def cut(saved: bytes, bf16: bool) -> StagedGraph | None:
 
     model = onnx.load_from_string(saved)
     graph = model.graph
-    runs = _runs_of_nodes(graph, bf16)
-    outputs = [output.name for output in graph.output]
     stored = {tensor.name for tensor in graph.initializer}
-    if all(mark is None for mark, _ in runs) or not stored.isdisjoint(outputs):
+    for output in graph.output:
+        if output.name in stored:  # some stage must give it
+            graph.node.append(onnx.helper.make_node("Identity", [output.name], [f"{output.name}:output"]))
+            output.name += ":output"
+    runs = _runs_of_nodes(graph, bf16)
+    if all(mark is None for mark, _ in runs):
         return None
 
+    outputs = [output.name for output in graph.output]
     arrays = _array_values(graph)
     needed = set(outputs)
     stages: list[Stage] = []

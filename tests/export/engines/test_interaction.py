@@ -87,16 +87,16 @@ def test_inputs_for_different_numbers_of_examples_are_the_callers_fault(saved):
     assert isinstance(engine_failure(raised.value), RequestError)
 
 
-def test_a_loop_gets_the_values_that_its_body_reads():
+def test_a_loop_gets_the_values_that_its_body_reads_and_an_output_may_be_a_constant():
     text = """
     <ir_version: 10, opset_import: ["" : 20]>
-    graph (float[n, 3, 16] x, float[n, 2] start) => (float[n, 2] y)
-    <int64[2] places = {1, -4}, int64 twice = {2}, float[n, 9] flat, float[n, 2] picked> {
+    graph (float[n, 3, 16] x, float[n, 2] start) => (float[n, 2] y, int64 twice)
+    <int64[2] places = {1, -4}, int64 twice = {2}, bool yes = {1}, float[n, 9] flat, float[n, 2] picked> {
         turned = Transpose<perm = [0, 2, 1]>(x)
         dots = MatMul(x, turned)
         flat = Flatten(dots)
         picked = Gather<axis = 1>(flat, places)
-        y = Loop(twice, "", start) <body = f (int64 i, bool go, float[n, 2] a) => (bool on, float[n, 2] b) {
+        y = Loop(twice, yes, start) <body = f (int64 i, bool go, float[n, 2] a) => (bool on, float[n, 2] b) {
             on = Identity(go)
             b = Add(a, picked)
         }>
@@ -105,5 +105,6 @@ def test_a_loop_gets_the_values_that_its_body_reads():
     saved = fuse_interactions(onnx.parser.parse_model(text).SerializeToString())
     assert len(marks_of(saved)) == 1
     x = np.random.default_rng(0).standard_normal((5, 3, 16), np.float32)
-    (got,) = engines.load_engine("onnx", saved, None, threads=1)([x, np.ones((5, 2), np.float32)])
+    got, twice = engines.load_engine("onnx", saved, None, threads=1)([x, np.ones((5, 2), np.float32)])
+    assert twice == 2
     np.testing.assert_allclose(got, 1 + 2 * (x @ x.transpose(0, 2, 1))[:, [0, 1], [1, 2]], atol=1e-5)
