@@ -30,7 +30,7 @@ FIO_TURN_S = 2
 # fio reads one 512-byte block at a time. A row takes two where it crosses a boundary.
 FIO = [
     *("fio", "--name=peer", "--readonly", "--rw=randread", "--bs=512", "--direct=1", "--ioengine=libaio"),
-    *(f"--iodepth={DEPTH}", "--iodepth_batch_submit=32", "--iodepth_batch_complete_max=128"),
+    *(f"--iodepth={DEPTH}", "--iodepth_batch_submit=128", f"--iodepth_batch_complete_max={DEPTH}"),
     *("--norandommap", "--randrepeat=0", "--file_service_type=random"),
     *("--time_based", f"--runtime={FIO_TURN_S}", "--output-format=json"),
 ]

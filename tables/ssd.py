@@ -15,17 +15,7 @@ from tierserve.common.errors import FolderError
 from tierserve.tables.devices import DeviceKind
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels import reads as io
-from tierserve.tables.kernels.cache import (
-    OVERHEAD_BYTES,
-    REGION,
-    SERIAL_BYTES,
-    SKETCH_COUNTERS,
-    TAG_BYTES,
-    WAYS,
-    RowCache,
-    admit,
-    find_cached,
-)
+from tierserve.tables.kernels.cache import OVERHEAD_BYTES, REGION, SET, WAYS, RowCache, admit, find_cached
 from tierserve.tables.kernels.records import Records
 from tierserve.tables.spec import Table
 from tierserve.tables.store.mapping import PAGE_BYTES, open_direct
@@ -120,7 +110,7 @@ def new_cache(tables: tuple[Table, ...], cache_bytes: int) -> RowCache:
     row_sizes = list(ssd_bytes_by_row_size)
 
     regions = np.zeros(len(row_sizes), REGION)
-    total_ways = 0
+    total_sets = 0
     total_row_bytes = 0
     for region, row_bytes in zip(regions, row_sizes, strict=True):
         ssd_bytes = ssd_bytes_by_row_size[row_bytes]
@@ -128,20 +118,17 @@ def new_cache(tables: tuple[Table, ...], cache_bytes: int) -> RowCache:
         ways_that_fit = share_bytes // (row_bytes + OVERHEAD_BYTES)
         ways_of_use = 2 * ssd_bytes // row_bytes  # more than the rows, since sets fill unevenly
         sets = max(1, min(ways_that_fit, ways_of_use) // WAYS)
-        region["first_way"] = total_ways
+        region["first_set"] = total_sets
         region["sets"] = sets
         region["first_byte"] = total_row_bytes
         region["row_bytes"] = row_bytes
-        total_ways += sets * WAYS
+        total_sets += sets
         total_row_bytes += sets * WAYS * row_bytes
 
     return RowCache(
         region_of=np.array([row_sizes.index(table.data.row_bytes) for table in tables], np.int64),
         regions=regions,
-        tags=_zeroed_pages(TAG_BYTES * total_ways).view(np.int64),
-        serials=_zeroed_pages(SERIAL_BYTES * total_ways).view(np.int32),
-        counts=_zeroed_pages(total_ways),
-        sketch=_zeroed_pages(SKETCH_COUNTERS * total_ways),
+        sets=_zeroed_pages(total_sets * SET.itemsize).view(SET),
         rows=_zeroed_pages(total_row_bytes),
     )
 

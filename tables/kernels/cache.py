@@ -4,6 +4,8 @@ A row's hash picks a set of 16 ways, and each way holds one row. A row gets in o
 often than the least used row of its set, as in TinyLFU. So a scan, whose rows come once each, leaves the busy
 rows where they are. Rows of each size have a region of their own in the same arrays.
 
+All that is known of a set lies in one record, so that an id costs one wait for memory, and one more for its row.
+
 A row's tag is its key, and its way also has the serial of the file that it was read from. An update puts the
 row in another file, so the cache never serves its former bytes; and once read again, it keeps its way.
 """
@@ -11,12 +13,12 @@ row in another file, so the cache never serves its former bytes; and once read a
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.index import NOT_FOUND, find, new_index, put
 from tierserve.tables.kernels.locate import NO_FILE, place_on_disk
 from tierserve.tables.kernels.native import (
+    CACHE_LINE_BYTES,
     address_of,
     copy_bytes,
     inlined_kernel,
@@ -31,20 +33,30 @@ from tierserve.tables.kernels.records import Layout, Record, Records, int64_reco
 from tierserve.tables.kernels.resolve import ON_SSD
 
 WAYS = 16
-TAG_BYTES = 8
-SKETCH_COUNTERS = 3  # one-byte counters of missed rows, for each way
-SERIAL_BYTES = 4
-OVERHEAD_BYTES = TAG_BYTES + SERIAL_BYTES + 1 + SKETCH_COUNTERS  # of a cached row. The 1 is its count.
+_SKETCH_COUNTERS = 3 * WAYS
+
+SET = np.dtype(
+    [
+        ("tags", np.int64, WAYS),  # the tag of the row in each way, or 0
+        ("serials", np.int32, WAYS),  # of the file that the row in each way was read from
+        ("counts", np.uint8, WAYS),  # how often the row in each way has been asked for lately
+        ("sketch", np.uint8, _SKETCH_COUNTERS),  # a count-min sketch of the set's other rows' misses
+    ],
+    align=True,
+)
+_SET_BYTES = SET.itemsize
+OVERHEAD_BYTES = _SET_BYTES // WAYS  # of a cached row
 
 _NO_TAG = 0
 _NO_WAY = -1
 _MAX_COUNT = 255
+_PREFETCH_AHEAD = 12
 # Counts are halved after this many misses or requests for each way, so that rows that were busy make room.
 _MISSES_PER_HALVING = 2
 _REQUESTS_PER_HALVING = 64
 
 REGION = int64_record(
-    "first_way",  # where it starts in `tags` and `counts`
+    "first_set",  # where it starts in `sets`
     "sets",
     "first_byte",  # where it starts in `rows`
     "row_bytes",
@@ -58,10 +70,7 @@ class RowCache(NamedTuple):
 
     region_of: Ints  # the number of each table's region
     regions: Records
-    tags: Ints  # the tag of the row in each way, or 0
-    serials: npt.NDArray[np.int32]  # of the file that the row in each way was read from
-    counts: Bytes  # how often the row in each way has been asked for lately
-    sketch: Bytes  # a count-min sketch of how often other rows have been missed lately
+    sets: Records
     rows: Bytes
 
 
@@ -75,7 +84,7 @@ def find_cached(
         A READ record for each distinct row that is not cached, their buffer, and the number of hits.
     """
     wanted = np.zeros(len(rows), np.int64)  # the tag of each row that still needs an address
-    _tag_rows(layout, cache, jobs, rows, addresses, wanted)
+    _tag_rows(layout, jobs, rows, addresses, wanted)
     hits = _serve_hits(layout, cache, jobs, rows, wanted, addresses)
     reads, buffer = _plan_reads(layout, cache, jobs, rows, wanted, addresses)
     return reads, buffer, hits
@@ -84,43 +93,38 @@ def find_cached(
 @non_allocating_kernel
 def admit(cache: RowCache, reads: Records, buffer: Bytes) -> None:
     """Offer the cache the rows just read. Call it only after pooling: they may evict this batch's hits."""
-    for read in reads:
+    for number in range(len(reads)):
+        if number + _PREFETCH_AHEAD < len(reads):
+            later = reads[number + _PREFETCH_AHEAD]
+            _prefetch_set(cache.sets, cache.regions[later["region"]], later["tag"])
+        read = reads[number]
         region = cache.regions[read["region"]]
         region["missed"] += 1
-        first = _first_way(region, read["tag"])
-        way = _way_with(cache.tags, first, read["tag"])
+        set_number = _set_of(region, read["tag"])
+        ways = cache.sets[set_number]
+        way = _way_with(ways, read["tag"])
         if way == _NO_WAY:
-            count = _count_miss(cache.sketch, region, read["tag"], read["asked"])
-            way = _least_used_way(cache.counts, first)
-            if count <= cache.counts[way]:
+            count = _count_miss(ways, read["tag"], read["asked"])
+            way = _least_used_way(ways)
+            if count <= ways["counts"][way]:
                 continue
-            cache.tags[way] = read["tag"]
-            cache.counts[way] = count
-        cache.serials[way] = read["serial"]
+            ways["tags"][way] = read["tag"]
+            ways["counts"][way] = count
+        ways["serials"][way] = read["serial"]
         row = address_of(buffer) + read["target"]
-        copy_bytes(_way_address(cache.rows, region, way), row, read["size"])
+        copy_bytes(_way_address(cache.rows, region, set_number, way), row, read["size"])
     for region in cache.regions:
-        _age(cache.counts, cache.sketch, region)
+        _age(cache.sets, region)
 
 
 @non_allocating_kernel
-def _tag_rows(
-    layout: Layout, cache: RowCache, jobs: Records, rows: Ints, addresses: Ints, wanted: Ints
-) -> None:
-    """Put each ON_SSD row's tag in `wanted`, and prefetch the set in which it would be."""
+def _tag_rows(layout: Layout, jobs: Records, rows: Ints, addresses: Ints, wanted: Ints) -> None:
+    """Put each ON_SSD row's tag in `wanted`."""
     for job in jobs:
-        part = layout.parts[job["table"]]
-        region = cache.regions[cache.region_of[job["table"]]]
+        first_key = layout.parts[job["table"]]["first_key"]
         for i in range(job["start"], job["start"] + job["ids"]):
-            if addresses[i] != ON_SSD:
-                continue
-            tag = part["first_key"] + rows[i] + 1
-            wanted[i] = tag
-            first = _first_way(region, tag)
-            prefetch(address_of(cache.tags) + TAG_BYTES * first)
-            prefetch(address_of(cache.tags) + TAG_BYTES * (first + WAYS - 1))
-            prefetch(address_of(cache.serials) + SERIAL_BYTES * first)
-            prefetch(address_of(cache.counts) + first)
+            if addresses[i] == ON_SSD:
+                wanted[i] = first_key + rows[i] + 1
 
 
 @non_allocating_kernel
@@ -132,23 +136,29 @@ def _serve_hits(
     for job in jobs:
         part = layout.parts[job["table"]]
         region = cache.regions[cache.region_of[job["table"]]]
-        for i in range(job["start"], job["start"] + job["ids"]):
-            tag = wanted[i]
-            if tag == _NO_TAG:
+        end = job["start"] + job["ids"]
+        for i in range(job["start"] - _PREFETCH_AHEAD, end):
+            if i + _PREFETCH_AHEAD < end and wanted[i + _PREFETCH_AHEAD] != _NO_TAG:
+                _prefetch_set(cache.sets, region, wanted[i + _PREFETCH_AHEAD])
+            if i < job["start"] or wanted[i] == _NO_TAG:
                 continue
+            tag = wanted[i]
             serial, _, _ = place_on_disk(layout, part, rows[i])
             if serial == NO_FILE:
                 addresses[i] = layout.zeros
                 wanted[i] = _NO_TAG
                 continue
             region["asked"] += 1
-            way = _way_with(cache.tags, _first_way(region, tag), tag)
+            set_number = _set_of(region, tag)
+            ways = cache.sets[set_number]
+            way = _way_with(ways, tag)
             if way == _NO_WAY:
                 continue
-            cache.counts[way] += cache.counts[way] < _MAX_COUNT  # it stops at the maximum, without a branch
-            if cache.serials[way] != serial:
+            counts = ways["counts"]
+            counts[way] += counts[way] < _MAX_COUNT  # it stops at the maximum, without a branch
+            if ways["serials"][way] != serial:
                 continue
-            addresses[i] = _way_address(cache.rows, region, way)
+            addresses[i] = _way_address(cache.rows, region, set_number, way)
             wanted[i] = _NO_TAG
             hits += 1
     return hits
@@ -162,7 +172,7 @@ def _plan_reads(
     reads = np.empty(np.count_nonzero(wanted), READ)
     if len(reads) == 0:
         return reads, np.empty(0, np.uint8)
-    read_of_tag = new_index(64)
+    read_of_tag = new_index(len(reads))
     read_count = 0
     buffer_bytes = 0
     for job in jobs:
@@ -196,45 +206,52 @@ def _plan_reads(
 
 
 @non_allocating_kernel
-def _first_way(region: Record, tag: int) -> int:
-    """The first way of the set that a row belongs in."""
-    return int(region["first_way"] + WAYS * scale_hash(mix(tag), region["sets"]))
+def _set_of(region: Record, tag: int) -> int:
+    """The number of the set that a row belongs in."""
+    return int(region["first_set"] + scale_hash(mix(tag), region["sets"]))
 
 
 @inlined_kernel
-def _way_with(tags: Ints, first: int, tag: int) -> int:
-    """The way of one set that has this tag, or _NO_WAY."""
-    set_tags = tags[first : first + WAYS]  # Numba needn't check the indexes 0 to 15 for being negative
+def _prefetch_set(sets: Records, region: Record, tag: int) -> None:
+    address = address_of(sets) + _SET_BYTES * _set_of(region, tag)
+    for offset in range(0, _SET_BYTES, CACHE_LINE_BYTES):
+        prefetch(address + offset)
+
+
+@inlined_kernel
+def _way_with(ways: Record, tag: int) -> int:
+    """The way of a set that has this tag, or _NO_WAY."""
+    tags = ways["tags"]
     found = _NO_WAY
-    for i in range(WAYS):  # with no early exit, so that it compiles to no branch
-        if set_tags[i] == tag:
-            found = first + i
+    for way in range(WAYS):  # with no early exit, so that it compiles to no branch
+        if tags[way] == tag:
+            found = way
     return found
 
 
 @inlined_kernel
-def _least_used_way(counts: Bytes, first: int) -> int:
-    least = first
-    for way in range(first, first + WAYS):
+def _least_used_way(ways: Record) -> int:
+    counts = ways["counts"]
+    least = 0
+    for way in range(WAYS):
         if counts[way] < counts[least]:
             least = way
     return least
 
 
-@non_allocating_kernel
-def _way_address(rows: Bytes, region: Record, way: int) -> int:
-    offset = (way - region["first_way"]) * region["row_bytes"]
-    return int(address_of(rows) + region["first_byte"] + offset)
+@inlined_kernel
+def _way_address(rows: Bytes, region: Record, set_number: int, way: int) -> int:
+    earlier_ways = (set_number - region["first_set"]) * WAYS + way
+    return int(address_of(rows) + region["first_byte"] + earlier_ways * region["row_bytes"])
 
 
 @non_allocating_kernel
-def _count_miss(sketch: Bytes, region: Record, tag: int, times: int) -> int:
+def _count_miss(ways: Record, tag: int, times: int) -> int:
     """Count a row's misses. Returns how often it has been missed lately: the lower of its two counters."""
-    first = SKETCH_COUNTERS * region["first_way"]
-    size = SKETCH_COUNTERS * WAYS * region["sets"]
+    sketch = ways["sketch"]
     # The tag is varied, so that these two hashes are independent of each other and of the set's.
-    one = first + scale_hash(mix(~tag), size)
-    other = first + scale_hash(mix(tag + (1 << 62)), size)
+    one = scale_hash(mix(~tag), _SKETCH_COUNTERS)
+    other = scale_hash(mix(tag + (1 << 62)), _SKETCH_COUNTERS)
     count = min(_MAX_COUNT, min(sketch[one], sketch[other]) + times)
     sketch[one] = max(sketch[one], count)
     sketch[other] = max(sketch[other], count)
@@ -242,20 +259,21 @@ def _count_miss(sketch: Bytes, region: Record, tag: int, times: int) -> int:
 
 
 @non_allocating_kernel
-def _age(counts: Bytes, sketch: Bytes, region: Record) -> None:
-    """Halve a region's sketch and its counts, if that is due."""
-    ways = WAYS * region["sets"]
-    first = region["first_way"]
-    end = first + ways
-    if region["missed"] >= _MISSES_PER_HALVING * ways:
+def _age(sets: Records, region: Record) -> None:
+    """Halve a region's sketches and its counts, if that is due."""
+    own_sets = sets[region["first_set"] : region["first_set"] + region["sets"]]
+    way_count = WAYS * region["sets"]
+    if region["missed"] >= _MISSES_PER_HALVING * way_count:
         region["missed"] = 0
-        _halve(sketch[SKETCH_COUNTERS * first : SKETCH_COUNTERS * end])
-    if region["asked"] >= _REQUESTS_PER_HALVING * ways:
+        for ways in own_sets:
+            _halve(ways["sketch"])
+    if region["asked"] >= _REQUESTS_PER_HALVING * way_count:
         region["asked"] = 0
-        _halve(counts[first:end])
+        for ways in own_sets:
+            _halve(ways["counts"])
 
 
-@non_allocating_kernel
+@inlined_kernel
 def _halve(counters: Bytes) -> None:
     for i in range(len(counters)):
         counters[i] >>= 1

@@ -13,8 +13,8 @@ from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.native import address_of, copy_bytes, kernel, non_allocating_kernel, syscall
 from tierserve.tables.kernels.records import Record, Records, int64_record
 
-DEPTH = 128  # the most reads in flight
-_BURST = 32  # the reads in one submission: the disk works on one burst while the next is prepared
+DEPTH = 256  # the most reads in flight
+_BURST = 128  # the reads in one submission: the disk works on one burst while the next is prepared
 
 READ = int64_record(
     "fd",

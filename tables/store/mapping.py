@@ -1,7 +1,9 @@
 """The two ways to read a file: a shared mapping, and direct I/O that bypasses the page cache."""
 
+import contextlib
 import ctypes
 import errno
+import fcntl
 import math
 import mmap
 import os
@@ -83,6 +85,8 @@ def open_direct(path: Path) -> DirectFile:
         block_bytes = _smallest_read(fd)
         # tmpfs and others take the flag and ignore it, which shows in their allowing a read of any size.
         if block_bytes is not None and block_bytes > 1:
+            with contextlib.suppress(PermissionError):  # only its owner may spare each read the access time
+                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT | os.O_NOATIME)
             return DirectFile(fd, block_bytes, None)
         os.close(fd)
     fd = _open_to_keep(path, os.O_RDONLY)
