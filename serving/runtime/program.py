@@ -37,7 +37,7 @@ from tierserve.tables.store.view import View
 
 MAX_MERGED_EXAMPLES = 2048  # larger batches gain nothing, and make their small requests wait
 _PART_EXAMPLES = 64  # smaller parts would leave the disk's queue short
-_MAX_PARTS = 4
+_MAX_PARTS = 8
 
 _LoadedStep = Graph | TableBatch | DataReader | TableScan
 
