@@ -8,8 +8,8 @@ MLCommons' LoadGen drives a real server, on made-up data. It is no MLPerf result
 
 import argparse
 import contextlib
+import math
 import re
-import resource
 import threading
 import time
 import urllib.request
@@ -39,9 +39,9 @@ UNPLANNED_BYTES = 1 << 30  # of that, for what the planner doesn't count: code, 
 DENSE_BYTES = 64 << 20  # of each worker, which no scale makes smaller
 ROWS_THAT_FIT = dlrm_v2.FULL_SIZE // 10  # the cap on a table's rows in the model that lies in RAM
 DENSE_FORMAT = "onnx-int8"
-WORKERS = 1
+WORKERS = 2
 
-SAMPLE_QUERIES = 220  # nearly all that the planner counts
+SAMPLE_QUERIES = 4500  # at full size. That is nearly all that the planner counts.
 OFFLINE_QUERIES = 1200
 SERVER_RATES = (5, 10, 20)  # queries a second
 SERVER_S = 25
@@ -171,7 +171,8 @@ def prepare(model: SeededModel, folder: Path, options: argparse.Namespace) -> No
         budget = int((MEMORY_BYTES - UNPLANNED_BYTES) * options.scale)
         if options.scale < 1:
             budget += options.workers * DENSE_BYTES
-        sample = Traffic(model.max_rows, SAMPLE_SEED).requests(max(1, int(SAMPLE_QUERIES * options.scale)))
+        sample_queries = math.ceil(SAMPLE_QUERIES * model.max_rows / dlrm_v2.FULL_SIZE)
+        sample = Traffic(model.max_rows, SAMPLE_SEED).requests(sample_queries)
         dense_format = options.format or DENSE_FORMAT
         report = model.export(folder, format=dense_format, ram=budget, workers=options.workers, sample=sample)
         print(*report.plan.summary, sep="\n")
@@ -181,8 +182,7 @@ def prepare(model: SeededModel, folder: Path, options: argparse.Namespace) -> No
         model.export(folder, format=options.format, dense_only=True)
     else:
         return
-    peak = format_size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
-    print(f"Exported {folder} in {time.perf_counter() - started:.0f} s. Peak resident memory: {peak}.")
+    print(f"Exported {folder} in {time.perf_counter() - started:.0f} s.")
 
 
 def measure(model: SeededModel, folder: Path, options: argparse.Namespace) -> Measured:

@@ -1,5 +1,7 @@
 """The second half of a lookup on this host: pool every RAM and SSD shard of a step, in one pass."""
 
+import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -77,22 +79,25 @@ class HostShards:
             self.ssd.keep(reads, buffer)
         return stored
 
-    def warm_cache(self, view: View, table: Table, hot_rows: Ints) -> None:
-        """Read these rows into the SSD cache. They don't count among its hits and reads."""
+    def warm_cache(self, view: View, table: Table, hot_rows: Ints, deadline: float = math.inf) -> None:
+        """Read these rows, which come busiest first, into the SSD cache. It stops at a monotonic time."""
         if not self.ssd:
             return
         hot_rows = hot_rows[(hot_rows >= 0) & (hot_rows < table.capacity)]
+        in_order, ranks = np.unique(hot_rows, return_index=True)  # so that neighbours are read together
         shards = ShardMap(view.tables, [(table.name, table.shards)]).records
         job = np.zeros(1, JOB)
         job["table"] = view.numbers[table.name]
         job["direct"] = True
-        for rows in np.array_split(hot_rows, len(hot_rows) // _WARMING_ROWS + 1):
+        for start in range(0, len(in_order), _WARMING_ROWS):
+            if time.monotonic() > deadline:
+                break
+            rows = in_order[start : start + _WARMING_ROWS]
+            # By Zipf's law. Where a set of the cache overflows, this keeps its busier rows.
+            counts = len(hot_rows) // (ranks[start : start + _WARMING_ROWS] + 1)
             job["ids"] = len(rows)
-            addresses = resolve_addresses(view.layout, job, shards, rows)
-            reads, buffer = self.ssd.fetch(view, job, rows, addresses)
-            self.ssd.keep(reads, buffer)
-        self.ssd.hits = 0
-        self.ssd.reads = 0
+            self.ssd.warm(view, job, rows, resolve_addresses(view.layout, job, shards, rows), counts)
+        self.ssd.forget_misses()
 
     def _pool_on_threads(self, resolved: Resolved, bags: Bags, addresses: Ints) -> Floats:
         """Each thread takes whole jobs, and about as many ids as the others."""

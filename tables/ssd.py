@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tierserve.common.errors import FolderError
 from tierserve.tables.devices import DeviceKind
@@ -18,10 +19,13 @@ from tierserve.tables.kernels import reads as io
 from tierserve.tables.kernels.cache import OVERHEAD_BYTES, REGION, SET, WAYS, RowCache, admit, find_cached
 from tierserve.tables.kernels.records import Records
 from tierserve.tables.spec import Table
-from tierserve.tables.store.mapping import PAGE_BYTES, open_direct
+from tierserve.tables.store.mapping import PAGE_BYTES, DirectFile, open_direct
 from tierserve.tables.store.view import View
 
 log = logging.getLogger("tierserve")
+
+_SWEEP_BYTES = 4 << 20  # of a file, read at once where many of its rows warm the cache
+_READS_WORTH_A_SWEEP = 256  # These take a disk about as long.
 
 
 class SsdTier:
@@ -67,6 +71,24 @@ class SsdTier:
         """Offer the cache the rows that `fetch` read. They may evict rows whose addresses `fetch` gave."""
         admit(self._cache, reads, buffer)
 
+    def warm(self, view: View, job: Records, rows: Ints, addresses: Ints, counts: Ints) -> None:
+        """Offer the cache some distinct rows of one table, as if each had been asked for so many times.
+
+        They don't count among the hits and reads.
+        """
+        reads, buffer, _ = find_cached(view.layout, self._cache, job, rows, addresses)
+        if len(reads) == 0:
+            return
+        is_in_buffer = (addresses >= buffer.ctypes.data) & (addresses < buffer.ctypes.data + len(buffer))
+        reads["asked"] = counts[is_in_buffer[: len(rows)]]
+        is_read = _sweep(reads, buffer.reshape(len(reads), -1), view.files.block_bytes)
+        self._read(view, reads[~is_read], buffer)
+        admit(self._cache, reads, buffer)
+
+    def forget_misses(self) -> None:
+        """After warming, let no row look as if it had been missed already."""
+        self._cache.sets["sketch"] = 0
+
     def _read(self, view: View, reads: Records, buffer: Bytes) -> None:
         block_bytes = view.files.block_bytes
         if self._queue < 0:
@@ -79,6 +101,30 @@ class SsdTier:
                 f"Can't read a row of {path}: {os.strerror(error)}. The file may have been cut short: "
                 "run `tierserve doctor` on the model folder, and restore or export it again."
             )
+
+
+def _sweep(reads: Records, stored: Bytes, block_bytes: int) -> np.typing.NDArray[np.bool_]:
+    """Where reads lie close together, fill their rows of `stored` by one long read. Returns which those are.
+
+    A stretch that can't be read is left to the usual reads, which say what is wrong.
+    """
+    row_bytes = stored.shape[1]
+    is_read = np.zeros(len(reads), bool)
+    stretches = (reads["fd"] << 32) + reads["offset"] // _SWEEP_BYTES
+    order = np.argsort(stretches, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(stretches[order])) + 1):
+        if len(members) < _READS_WORTH_A_SWEEP:
+            continue
+        offsets = reads["offset"][members]
+        start = int(offsets.min())
+        size = int(offsets.max()) + row_bytes - start
+        file = DirectFile(int(reads["fd"][members[0]]), block_bytes, not_direct=None)
+        with contextlib.suppress(OSError):
+            stretch = file.read(start, size)
+            if len(stretch) == size:
+                stored[members] = sliding_window_view(stretch, row_bytes)[offsets - start]
+                is_read[members] = True
+    return is_read
 
 
 def probe(folder: Path | str) -> str | None:

@@ -1,6 +1,7 @@
 """Run a sample of requests as far as their lookups, and count the rows that those really read."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, cast
@@ -38,7 +39,10 @@ from tierserve.tables.store.view import View
 
 log = logging.getLogger("tierserve")
 
-MAX_SAMPLE_LOOKUPS = 20_000_000
+MAX_SAMPLE_LOOKUPS = 20_000_000  # unless the tables are so large that they need more
+_LOOKUPS_PER_ROW = 2
+_MAX_DISTINCT_ROWS = 50_000_000  # Their counts take 16 bytes each.
+_LOOKUPS_PER_TALLY = 20_000_000
 
 Description = dict[str, Any]  # what `describe` says of a model
 
@@ -90,11 +94,14 @@ def count_lookups(
         entries = _entries_on_host(manifest, captured, settings)
         description = describe(replace(manifest, entries=entries), 0)
         model, counter = _counting_model(manifest, entries, settings)
+        table_rows = sum(table.data.rows for table in manifest.tables)
+        most_lookups = max(MAX_SAMPLE_LOOKUPS, _LOOKUPS_PER_ROW * table_rows)
         for place, query in requests(description):
             _run(model, place, query)
-            if counter.lookups >= MAX_SAMPLE_LOOKUPS:
+            if counter.lookups >= most_lookups or counter.is_full:
                 log.warning("The sample is counted up to %s, at %s lookups.", place, f"{counter.lookups:,}")
                 break
+        counter.tally()
 
     if counter.lookups == counter.unknown_ids:
         raise ExportError("The sample looks up no row of any table. Give requests like those to be served.")
@@ -102,7 +109,7 @@ def count_lookups(
         log.warning(
             "%s of the sample's %s ids have no row.", f"{counter.unknown_ids:,}", f"{counter.lookups:,}"
         )
-    return Traffic({name: np.concatenate(rows) for name, rows in counter.rows.items()})
+    return counter.traffic
 
 
 def _run(model: Model, place: str, query: Query) -> None:
@@ -119,7 +126,10 @@ class _CountingShards(HostShards):
     def __init__(self, view: View, reads_rows: bool) -> None:
         """Without `reads_rows`, no row is read and every lookup gives zeros."""
         self._reads_rows = reads_rows
-        self.rows: dict[str, list[Ints]] = {table.name: [np.zeros(0, np.int64)] for table in view.tables}
+        self._untallied: dict[str, list[Ints]] = defaultdict(list)
+        self._tallied_lookups = 0
+        self.traffic = Traffic({table.name: np.zeros(0, np.int64) for table in view.tables})
+        self.is_full = False
         self.lookups = 0  # with the unknown ids, but without those that are dropped from their bags
         self.unknown_ids = 0
         super().__init__(view, cache_bytes=0)  # last, since it runs an empty lookup
@@ -129,12 +139,22 @@ class _CountingShards(HostShards):
         for table_number, start, count in resolved.jobs[["table", "start", "ids"]].tolist():
             name = view.tables[table_number].name
             rows = resolved.rows[start : start + count]
-            self.rows[name].append(rows[rows >= 0])
+            self._untallied[name].append(rows[rows >= 0])
         self.lookups += int((resolved.rows >= ZEROS).sum())
         self.unknown_ids += int((resolved.rows == ZEROS).sum())
+        if self.lookups >= self._tallied_lookups + _LOOKUPS_PER_TALLY:
+            self.tally()
         if self._reads_rows:
             return super().run(view, lookups, bags)
         return lookups.split(np.zeros(resolved.output_floats, np.float32))
+
+    def tally(self) -> None:
+        """Add the latest lookups to `traffic`, where a row takes the same memory however often it comes."""
+        while self._untallied:
+            name, rows = self._untallied.popitem()
+            self.traffic.add(name, np.concatenate(rows))
+        self._tallied_lookups = self.lookups
+        self.is_full = self.traffic.distinct_rows >= _MAX_DISTINCT_ROWS
 
 
 def _entries_on_host(

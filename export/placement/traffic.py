@@ -14,7 +14,7 @@ from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.cache import OVERHEAD_BYTES
 from tierserve.tables.spec import Table
 
-MAX_HOT_ROWS = 500_000  # A worker reads them all before it takes requests.
+MAX_HOT_ROWS = 16_000_000  # A worker reads them all before it takes requests.
 
 
 class _RowCounts(NamedTuple):
@@ -27,10 +27,26 @@ class Traffic:
 
     def __init__(self, looked_up: Mapping[str, Ints]) -> None:
         """`looked_up` has, for each table's name, the row of every lookup."""
-        self._counts = {}
+        nothing = _RowCounts(np.zeros(0, np.int64), np.zeros(0, np.int64))
+        self._counts = dict.fromkeys(looked_up, nothing)
         for name, rows in looked_up.items():
-            distinct_rows, lookups = np.unique(rows, return_counts=True)
-            self._counts[name] = _RowCounts(distinct_rows, lookups)
+            self.add(name, rows)
+
+    def add(self, table: str, rows: Ints) -> None:
+        """Count more lookups. It takes as long as the rows counted so far, so give it many at once."""
+        former = self._counts[table]
+        new_rows, new_lookups = np.unique(rows, return_counts=True)
+        places = np.searchsorted(former.rows, new_rows)
+        is_known = np.searchsorted(former.rows, new_rows, side="right") > places
+        former.lookups[places[is_known]] += new_lookups[is_known]
+        self._counts[table] = _RowCounts(
+            np.insert(former.rows, places[~is_known], new_rows[~is_known]),
+            np.insert(former.lookups, places[~is_known], new_lookups[~is_known]),
+        )
+
+    @property
+    def distinct_rows(self) -> int:
+        return sum(len(counts.rows) for counts in self._counts.values())
 
     def lookups_between(self, table: str, boundaries: Ints, most_per_row: int | None = None) -> Ints:
         """Return the number of lookups in each range of rows from one boundary up to the next."""
@@ -90,10 +106,10 @@ class Traffic:
 
     def _counts_on_ssd(self, table: Table) -> _RowCounts:
         counts = self._counts[table.name]
-        first_rows = [shard.row_offset for shard in table.shards]
-        shard_of_row = np.searchsorted(first_rows, counts.rows, side="right") - 1
-        shard_is_on_ssd = np.array([shard.location == SSD for shard in table.shards])
-        on_ssd = shard_is_on_ssd[shard_of_row]
+        on_ssd = np.zeros(len(counts.rows), bool)
+        for shard in table.shards:
+            start = np.searchsorted(counts.rows, shard.row_offset)
+            on_ssd[start:] = shard.location == SSD  # up to the end, since rows may have grown past the last
         return _RowCounts(counts.rows[on_ssd], counts.lookups[on_ssd])
 
 

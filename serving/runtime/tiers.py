@@ -1,6 +1,8 @@
 """One worker's hold on an export's rows: it follows the log, and keeps each device's shards current."""
 
 import logging
+import math
+import time
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tierserve")
 
+_ROW_NUMBER_BYTES = 8
+_WARMING_S = 45  # On a disk that needs longer, requests warm the rest of the cache.
+
 TorchDevices = dict[Device, "torch.device"]  # what stands for each GPU of the plan on this host
 
 
@@ -44,7 +49,7 @@ class Tiers:
         if cache_bytes is None:
             cache_bytes = manifest.cache_bytes
         self.host = HostShards(self.view, cache_bytes, settings.thread_count)
-        self._warm_cache()
+        self._warm_cache(cache_bytes)
         self.gpus = _load_gpus(self.view, torch_devices)
         self.columns = Columns()
         self.remote = RemoteShards(self.view, settings.ray, cache_bytes)
@@ -80,11 +85,17 @@ class Tiers:
                 gpu.update(view, changed)
         self._copies_are_stale = False
 
-    def _warm_cache(self) -> None:
-        for table in self.view.tables:
-            if self.host.ssd and table.hot_rows:
-                stored = self.follower.store.exported.read(table.hot_rows)
-                self.host.warm_cache(self.view, table, np.frombuffer(stored, np.int64).copy())
+    def _warm_cache(self, cache_bytes: int) -> None:
+        """Read each table's hot rows, or the busiest of them if the cache is smaller than was planned."""
+        hot = [(table, table.hot_rows) for table in self.view.tables if table.hot_rows]
+        if not self.host.ssd or not hot:
+            return
+        needed_bytes = sum(blob.size // _ROW_NUMBER_BYTES * table.data.row_bytes for table, blob in hot)
+        share = min(1, cache_bytes / max(1, needed_bytes))
+        deadline = time.monotonic() + _WARMING_S
+        for table, blob in hot:
+            rows = np.frombuffer(self.follower.store.exported.read(blob), np.int64)
+            self.host.warm_cache(self.view, table, rows[: math.ceil(share * len(rows))], deadline)
 
 
 def _load_gpus(view: View, torch_devices: TorchDevices) -> dict[Device, "GpuShards"]:

@@ -4,7 +4,7 @@ A row's hash picks a set of 16 ways, and each way holds one row. A row gets in o
 often than the least used row of its set, as in TinyLFU. So a scan, whose rows come once each, leaves the busy
 rows where they are. Rows of each size have a region of their own in the same arrays.
 
-All that is known of a set lies in one record, so that an id costs one wait for memory, and one more for its row.
+All that is known of a set lies in one record, so that finding a row waits for memory only once.
 
 A row's tag is its key, and its way also has the serial of the file that it was read from. An update puts the
 row in another file, so the cache never serves its former bytes; and once read again, it keeps its way.

@@ -99,3 +99,34 @@ def test_a_truncated_file_is_named_and_never_served(tmp_path):
     assert worker.reads_for([1, 2]) == 2
     with pytest.raises(FolderError, match=f"{path.name} is damaged"):
         worker.store.reader()
+
+
+@pytest.mark.parametrize("stride", [4, 7, 200])  # The first two are swept, and the last is read row by row.
+def test_warming_caches_the_latest_bytes_of_each_hot_row(tmp_path, stride):
+    worker = Worker(tmp_path, 4 * ROWS)
+    changed = np.arange(0, ROWS, 70)
+    writer = worker.store.writer(rewrite_share=1)
+    writer.commit([Write([worker.store.upsert("t", changed[:-5], 9.0)])])
+    writer.compact()
+    writer.commit([Write([worker.store.upsert("t", changed[-5:], 9.0)])])
+    writer.close()
+    worker.reader.refresh()
+    view = worker.reader.view
+    assert view.snapshot.packs
+
+    hot = np.random.default_rng(0).permutation(np.arange(0, ROWS, stride))
+    worker.host.warm_cache(view, view.tables[0], hot)
+    expected = VALUES.copy()
+    expected[changed] = 9
+    np.testing.assert_array_equal(worker.get(hot), expected[hot])
+    assert worker.host.ssd.reads == 0
+
+
+def test_warming_keeps_the_busiest_of_too_many_rows_and_stops_at_its_deadline(tmp_path):
+    worker = Worker(tmp_path, 4096)
+    view = worker.reader.view
+    hot = np.random.default_rng(0).permutation(ROWS)
+    worker.host.warm_cache(view, view.tables[0], hot, deadline=0)
+    assert worker.reads_for(hot[:10]) == 10
+    worker.host.warm_cache(view, view.tables[0], hot)
+    assert worker.reads_for(hot[10:1000]) < 50

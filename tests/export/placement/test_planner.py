@@ -301,3 +301,12 @@ def test_gpus_are_filled_in_the_order_of_their_numbers():
 def test_a_plan_is_saved_to_a_path_given_as_text(tmp_path):
     plan([table("t", 10)]).save(str(tmp_path / "plan.toml"))
     assert '[tables."t"]' in (tmp_path / "plan.toml").read_text()
+
+
+def test_lookups_counted_in_several_tallies_add_up():
+    rows = np.random.default_rng(0).integers(300, size=1000)
+    traffic = Traffic({"t": rows[:100]})
+    for more in (rows[100:101], rows[:0], rows[101:]):
+        traffic.add("t", more)
+    assert traffic.lookups_between("t", np.arange(301)).tolist() == np.bincount(rows, minlength=300).tolist()
+    assert traffic.distinct_rows == len(set(rows))
