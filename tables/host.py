@@ -9,11 +9,11 @@ import numpy as np
 from tierserve.tables.devices import DeviceKind
 from tierserve.tables.formats import Bytes, Floats, Ints
 from tierserve.tables.kernels.bags import Bags
-from tierserve.tables.kernels.handles import layout_handle
+from tierserve.tables.kernels.handles import Handle, layout_handle
 from tierserve.tables.kernels.idmap import DamagedMapError
 from tierserve.tables.kernels.locate import copy_rows
 from tierserve.tables.kernels.pool import look_up_in_ram, new_output, pool
-from tierserve.tables.kernels.records import JOB
+from tierserve.tables.kernels.records import JOB, Layout
 from tierserve.tables.kernels.resolve import resolve_addresses
 from tierserve.tables.lookup import Lookups, Resolved, one_bag
 from tierserve.tables.shard_map import ShardMap
@@ -31,8 +31,8 @@ class HostShards:
     def __init__(self, view: View, cache_bytes: int, threads: int = 1) -> None:
         self._threads = threads
         self._other_threads = ThreadPoolExecutor(max(1, threads - 1), "tierserve-pool")
-        self._layout = view.layout
-        self._layout_handle = layout_handle(view.layout)
+        self._layout: Layout | None = None  # set on use, since it keeps the log's index alive
+        self._layout_handle = Handle()
         self.ssd: SsdTier | None = None
         if any(table.bytes_on(DeviceKind.SSD) for table in view.tables):
             self.ssd = SsdTier(view, cache_bytes)

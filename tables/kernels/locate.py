@@ -10,15 +10,15 @@ import numpy as np
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.index import (
     EMPTY,
-    ENTRY_COUNT,
     NOT_FOUND,
     SLOT_COUNT,
     filter_bits_from,
     filter_word_address,
     find,
-    may_hold,
+    passes_filter,
     prefetch_slot,
     probe,
+    put_all,
 )
 from tierserve.tables.kernels.native import (
     SCRATCH_WORDS,
@@ -26,7 +26,7 @@ from tierserve.tables.kernels.native import (
     copy_bytes,
     inlined_kernel,
     kernel,
-    load_int64,
+    load_each,
     non_allocating_kernel,
     prefetch,
     stack_scratch,
@@ -39,6 +39,7 @@ from tierserve.tables.kernels.runs import (
     child_position,
     leaf_address,
     leaf_of,
+    load_leaves,
     lowest_bit,
     position_in_leaf,
     position_in_run,
@@ -93,6 +94,19 @@ def place_on_disk(layout: Layout, part: Record, row: int) -> tuple[int, int, int
     return file["serial"], file["fd"], (row - file["first_row"]) * part["row_bytes"]
 
 
+@inlined_kernel
+def prefetch_updates(layout: Layout, part: Record, row: int) -> None:
+    """Prefetch what `apply_tail` and `apply_runs` will read for a row, which is not negative."""
+    if part["in_tail"]:
+        key = part["first_key"] + row
+        prefetch(filter_word_address(address_of(layout.tail), layout.tail[SLOT_COUNT], key))
+        prefetch_slot(layout.tail, key)
+    if len(layout.runs) > 0:
+        file = layout.files[file_of(part, row)]
+        for run in layout.runs[file["first_run"] : file["first_run"] + file["runs"]]:
+            prefetch(leaf_address(run["index"], row - file["first_row"]))
+
+
 @non_allocating_kernel
 def locate_rows(layout: Layout, part: Record, rows: Ints, addresses: Ints) -> None:
     """Fill in the address of each row's latest bytes, in the mappings. A negative row gets zeros."""
@@ -141,14 +155,11 @@ def apply_runs(layout: Layout, part: Record, rows: Ints, addresses: Ints) -> Non
 @non_allocating_kernel
 def _apply_run(run: Record, row_bytes: int, rows: Ints, addresses: Ints) -> None:
     """`apply_runs` for one run of a part's only file, and at most SCRATCH_WORDS rows."""
-    index = run["index"]
     first_address = run["rows"]
-    leaves = stack_scratch()  # they are seldom in the processor's cache, so all are prefetched first
-    for i in range(len(rows)):
-        leaves[i] = leaf_address(index, max(rows[i], 0))
-        prefetch(leaves[i])
+    leaves = stack_scratch()
+    load_leaves(run["index"], rows, leaves)
     for i in range(len(rows)):  # with no branch, which would be hard to predict
-        position = position_in_leaf(load_int64(leaves[i]), rows[i])
+        position = position_in_leaf(leaves[i], rows[i])
         applies = (position != NOT_IN_RUN) & (rows[i] >= 0) & (addresses[i] != NO_ADDRESS)
         addresses[i] += applies * (first_address + position * row_bytes - addresses[i])
 
@@ -173,32 +184,39 @@ def _has_one_file(part: Record) -> bool:
 @non_allocating_kernel
 def apply_tail(tail: Ints, part: Record, rows: Ints, addresses: Ints) -> None:
     """Change the address of each row that the log has."""
-    if tail[ENTRY_COUNT] == 0:
+    if not part["in_tail"]:
         return
-    first_key = part["first_key"]
+    for start in range(0, len(rows), SCRATCH_WORDS):
+        end = start + SCRATCH_WORDS
+        _apply_tail_to_block(tail, part["first_key"], rows[start:end], addresses[start:end])
+
+
+@inlined_kernel
+def _apply_tail_to_block(tail: Ints, first_key: int, rows: Ints, addresses: Ints) -> None:
+    """`apply_tail` for at most SCRATCH_WORDS rows."""
     tail_address = address_of(tail)
     slots = tail[SLOT_COUNT]
-    candidates = stack_scratch()  # the positions, in a block of rows, that pass the filter
-    for start in range(0, len(rows), SCRATCH_WORDS):
-        block = rows[start : start + SCRATCH_WORDS]
-        for i in range(len(block)):
-            prefetch(filter_word_address(tail_address, slots, first_key + block[i]))
+    filter_words = stack_scratch()
+    for i in range(len(rows)):
+        filter_words[i] = filter_word_address(tail_address, slots, first_key + rows[i])
+    load_each(filter_words, len(rows))
 
-        # A branch on the filter would be hard to predict. So every position is written, but not all are kept.
-        count = 0
-        for i in range(len(block)):
-            candidates[count] = i
-            count += may_hold(tail_address, slots, first_key + block[i])
+    # A branch on the filter would be hard to predict. So every position is written, but not all are kept.
+    candidates = stack_scratch()
+    count = 0
+    for i in range(len(rows)):
+        candidates[count] = i
+        count += passes_filter(filter_words[i], first_key + rows[i])
 
-        for n in range(min(count, _PREFETCH_AHEAD)):
-            prefetch_slot(tail, first_key + block[candidates[n]])
-        for n in range(count):
-            if n + _PREFETCH_AHEAD < count:
-                prefetch_slot(tail, first_key + block[candidates[n + _PREFETCH_AHEAD]])
-            i = candidates[n]
-            pair = probe(tail, first_key + block[i])
-            if tail[pair] != EMPTY and block[i] >= 0:  # a negative row would match another part's key
-                addresses[start + i] = tail[pair + 1]
+    for n in range(min(count, _PREFETCH_AHEAD)):
+        prefetch_slot(tail, first_key + rows[candidates[n]])
+    for n in range(count):
+        if n + _PREFETCH_AHEAD < count:
+            prefetch_slot(tail, first_key + rows[candidates[n + _PREFETCH_AHEAD]])
+        i = candidates[n]
+        pair = probe(tail, first_key + rows[i])
+        if tail[pair] != EMPTY and rows[i] >= 0:  # a negative row would match another part's key
+            addresses[i] = tail[pair + 1]
 
 
 @non_allocating_kernel
@@ -212,7 +230,8 @@ def locate_range(layout: Layout, part: Record, first_row: int, addresses: Ints) 
         in_file = addresses[start - first_row : end - first_row]
         _locate_range_of_file(layout, part, layout.files[number], start, in_file)
         start = end
-    _apply_tail_to_range(layout.tail, part["first_key"] + first_row, addresses)
+    if part["in_tail"]:
+        _apply_tail_to_range(layout.tail, part["first_key"] + first_row, addresses)
 
 
 @non_allocating_kernel
@@ -247,8 +266,6 @@ def _locate_range_of_file(layout: Layout, part: Record, file: Record, start: int
 
 @non_allocating_kernel
 def _apply_tail_to_range(tail: Ints, first_key: int, addresses: Ints) -> None:
-    if tail[ENTRY_COUNT] == 0:
-        return
     start = 0
     while start < len(addresses):
         candidates, count = filter_bits_from(tail, first_key + start)
@@ -282,13 +299,13 @@ def copy_rows(addresses: Ints, row_bytes: int) -> Bytes:
 
 
 @kernel
-def row_offsets(parts: Records, keys: Ints, rows_bytes: int) -> Ints:
-    """Where each key's row starts when the rows lie end to end, as they do in a log record.
+def add_to_tail(tail: Ints, parts: Records, keys: Ints, rows_address: int, rows_bytes: int) -> Ints:
+    """Index a log record, whose rows lie end to end. Returns the tail, which is a new array if it grew.
 
     Raises:
         IndexError: A key belongs to no part, or the rows take more than `rows_bytes`.
     """
-    offsets = np.empty(len(keys), np.int64)
+    addresses = np.empty(len(keys), np.int64)
     offset = 0
     number = 0  # keys come in runs of one part, so each search starts at the part of the key before
     for i in range(len(keys)):
@@ -299,8 +316,9 @@ def row_offsets(parts: Records, keys: Ints, rows_bytes: int) -> Ints:
                 number -= 1
             if not 0 <= number < len(parts):
                 raise IndexError("a key outside every table")
-        offsets[i] = offset
+        parts[number]["in_tail"] = True
+        addresses[i] = rows_address + offset
         offset += parts[number]["row_bytes"]
     if offset > rows_bytes:
         raise IndexError("rows beyond their record")
-    return offsets
+    return put_all(tail, keys, addresses)

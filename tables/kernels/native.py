@@ -144,6 +144,19 @@ def load_int64(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.load(emit_pointer(builder, address, I64), align=1)
 
 
+@int64_intrinsic(types.int64)
+def _load_scalar(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """The int64 at an aligned address. LLVM never vectorizes an atomic load."""
+    return builder.load_atomic(emit_pointer(builder, address, I64), "unordered", align=8)
+
+
+@inlined_kernel
+def load_each(words: npt.NDArray[np.int64], count: int) -> None:
+    """Replace the first addresses in a `stack_scratch` by the aligned int64s that they point to."""
+    for i in range(count):
+        words[i] = _load_scalar(words[i])  # a vector gather is slower
+
+
 @int64_intrinsic(types.void)
 def copy_bytes(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, size: ir.Value) -> None:
     """C's memcpy."""

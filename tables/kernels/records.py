@@ -53,6 +53,7 @@ PART = int64_record(
     "first_file",  # its FILE records start here
     "exported_files",
     "grown_file_rows",  # the room in each file after those
+    "in_tail",  # whether the tail may have any of its rows. `add_to_tail` sets it.
 )
 
 # How a table turns ids into rows. Its rows are the part that has the same number.

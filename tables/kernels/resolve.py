@@ -6,7 +6,13 @@ from tierserve.tables.fallback import fallback_slot
 from tierserve.tables.formats import Floats, Ints
 from tierserve.tables.kernels.bags import BAG_COUNT, FIRST_BAG
 from tierserve.tables.kernels.idmap import find_slots
-from tierserve.tables.kernels.locate import NO_ADDRESS, apply_runs, apply_tail, locate_in_files
+from tierserve.tables.kernels.locate import (
+    NO_ADDRESS,
+    apply_runs,
+    apply_tail,
+    locate_in_files,
+    prefetch_updates,
+)
 from tierserve.tables.kernels.native import inlined_kernel, kernel, non_allocating_kernel
 from tierserve.tables.kernels.records import (
     DROPPED,
@@ -218,6 +224,9 @@ def _row_for_missing_id(table: Record, params: Ints, table_rows: int, key: int) 
 @non_allocating_kernel
 def _fill_addresses(layout: Layout, jobs: Records, shards: Records, rows: Ints, addresses: Ints) -> None:
     """An SSD row is read from the disk also if it is in a run. Only the log's rows are read from memory."""
+    for job in jobs:  # with one id each, every job would otherwise wait for its own cache misses in turn
+        if job["ids"] > 0 and rows[job["start"]] >= 0:
+            prefetch_updates(layout, layout.parts[job["table"]], rows[job["start"]])
     for job in jobs:
         part = layout.parts[job["table"]]
         job_rows = rows[job["start"] : job["start"] + job["ids"]]

@@ -21,7 +21,9 @@ from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.native import (
     I64,
     emit_call,
+    inlined_kernel,
     int64_intrinsic,
+    load_each,
     load_int64,
     non_allocating_kernel,
 )
@@ -76,9 +78,24 @@ def leaf_of(index: int, row: int) -> int:
 
 @non_allocating_kernel
 def leaf_address(index: int, row: int) -> int:
-    root = load_int64(index + _WORD_BYTES * (FIRST_ROOT + (row >> (3 * BITS_A_LEVEL))))
-    branch = load_int64(_child_address(index, root, (row >> (2 * BITS_A_LEVEL)) & (CHILDREN - 1)))
-    return _child_address(index, branch, (row >> BITS_A_LEVEL) & (CHILDREN - 1))
+    root = load_int64(_root_address(index, row))
+    branch = load_int64(_child_address(index, root, row >> (2 * BITS_A_LEVEL)))
+    return _child_address(index, branch, row >> BITS_A_LEVEL)
+
+
+@inlined_kernel
+def load_leaves(index: int, rows: Ints, nodes: Ints) -> None:
+    """Fill `nodes`, a `stack_scratch`, with each row's leaf. A negative row gets some leaf, or an empty one.
+
+    All rows go down one level at a time, so that the arithmetic is vectorized and the cache misses overlap.
+    """
+    for i in range(len(rows)):
+        nodes[i] = _root_address(index, max(rows[i], 0))
+    load_each(nodes, len(rows))
+    for shift in (2 * BITS_A_LEVEL, BITS_A_LEVEL):
+        for i in range(len(rows)):
+            nodes[i] = _child_address(index, nodes[i], rows[i] >> shift)
+        load_each(nodes, len(rows))
 
 
 @non_allocating_kernel
@@ -98,6 +115,13 @@ def _has_child(node: int, child: int) -> int:
 
 
 @non_allocating_kernel
-def _child_address(index: int, node: int, child: int) -> int:
+def _root_address(index: int, row: int) -> int:
+    return index + _WORD_BYTES * (FIRST_ROOT + (row >> (LEVELS * BITS_A_LEVEL)))
+
+
+@non_allocating_kernel
+def _child_address(index: int, node: int, number: int) -> int:
+    """The address of a node's child, or of the empty node. `number` counts from the start of the file."""
+    child = number & (CHILDREN - 1)
     position = _has_child(node, child) * child_position(node, child)
     return index + _WORD_BYTES * position

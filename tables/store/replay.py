@@ -8,7 +8,7 @@ import numpy as np
 from tierserve.common.errors import FolderError
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.index import empty_like, entries, entry_count, index_at_start_of, put_all
-from tierserve.tables.kernels.locate import row_offsets
+from tierserve.tables.kernels.locate import add_to_tail
 from tierserve.tables.spec import Table
 from tierserve.tables.store.blobs import RESTORE, Blobs
 from tierserve.tables.store.log import LogReader, LogRecord
@@ -50,6 +50,7 @@ class LogReplay:
             delta = Mapping(compacted.path(snapshot.delta), snapshot.delta.size)
             keys, offsets = entries(index_at_start_of(delta.bytes()))
             layout = layout._replace(tail=put_all(layout.tail, keys, delta.address + offsets))
+            layout.parts["in_tail"] = True
         self.view = view._replace(
             layout=layout,
             snapshot=snapshot,
@@ -75,7 +76,7 @@ class LogReplay:
     def apply(self, record: LogRecord) -> None:
         layout = self.view.layout
         try:
-            tail = _with_rows(self.view, record.keys, record.rows_address, record.rows_bytes)
+            tail = add_to_tail(layout.tail, layout.parts, record.keys, record.rows_address, record.rows_bytes)
         except IndexError:
             raise FolderError(
                 f"{self.log.path} has rows that don't fit the tables of manifest.json. {RESTORE}"
@@ -87,7 +88,8 @@ class LogReplay:
 
     def compile_kernels(self) -> None:
         """Spare the first write the wait for the compiler."""
-        _with_rows(self.view, np.zeros(0, np.int64), rows_address=0, rows_bytes=0)
+        layout = self.view.layout
+        add_to_tail(layout.tail, layout.parts, np.zeros(0, np.int64), rows_address=0, rows_bytes=0)
 
 
 def past_view(store: RowStore, snapshots: list[Snapshot], version: int, former: View | None = None) -> View:
@@ -139,9 +141,3 @@ def keys_written_between(
         if log.version < end:
             return None
     return keys
-
-
-def _with_rows(view: View, keys: Ints, rows_address: int, rows_bytes: int) -> Ints:
-    """The view's index of the log, extended by these keys, whose rows lie end to end from that address."""
-    addresses = rows_address + row_offsets(view.layout.parts, keys, rows_bytes)
-    return put_all(view.layout.tail, keys, addresses)

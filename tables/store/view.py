@@ -83,9 +83,9 @@ def _part_records(places: FilePlaces) -> Records:
     first_key = 0
     for part, first_file in zip(places.parts, places.first_files, strict=True):
         rows = part.addressable_rows
-        parts.append(
-            (first_key, rows, part.rows, part.row_bytes, first_file, len(part.files), part.grown_file_rows)
-        )
+        files = (first_file, len(part.files), part.grown_file_rows)
+        in_tail = False
+        parts.append((first_key, rows, part.rows, part.row_bytes, *files, in_tail))
         first_key += rows
     return np.array(parts, records.PART)
 

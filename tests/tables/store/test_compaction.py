@@ -124,6 +124,33 @@ def test_in_a_table_of_one_file_the_newest_run_wins_and_an_unknown_id_gets_none(
     assert addresses[0] == view.layout.zeros
 
 
+def test_a_sparse_run_is_searched_under_each_of_its_roots(tmp_path):
+    table = Table(tmp_path, 100_000, "cpu", buckets=1, **SMALL_STEPS)
+    table.write([0, 1023, 1024, 32_767, *range(70_000, 100_000, 997), 99_999])  # none under the second root
+    table.write([1, 1024, 40_000], compact=False)
+    assert table.writer.view.layout.files["runs"].tolist() == [1]
+    table.check(table.writer.view)
+
+
+def test_only_tables_with_rows_in_the_tail_are_searched_there(tmp_path):
+    store = Store(tmp_path)
+    expected = {"a": normal(0, 50, DIM), "b": normal(1, 50, DIM)}
+    for name, values in expected.items():
+        store.add(name, values, "fp32")
+    writer = store.writer()
+    reader = store.reader()
+    for seed, (name, in_tail) in enumerate([("b", [0, 1]), ("a", [1, 0])], start=2):
+        expected[name][[0, 49]] = normal(seed, 2, DIM)
+        writer.commit([Write([store.upsert(name, [0, 49], expected[name][[0, 49]])])])
+        reader.refresh()
+        assert reader.view.layout.parts["in_tail"].tolist() == in_tail
+        for each, values in expected.items():
+            np.testing.assert_array_equal(rows(reader.view, each, np.arange(50)), values)
+        writer.compact()
+        writer.wait()
+    writer.close()
+
+
 def test_a_cold_updated_row_is_one_read_and_is_then_cached_until_it_changes(tmp_path):
     table = Table(tmp_path, 6000, "ssd", rewrite_share=0.9, **SMALL_STEPS)
     for ids in (range(0, 6000, 10), range(0, 6000, 50), range(0, 6000, 200)):
