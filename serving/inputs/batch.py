@@ -49,6 +49,7 @@ class Parser:
         self._forms = FormReader(entry)
         self._constrained_features = find_constrained_features(entry)
         self._checked_sizes = lru_cache(maxsize=1024)(partial(_check_sizes, entry))
+        self._takes_stacks = _takes_stacks(entry)
 
     def parse(self, query: Query, names: RequestNames | None = None) -> Batch:
         """Returns the batch that a query stands for, whichever form it is in.
@@ -86,8 +87,7 @@ class Parser:
         Raises:
             RequestError: An input is missing, or is given twice.
         """
-        min_examples, _ = self._entry.ranges.get(BATCH, (1, 1))
-        if min_examples > 1 or self._constrained_features or self._entry.names:
+        if not self._takes_stacks:
             return None
         many = cast(list[JsonInputs], [query.inputs for query in queries])
         names = self._forms.outlines.of(many[0], {}).by_example
@@ -126,6 +126,14 @@ class Parser:
         id_counts = _id_counts(example.bags, 1)
         for position, feature in self._constrained_features.items():
             _check_id_count(feature, int(id_counts[position]), axes)
+
+
+def _takes_stacks(entry: Entry) -> bool:
+    """Tells whether all that the entry asks of a request holds for its parts if it holds for the whole."""
+    min_examples, _ = entry.ranges.get(BATCH, (1, 1))
+    if entry.unmergeable or entry.conditions or min_examples > 1:
+        return False
+    return entry.names is None and not find_constrained_features(entry)
 
 
 def stack_key(query: Query) -> Hashable | None:

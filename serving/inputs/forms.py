@@ -113,7 +113,10 @@ class FormReader:
             read_names = None
             if names and given.takes_names:
                 read_names = partial(self._read_keyed_names, names, given.parameter)
-            return [(given.parameter, from_keyed_jagged(flat, given, read_names))]
+            keyed = from_keyed_jagged(flat, given, read_names)
+            if not given.features:
+                return []
+            return [(given.parameter, keyed)]
         if not isinstance(given, GivenBagLists):
             return [(given.name, _read_feature(given, flat, names))]
         bags = from_plain_features(flat, given.names, given.shared)

@@ -74,7 +74,10 @@ def _places_of(places: dict[str, int], names: tuple[str, ...]) -> Ints | None:
 
 
 class JsonInputs(LazyInputs):
-    """An input that is a regular array of numbers is a NumPy array. Any other is what JSON makes of it."""
+    """An input that is a regular array of numbers is a NumPy array. Any other is what JSON makes of it.
+
+    Ask for inputs by name: `values` and `items` give the skeleton's empty lists.
+    """
 
     __slots__ = ("lifted", "section")
 

@@ -17,6 +17,8 @@ from tierserve.serving.messages import MAX_EXAMPLES, MAX_NESTING
 
 FlatInputs = dict[str, object]  # Unchecked values by dotted name: {"a": {"b": 1}} becomes {"a.b": 1}.
 
+MAX_PREFIX_CHARACTERS = 256  # Each input below a name repeats that name.
+
 _LEAF_TYPES = (list, np.ndarray, PackedStrings, int, float, str, type(None))
 _known_leaf_types = set(_LEAF_TYPES)  # Their subclasses and torch's tensors join them as they are met.
 _PARTS_BY_NAME = {part.value: part for part in FeaturePart}
@@ -90,6 +92,11 @@ def flatten(inputs: object, field: str) -> FlatInputs:
 def _add_leaves(flat: FlatInputs, fields: Mapping[str, object], prefix: str, depth: int) -> None:
     if depth > MAX_NESTING:
         raise LimitError(f"The inputs are nested too deeply; the limit is {MAX_NESTING} levels.")
+    if len(prefix) > MAX_PREFIX_CHARACTERS:
+        raise LimitError(
+            f"The name {shown(prefix)} holds other inputs, so it may have {MAX_PREFIX_CHARACTERS} characters "
+            "at most, with the names above it. Shorten it, or leave it out."
+        )
     for key, value in fields.items():
         name = f"{prefix}{key}"
         if type(value) not in _known_leaf_types and not _is_leaf(value):

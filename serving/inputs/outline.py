@@ -27,7 +27,7 @@ class GivenTensor(Struct):
 
 
 class GivenKeyed(Struct):
-    """A KeyedJaggedTensor, of whose keys the entry reads at least one."""
+    """A whole KeyedJaggedTensor. The entry need not read all its keys."""
 
     parameter: str
     shared: bool
@@ -145,9 +145,7 @@ class Outlines:
         groups: list[GivenFeatures] = []
         for parameter, keys_name in self._keys_names.items():
             if keys_name in flat:
-                keyed = self._find_keyed(parameter, _keys_of(flat, keys_name), shared)
-                if keyed.features:
-                    groups.append(keyed)
+                groups.append(self._find_keyed(parameter, _keys_of(flat, keys_name), shared))
 
         plain = []
         for feature in self._entry.features:

@@ -107,7 +107,7 @@ class Model:
         """Check and score small queries as one. If any of that fails, there are no predictions."""
         try:
             program = self._program(queries[0].entry)
-            stacked = program.parser.stack(queries) if program.takes_stacks else None
+            stacked = program.parser.stack(queries)
             if stacked is None:
                 return []
             query, example_counts = stacked

@@ -77,7 +77,6 @@ class Program:
         _, max_examples = entry.ranges.get(BATCH, (1, MAX_MERGED_EXAMPLES))
         self.max_merged = min(max_examples, MAX_MERGED_EXAMPLES)
         self._checks = self._steps[: entry.check_count]
-        self.takes_stacks = not entry.unmergeable and not self._checks
         self._reading_steps = _count_reading_steps(entry)
         self._reading_thread = ThreadPoolExecutor(1, "tierserve-read")
 

@@ -17,9 +17,9 @@ MAX_CONTAINERS = 4_000_000  # An empty list is two bytes of JSON, and 60 bytes o
 
 T = TypeVar("T")
 
-# A text's outline is its brackets, quotes and colons, without all else.
-_NOT_IN_OUTLINE = bytes(set(range(256)) - set(b'[]{}":'))
-_MAX_CACHED_OUTLINE_BYTES = 8192
+# A text's punctuation is its brackets, quotes and colons, without all else.
+_NOT_IN_PUNCTUATION = bytes(set(range(256)) - set(b'[]{}":'))
+_MAX_CACHED_PUNCTUATION_BYTES = 8192
 _STRING = re.compile(rb'"[^"]*"')
 # Read as int8, an opening bracket becomes +1, a closing bracket -1, and the rest 0.
 _DEPTH_CHANGES = bytes.maketrans(b'[{]}:"', b"\x01\x01\xff\xff\x00\x00")
@@ -82,16 +82,16 @@ def check_container_count(containers: int) -> None:
 def _check_size_and_count_keys(text: bytes) -> int:
     if b"\\" in text:  # An escaped quote doesn't end its string.
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    outline = text.translate(None, _NOT_IN_OUTLINE)
-    if len(outline) < _MAX_CACHED_OUTLINE_BYTES:
-        return _check_outline_cached(outline)
-    return _check_outline(outline)
+    punctuation = text.translate(None, _NOT_IN_PUNCTUATION)
+    if len(punctuation) < _MAX_CACHED_PUNCTUATION_BYTES:
+        return _check_punctuation_cached(punctuation)
+    return _check_punctuation(punctuation)
 
 
-def _check_outline(outline: bytes) -> int:
-    """Checks the number and the depth of an outline's containers, and returns its number of keys."""
+def _check_punctuation(punctuation: bytes) -> int:
+    """Checks the number and the depth of a text's containers, and returns its number of keys."""
     # Dropping adjacent quotes leaves the regular expression only the strings that hold brackets or colons.
-    structure = _STRING.sub(b"", outline.replace(b'""', b""))
+    structure = _STRING.sub(b"", punctuation.replace(b'""', b""))
     containers = structure.count(b"[") + structure.count(b"{")
     check_container_count(containers)
     if containers > MAX_NESTING:
@@ -101,8 +101,8 @@ def _check_outline(outline: bytes) -> int:
     return structure.count(b":")
 
 
-# Requests differ in their numbers, but seldom in their outline.
-_check_outline_cached = lru_cache(maxsize=256)(_check_outline)
+# Requests differ in their numbers, but seldom in their punctuation.
+_check_punctuation_cached = lru_cache(maxsize=256)(_check_punctuation)
 
 
 def _decode(text: bytes, schema: object) -> Any:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.entries import entry_taking, feature
-from tierserve.common.errors import RequestError
+from tierserve.common.errors import LimitError, RequestError
 from tierserve.serving.folder.manifest import Tensor
 from tierserve.serving.inputs.forms import FormReader
 from tierserve.serving.messages import Query
@@ -115,3 +115,18 @@ def test_keys_may_be_numpys_strings_whatever_came_before():
     for keys in (numpys, ["user"], numpys):
         request = reader.read(Query({"sparse": {"keys": keys, "values": [7], "lengths": [1]}}), None)
         assert bags_of(request, 0) == [[7]]
+
+
+def test_a_keyed_jagged_tensor_is_checked_even_if_none_of_its_keys_is_read():
+    inputs = {"dense": ROWS, **BAGS, "sparse": {"keys": ["other"], "values": [1], "lengths": [1]}}
+    assert bags_of(PLAIN.read(Query(inputs), None), 1) == BAGS["item"]
+    inputs["sparse"]["lengths"] = [2]
+    with pytest.raises(RequestError, match="lengths must be 0 or more and add up"):
+        PLAIN.read(Query(inputs), None)
+
+
+def test_a_long_name_is_not_repeated_for_each_input_below_it():
+    inputs = {"dense": ROWS, **BAGS}
+    PLAIN.read(Query(inputs | {"x" * 255: {"a": 1}, "y" * 9999: 1}), None)
+    with pytest.raises(LimitError, match="256 characters at most"):
+        PLAIN.read(Query(inputs | {"x" * 200: {"y" * 55: {"a": 1}}}), None)
