@@ -15,7 +15,8 @@ from tierserve.serving.inputs.names import LazyInputs, flatten
 from tierserve.serving.messages import MAX_NESTING
 from tierserve.tables.formats import Ints
 from tierserve.tables.kernels.bags import NO_WEIGHTS, Bags, equal_spans
-from tierserve.tables.kernels.json_numbers import COLUMNS, FAILED, IRREGULAR, gather_bags, lift, stack
+from tierserve.tables.kernels.json_numbers import COLUMNS, IRREGULAR, gather_bags, lift, stack
+from tierserve.tables.kernels.json_tokens import FAILED
 
 _MAX_OBJECT_DEPTH = MAX_NESTING - 2  # A value adds two levels at most.
 _MAX_VALUES = 1 << 16  # A request with more is read as any other JSON is.

@@ -6,5 +6,6 @@ adds up the rows, with `simd` as its inner loop. `records` has the arrays that t
 decorators and raw instructions. `halves` reads float16 on any processor, and `disk_cache` keeps what is
 compiled. `handles` lets a lookup in RAM be one cheap call. A write changes an id map through `idmap_edits`.
 
-`interaction` and `activations` serve the dense part, between its large products.
+`interaction` and `activations` serve the dense part, between its large products. `json_numbers` reads a
+request's numbers, by way of `json_tokens`.
 """

@@ -5,23 +5,19 @@ left when each has become `[]` is the request's *skeleton*. That is valid JSON i
 and a real decoder reads it. Whatever these kernels can't hold exactly stays in the skeleton.
 """
 
-import math
-
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils, types
 
 from tierserve.tables.formats import Bytes, Ints
-from tierserve.tables.kernels.native import (
-    I64,
-    address_of,
-    brief_kernel,
-    emit_call,
-    emit_pointer,
-    inlined_kernel,
-    int64_intrinsic,
-    non_allocating_kernel,
+from tierserve.tables.kernels.json_tokens import (
+    FAILED,
+    MAX_EXACT,
+    QUOTE,
+    byte_at,
+    end_of_string,
+    read_number,
+    skip_space,
 )
+from tierserve.tables.kernels.native import brief_kernel, inlined_kernel, non_allocating_kernel
 
 # The columns of `values`. A value of rank 0 or 1 has one row.
 RANK = 0
@@ -34,28 +30,15 @@ WIDTH = 6  # of every row, or IRREGULAR
 COLUMNS = 7
 
 IRREGULAR = -1
-FAILED = -1
 
-_QUOTE = ord('"')
-_BACKSLASH = ord("\\")
 _COLON = ord(":")
 _COMMA = ord(",")
 _OPEN_LIST = ord("[")
 _CLOSE_LIST = ord("]")
 _OPEN_OBJECT = ord("{")
 _CLOSE_OBJECT = ord("}")
-_MINUS = ord("-")
-_PLUS = ord("+")
-_POINT = ord(".")
-_ZERO = ord("0")
-_NINE = ord("9")
-_EXPONENTS = (ord("e"), ord("E"))
-_SPACES = (ord(" "), ord("\t"), ord("\n"), ord("\r"))
 
 _INPUT_DEPTH = 2  # The request's own fields are at depth 1.
-_MAX_DIGITS = 19  # Any number of so many digits fits a uint64.
-_MAX_EXACT = 2**53  # A float64 holds every integer below this.
-_POWERS_OF_TEN = np.array([float(10**power) for power in range(_MAX_DIGITS + 1)])  # Each is exact.
 
 
 @brief_kernel
@@ -86,8 +69,8 @@ def lift(
     while at < len(text):
         byte = text[at]
         end = at + 1
-        if byte == _QUOTE:
-            end = _end_of_string(text, at)
+        if byte == QUOTE:
+            end = end_of_string(text, at)
         elif byte == _OPEN_OBJECT:
             open_objects += 1
             containers += 1
@@ -222,11 +205,7 @@ def _append(
     for row in range(value[FIRST_ROW], value[END_ROW]):
         first_number = target[END_NUMBER]
         while place < row_ends[row]:
-            if value[IS_FLOAT]:
-                fits = _add_float(np.int64(numbers[place]).view(np.float64), target, target_numbers)
-            else:
-                fits = _add_integer(numbers[place], target, target_numbers)
-            if not fits:
+            if not _add_number(value[IS_FLOAT] != 0, numbers[place], target, target_numbers):
                 return False
             place += 1
         if value[RANK] == 2:
@@ -253,43 +232,43 @@ def _list_count(value: Ints) -> int:
 
 @non_allocating_kernel
 def _read_value(text: Bytes, at: int, value: Ints, numbers: Ints, row_ends: Ints) -> int:
-    at = _skip_space(text, at)
-    if _byte_at(text, at) != _OPEN_LIST:
+    at = skip_space(text, at)
+    if byte_at(text, at) != _OPEN_LIST:
         at = _read_number(text, at, value, numbers)
         _end_row(value, row_ends, value[FIRST_NUMBER])
         return at
 
     value[RANK] = 1
-    if _byte_at(text, _skip_space(text, at + 1)) == _OPEN_LIST:
+    if byte_at(text, skip_space(text, at + 1)) == _OPEN_LIST:
         value[RANK] = 2
-        at = _skip_space(text, at + 1)
+        at = skip_space(text, at + 1)
     while True:
         at = _read_row(text, at, value, numbers, row_ends)
         if at == FAILED or value[RANK] == 1:
             return at
-        at = _skip_space(text, at)
-        if _byte_at(text, at) == _CLOSE_LIST:
+        at = skip_space(text, at)
+        if byte_at(text, at) == _CLOSE_LIST:
             return at + 1
-        if _byte_at(text, at) != _COMMA:
+        if byte_at(text, at) != _COMMA:
             return FAILED
-        at = _skip_space(text, at + 1)
+        at = skip_space(text, at + 1)
 
 
 @inlined_kernel
 def _read_row(text: Bytes, at: int, value: Ints, numbers: Ints, row_ends: Ints) -> int:
-    if _byte_at(text, at) != _OPEN_LIST:
+    if byte_at(text, at) != _OPEN_LIST:
         return FAILED
     first_number = value[END_NUMBER]
-    at = _skip_space(text, at + 1)
-    while _byte_at(text, at) != _CLOSE_LIST:
+    at = skip_space(text, at + 1)
+    while byte_at(text, at) != _CLOSE_LIST:
         if value[END_NUMBER] > first_number:
-            if _byte_at(text, at) != _COMMA:
+            if byte_at(text, at) != _COMMA:
                 return FAILED
-            at = _skip_space(text, at + 1)
+            at = skip_space(text, at + 1)
         at = _read_number(text, at, value, numbers)
         if at == FAILED:
             return FAILED
-        at = _skip_space(text, at)
+        at = skip_space(text, at)
     _end_row(value, row_ends, first_number)
     return at + 1
 
@@ -307,118 +286,30 @@ def _end_row(value: Ints, row_ends: Ints, first_number: int) -> None:
 
 @inlined_kernel
 def _read_number(text: Bytes, start: int, value: Ints, numbers: Ints) -> int:
-    sign = 1
-    at = start
-    if _byte_at(text, at) == _MINUS:
-        sign = -1
-        at += 1
-    end, digits = _read_digits(text, at, 0)
-    digit_count = end - at
-    if digit_count == 0 or (digit_count > 1 and text[at] == _ZERO):
-        return FAILED
-    if _byte_at(text, end) != _POINT and _byte_at(text, end) not in _EXPONENTS:
-        fits = digit_count <= _MAX_DIGITS and digits >= 0
-        if fits and _add_integer(sign * digits, value, numbers):
-            return end
-        return FAILED
-
-    decimals = 0
-    if _byte_at(text, end) == _POINT:
-        at = end + 1
-        end, digits = _read_digits(text, at, digits)
-        decimals = end - at
-        if decimals == 0:
-            return FAILED
-    has_exponent = _byte_at(text, end) in _EXPONENTS
-    if not has_exponent and digit_count + decimals <= _MAX_DIGITS and 0 <= digits < _MAX_EXACT:
-        number = sign * (digits / _POWERS_OF_TEN[decimals])  # Both are exact, so it is rounded only once.
-    else:
-        end, number = _read_long_float(text, start, end)
-    if end != FAILED and _add_float(number, value, numbers):
+    end, is_float, bits = read_number(text, start)
+    if end != FAILED and _add_number(is_float, bits, value, numbers):
         return end
     return FAILED
 
 
-@non_allocating_kernel
-def _read_long_float(text: Bytes, start: int, end: int) -> tuple[int, float]:
-    """Has C round a float. Its digits before any exponent reach to `end`."""
-    if _byte_at(text, end) in _EXPONENTS:
-        at = end + 1
-        if _byte_at(text, at) in (_MINUS, _PLUS):
-            at += 1
-        end, _ = _read_digits(text, at, 0)
-    bits = _strtod(address_of(text) + start, address_of(text) + end)
-    number = np.int64(bits).view(np.float64)
-    if not np.isfinite(number):
-        return FAILED, 0.0
-    return end, number
-
-
-@int64_intrinsic(types.int64)
-def _strtod(builder: ir.IRBuilder, start: ir.Value, end: ir.Value) -> ir.Value:
-    """The bits of the float that C reads between two addresses, or those of NaN if it stops elsewhere.
-
-    It does so if an exponent has no digits, or under a locale with a decimal comma.
-    """
-    stop = cgutils.alloca_once(builder, I64)
-    number = emit_call(builder, "strtod", ir.DoubleType(), emit_pointer(builder, start), stop)
-    stops_at_end = builder.icmp_signed("==", builder.load(stop), end)
-    return builder.bitcast(builder.select(stops_at_end, number, ir.DoubleType()(math.nan)), I64)
-
-
 @inlined_kernel
-def _add_integer(number: int, value: Ints, numbers: Ints) -> bool:
+def _add_number(is_float: bool, bits: int, value: Ints, numbers: Ints) -> bool:
+    """A value's first float turns its integers into floats too. Returns False if that would change one."""
+    end = value[END_NUMBER]
+    numbers[end] = bits
+    value[END_NUMBER] += 1
+    if is_float == value[IS_FLOAT]:
+        return True
     if value[IS_FLOAT]:
-        return abs(number) < _MAX_EXACT and _add_float(float(number), value, numbers)
-    numbers[value[END_NUMBER]] = number
-    value[END_NUMBER] += 1
+        return _turn_into_floats(numbers, end, end + 1)
+    value[IS_FLOAT] = True
+    return _turn_into_floats(numbers, value[FIRST_NUMBER], end)
+
+
+@inlined_kernel
+def _turn_into_floats(numbers: Ints, first: int, end: int) -> bool:
+    for place in range(first, end):
+        if abs(numbers[place]) >= MAX_EXACT:
+            return False
+        numbers[place] = np.float64(numbers[place]).view(np.int64)
     return True
-
-
-@inlined_kernel
-def _add_float(number: float, value: Ints, numbers: Ints) -> bool:
-    """A value's first float turns its integers into floats too, unless that would change one."""
-    if not value[IS_FLOAT]:
-        value[IS_FLOAT] = True
-        for place in range(value[FIRST_NUMBER], value[END_NUMBER]):
-            if abs(numbers[place]) >= _MAX_EXACT:
-                return False
-            numbers[place] = np.float64(numbers[place]).view(np.int64)
-    numbers[value[END_NUMBER]] = np.float64(number).view(np.int64)
-    value[END_NUMBER] += 1
-    return True
-
-
-@inlined_kernel
-def _read_digits(text: Bytes, at: int, digits: int) -> tuple[int, int]:
-    """Appends the digits from `at` on to the number `digits`, which wraps around if they are too many."""
-    number = np.uint64(digits)
-    while _ZERO <= _byte_at(text, at) <= _NINE:
-        number = np.uint64(10) * number + np.uint64(_byte_at(text, at) - _ZERO)
-        at += 1
-    return at, int(np.int64(number))
-
-
-@inlined_kernel
-def _end_of_string(text: Bytes, start: int) -> int:
-    at = start + 1
-    while at < len(text) and text[at] != _QUOTE:
-        if text[at] == _BACKSLASH:
-            at += 1
-        at += 1
-    return min(at + 1, len(text))
-
-
-@inlined_kernel
-def _skip_space(text: Bytes, at: int) -> int:
-    while _byte_at(text, at) in _SPACES:
-        at += 1
-    return at
-
-
-@inlined_kernel
-def _byte_at(text: Bytes, at: int) -> int:
-    """It is 0 after the text's end."""
-    if at < len(text):
-        return int(np.int64(text[np.uint64(at)]))
-    return 0
