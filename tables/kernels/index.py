@@ -14,7 +14,6 @@ import numpy as np
 from tierserve.tables.formats import Bytes, Ints
 from tierserve.tables.kernels.native import (
     address_of,
-    inlined_kernel,
     kernel,
     load_int64,
     mix,
@@ -84,8 +83,7 @@ def index_words(slots: int) -> int:
 @non_allocating_kernel
 def find(index: Ints, key: int) -> int:
     """The position of the key's value in the array, or NOT_FOUND."""
-    filter_word = load_int64(filter_word_address(address_of(index), index[SLOT_COUNT], key))
-    if not passes_filter(filter_word, key):
+    if not may_hold(address_of(index), index[SLOT_COUNT], key):
         return NOT_FOUND
     pair = probe(index, key)
     if index[pair] == EMPTY:
@@ -94,29 +92,30 @@ def find(index: Ints, key: int) -> int:
 
 
 @non_allocating_kernel
-def passes_filter(filter_word: int, key: int) -> int:
-    """Ask the key's word of the filter: 0 if the key is certainly absent, else 1."""
-    return (filter_word >> (key & 63)) & 1
+def may_hold(address: int, slots: int, key: int) -> int:
+    """Ask the filter: 0 if the key is certainly absent, else 1.
+
+    It takes the index's address and slot count, not the index, so that a loop can keep them in registers.
+    """
+    word = load_int64(filter_word_address(address, slots, key))
+    return (word >> (_filter_bit(slots, key) & 63)) & 1
 
 
 @non_allocating_kernel
 def filter_word_address(address: int, slots: int, key: int) -> int:
-    """Where the filter has a key's bit.
-
-    It takes the index's address and slot count, not the index, so that a loop can keep them in registers.
-    """
+    """The address that `may_hold` reads."""
     return address + _WORD_BYTES * (_FILTER + (_filter_bit(slots, key) >> 6))
 
 
 @non_allocating_kernel
 def filter_bits_from(index: Ints, key: int) -> tuple[int, int]:
-    """What the filter says of this key and of some that follow it, as bits; and how many keys that is."""
+    """What `may_hold` says of this key and of some that follow it, as bits; and how many keys that is."""
     bit = _filter_bit(index[SLOT_COUNT], key)
     word = np.uint64(index[_FILTER + (bit >> 6)]) >> np.uint64(bit & 63)
     return int(np.int64(word)), 64 - (bit & 63)
 
 
-@inlined_kernel
+@non_allocating_kernel
 def probe(index: Ints, key: int) -> int:
     """The position of the key's pair in the array, or of the empty pair that it would take."""
     slot = mix(key)

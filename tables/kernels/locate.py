@@ -15,7 +15,7 @@ from tierserve.tables.kernels.index import (
     filter_bits_from,
     filter_word_address,
     find,
-    passes_filter,
+    may_hold,
     prefetch_slot,
     probe,
     put_all,
@@ -26,7 +26,6 @@ from tierserve.tables.kernels.native import (
     copy_bytes,
     inlined_kernel,
     kernel,
-    load_each,
     non_allocating_kernel,
     prefetch,
     stack_scratch,
@@ -186,37 +185,30 @@ def apply_tail(tail: Ints, part: Record, rows: Ints, addresses: Ints) -> None:
     """Change the address of each row that the log has."""
     if not part["in_tail"]:
         return
-    for start in range(0, len(rows), SCRATCH_WORDS):
-        end = start + SCRATCH_WORDS
-        _apply_tail_to_block(tail, part["first_key"], rows[start:end], addresses[start:end])
-
-
-@inlined_kernel
-def _apply_tail_to_block(tail: Ints, first_key: int, rows: Ints, addresses: Ints) -> None:
-    """`apply_tail` for at most SCRATCH_WORDS rows."""
+    first_key = part["first_key"]
     tail_address = address_of(tail)
     slots = tail[SLOT_COUNT]
-    filter_words = stack_scratch()
-    for i in range(len(rows)):
-        filter_words[i] = filter_word_address(tail_address, slots, first_key + rows[i])
-    load_each(filter_words, len(rows))
+    candidates = stack_scratch()  # the positions, in a block of rows, that pass the filter
+    for start in range(0, len(rows), SCRATCH_WORDS):
+        block = rows[start : start + SCRATCH_WORDS]
+        for i in range(len(block)):
+            prefetch(filter_word_address(tail_address, slots, first_key + block[i]))
 
-    # A branch on the filter would be hard to predict. So every position is written, but not all are kept.
-    candidates = stack_scratch()
-    count = 0
-    for i in range(len(rows)):
-        candidates[count] = i
-        count += passes_filter(filter_words[i], first_key + rows[i])
+        # A branch on the filter would be hard to predict. So every position is written, but not all are kept.
+        count = 0
+        for i in range(len(block)):
+            candidates[count] = i
+            count += may_hold(tail_address, slots, first_key + block[i])
 
-    for n in range(min(count, _PREFETCH_AHEAD)):
-        prefetch_slot(tail, first_key + rows[candidates[n]])
-    for n in range(count):
-        if n + _PREFETCH_AHEAD < count:
-            prefetch_slot(tail, first_key + rows[candidates[n + _PREFETCH_AHEAD]])
-        i = candidates[n]
-        pair = probe(tail, first_key + rows[i])
-        if tail[pair] != EMPTY and rows[i] >= 0:  # a negative row would match another part's key
-            addresses[i] = tail[pair + 1]
+        for n in range(min(count, _PREFETCH_AHEAD)):
+            prefetch_slot(tail, first_key + block[candidates[n]])
+        for n in range(count):
+            if n + _PREFETCH_AHEAD < count:
+                prefetch_slot(tail, first_key + block[candidates[n + _PREFETCH_AHEAD]])
+            i = candidates[n]
+            pair = probe(tail, first_key + block[i])
+            if tail[pair] != EMPTY and block[i] >= 0:  # a negative row would match another part's key
+                addresses[start + i] = tail[pair + 1]
 
 
 @non_allocating_kernel
