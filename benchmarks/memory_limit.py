@@ -19,8 +19,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextlib.contextmanager
-def ballast(leave_bytes: int, most_bytes: int | None = None) -> Iterator[int]:
-    """Hold all the available memory but `leave_bytes`, or only `most_bytes`. Yields how much is left."""
+def ballast(leave_bytes: int, most_bytes: int | None = None) -> Iterator[None]:
+    """Hold all the available memory but `leave_bytes`, or only `most_bytes`."""
     if psutil.swap_memory().total:
         raise SystemExit("The ballast could be swapped out. Run this on a machine that has no swap.")
     size = max(mmap.PAGESIZE, psutil.virtual_memory().available - leave_bytes)
@@ -30,7 +30,7 @@ def ballast(leave_bytes: int, most_bytes: int | None = None) -> Iterator[int]:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         if not process.stdout.readline():
             raise SystemExit("The ballast couldn't get its memory.")
-        yield psutil.virtual_memory().available
+        yield
         if process.poll() is not None:
             raise SystemExit("The ballast was ended, so the server needed more memory than it was left.")
 

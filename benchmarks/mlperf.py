@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import torch
 
 from benchmarks import dlrm_v2, loadgen, memory_limit, workload
@@ -35,15 +36,16 @@ from tierserve.serving.servers.worker import REPORT_PERIOD_S
 from tierserve.tables.devices import DeviceKind
 
 MEMORY_BYTES = 8 << 30
-UNPLANNED_BYTES = 1 << 30  # of that, for what the planner doesn't count: code, activations and live updates
+UNPLANNED_BYTES = 1280 << 20  # of that, for what the planner leaves out: code, activations and live updates
 DENSE_BYTES = 64 << 20  # of each worker, which no scale makes smaller
 ROWS_THAT_FIT = dlrm_v2.FULL_SIZE // 10  # the cap on a table's rows in the model that lies in RAM
 DENSE_FORMAT = "onnx-int8"
 WORKERS = 2
 
 SAMPLE_QUERIES = 4500  # at full size. That is nearly all that the planner counts.
-OFFLINE_QUERIES = 1200
-SERVER_RATES = (5, 10, 20)  # queries a second
+WARM_UP_QUERIES = 400
+OFFLINE_QUERIES = 1000  # no scenario has more
+SERVER_RATES = (5, 15)  # queries a second
 SERVER_S = 25
 SERVER_LIMIT_S = 0.060  # MLPerf's, for the p99
 WRITTEN_ROWS_PER_SECOND = 20_000
@@ -185,34 +187,30 @@ def prepare(model: SeededModel, folder: Path, options: argparse.Namespace) -> No
     print(f"Exported {folder} in {time.perf_counter() - started:.0f} s.")
 
 
-def measure(model: SeededModel, folder: Path, options: argparse.Namespace) -> Measured:
-    offline_queries = max(1, int(OFFLINE_QUERIES * options.length))
-    server_queries = {rate: max(1, int(rate * SERVER_S * options.length)) for rate in SERVER_RATES}
-    # This is filled before the ballast is sized, so that the queries take none of the server's memory.
-    room = np.ones((max(offline_queries, *server_queries.values()), MAX_EXAMPLES * IDS_PER_EXAMPLE), np.int32)
-    memory_limit.drop_from_page_cache(folder)
+def measure(model: SeededModel, folder: Path, room: np.ndarray, options: argparse.Namespace) -> Measured:
+    """`room` has a row for the ids of each query of a scenario."""
+    left_bytes = psutil.virtual_memory().available
     offline = {}
     server = {}
     errors = []
     used = []
     with (
-        memory_limit.ballast(MEMORY_BYTES, options.ballast) as left_bytes,
         _served_afresh(folder, options.workers) as running,
         Client(running.url, "model", write_key(running.state), retries=0) as client,
     ):
         session = Session(model, running, client, room)
 
         def run(title: str, count: int, rate: int | None, writing: bool) -> Run:
-            result = session.run(count, rate, writing)
+            result = session.run(math.ceil(count * options.length), rate, writing)
             used.append(memory_limit.used_bytes(running.process, [folder, running.state]))
             print(f"{folder.name}, {title}: {_in_words(result)}; {format_size(used[-1])}", flush=True)
             return result
 
-        run("warming up", offline_queries, rate=None, writing=False)
+        run("warming up", WARM_UP_QUERIES, rate=None, writing=False)
         for load in (STILL, WRITING):
-            offline[load] = run(f"{load}, Offline", offline_queries, None, load == WRITING)
-            for rate, count in server_queries.items():
-                server[load, rate] = run(f"{load}, Server at {rate}/s", count, rate, load == WRITING)
+            offline[load] = run(f"{load}, Offline", OFFLINE_QUERIES, None, load == WRITING)
+            for rate in SERVER_RATES:
+                server[load, rate] = run(f"{load}, Server at {rate}/s", rate * SERVER_S, rate, load == WRITING)
             errors.append(session.score_error())
 
     summary = _describe(folder)
@@ -320,7 +318,13 @@ def main() -> None:
             prepare(model, folder, options)
         if options.export_only:
             return
-        ssd, ram = [measure(model, folder, options) for folder, model in models.items()]
+        # This is filled before the ballast is sized, so that the queries take none of the server's memory.
+        most_queries = math.ceil(OFFLINE_QUERIES * options.length)
+        room = np.ones((most_queries, MAX_EXAMPLES * IDS_PER_EXAMPLE), np.int32)
+        for folder in models:
+            memory_limit.drop_from_page_cache(folder)
+        with memory_limit.ballast(MEMORY_BYTES, options.ballast):
+            ssd, ram = [measure(model, folder, room, options) for folder, model in models.items()]
     report(ssd, ram).save(options.save)
 
 
