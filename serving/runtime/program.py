@@ -1,5 +1,6 @@
 """One entry of a model, ready to run: its submodules' steps, in order."""
 
+import math
 import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -38,6 +39,7 @@ from tierserve.tables.store.view import View
 MAX_MERGED_EXAMPLES = 2048  # larger batches gain nothing, and make their small requests wait
 _PART_EXAMPLES = 64  # smaller parts would leave the disk's queue short
 _MAX_PARTS = 8
+_ROOT_EXAMPLES = 16  # so 256 examples make four parts, and 1,024 make eight
 
 _LoadedStep = Graph | TableBatch | DataReader | TableScan
 
@@ -142,7 +144,9 @@ class Program:
         """One part's dense layers run while another thread waits for the next part's SSD rows."""
         reading_steps = self._steps[: self._reading_steps]
         later_steps = self._steps[self._reading_steps :]
-        count = min(_MAX_PARTS, batch.size // _PART_EXAMPLES)
+        # Each part reads all the dense weights again, and nothing overlaps the first part's reads. The sum of
+        # those two costs is least where the count grows as the root of the size.
+        count = min(_MAX_PARTS, batch.size // _PART_EXAMPLES, math.isqrt(batch.size // _ROOT_EXAMPLES))
         bounds = [batch.size * part // count for part in range(count + 1)]
 
         reads = []
