@@ -208,9 +208,10 @@ def measure(model: SeededModel, folder: Path, room: np.ndarray, options: argpars
 
         run("warming up", WARM_UP_QUERIES, rate=None, writing=False)
         for load in (STILL, WRITING):
-            offline[load] = run(f"{load}, Offline", OFFLINE_QUERIES, None, load == WRITING)
+            writing = load == WRITING
+            offline[load] = run(f"{load}, Offline", OFFLINE_QUERIES, None, writing)
             for rate in SERVER_RATES:
-                server[load, rate] = run(f"{load}, Server at {rate}/s", rate * SERVER_S, rate, load == WRITING)
+                server[load, rate] = run(f"{load}, Server at {rate}/s", rate * SERVER_S, rate, writing)
             errors.append(session.score_error())
 
     summary = _describe(folder)
