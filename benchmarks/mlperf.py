@@ -235,9 +235,9 @@ def _describe(folder: Path) -> Row:
     row = {"Rows": f"{sum(table.trained_rows for table in manifest.tables):,}"}
     for title, kind in {"In RAM": DeviceKind.CPU, "On SSD": DeviceKind.SSD}.items():
         row[title] = format_size(sum(table.bytes_on(kind) for table in manifest.tables))
-    row["Row cache"] = "none"
+    row["Cache of each worker"] = "none"
     if any(table.bytes_on(DeviceKind.SSD) for table in manifest.tables):
-        row["Row cache"] = format_size(manifest.cache_bytes)
+        row["Cache of each worker"] = format_size(manifest.cache_bytes)
     row["Dense part"] = manifest.engine
     return row
 
