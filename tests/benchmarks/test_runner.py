@@ -18,6 +18,8 @@ HEADLINES = {
     "Lookup, int8, batch 256": 2,
     "predict, batch 1": 3,
     "predict, batch 256": 4,
+    "predict, batch 256, int8 dense part": 5,
+    "Lookup, int8, batch 256, 20 ids a bag": 9,
     "REST, JSON, batch 1": 0.5,
     "REST, JSON, batch 256": 6,
     "DLRM-v2 beside RAM": 0.25,
