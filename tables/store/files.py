@@ -14,7 +14,7 @@ from tierserve.tables.devices import CPU
 from tierserve.tables.formats import Bytes
 from tierserve.tables.spec import Blob
 from tierserve.tables.store.blobs import Blobs
-from tierserve.tables.store.mapping import PAGE_BYTES, SECTOR_BYTES, DirectFile, Mapping, open_direct
+from tierserve.tables.store.mapping import SECTOR_BYTES, DirectFile, Mapping, open_direct
 from tierserve.tables.store.places import FilePlace
 
 _POPULATE_READ = 22  # from Linux 5.14; an older kernel refuses it, and pages come in when first used
@@ -47,8 +47,6 @@ class StoredFile(Mapping):
         while self._to_preload:
             span = self._to_preload.pop()
             self.advise(_POPULATE_READ, span.start, span.stop)
-            # The host of a virtual machine may map a page only once it is read, which no request should do.
-            self.bytes()[span.start : span.stop : PAGE_BYTES].sum()
 
     def read(self, offset: int, size: int) -> Bytes:
         """A copy of some of its bytes, which is short if the file is. SSD rows stay out of the page cache."""
