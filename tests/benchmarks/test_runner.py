@@ -87,7 +87,8 @@ def test_a_full_run_writes_the_page_the_chart_and_the_headlines(fakes):
     assert readme.endswith(" run at 8.0×.\n\n## Limits\n\nKept.\n")  # noqa: RUF001
     assert "Old figures" not in readme
     assert re.findall(r"\d\.\d\d", readme) == ["0.25", "0.75"]
-    assert re.findall(r"\d\.\d(?! GB|\d)", readme) == ["1.0", "2.0", "3.0", "4.0", "0.5", "6.0", "7.0", "8.0"]
+    ratios = re.findall(r"\d\.\d(?! GB|\d)", readme)
+    assert ratios == ["1.0", "2.0", "3.0", "4.0", "0.5", "6.0", "5.0", "9.0", "7.0", "8.0"]
 
 
 def test_after_a_failure_only_that_benchmark_runs_again(fakes):
