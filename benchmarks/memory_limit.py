@@ -1,6 +1,6 @@
 """Holds a server to an amount of memory, page cache included, with no cgroup and no system setting.
 
-Run as a program, this is the ballast: it holds a number of bytes until its input is closed.
+Run as a program, this is the ballast: it holds memory until its input is closed.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+_STEP_BYTES = 64 << 20
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -23,10 +25,9 @@ def ballast(leave_bytes: int, most_bytes: int | None = None) -> Iterator[None]:
     """Hold all the available memory but `leave_bytes`, or only `most_bytes`."""
     if psutil.swap_memory().total:
         raise SystemExit("The ballast could be swapped out. Run this on a machine that has no swap.")
-    size = max(mmap.PAGESIZE, psutil.virtual_memory().available - leave_bytes)
-    if most_bytes is not None:
-        size = max(mmap.PAGESIZE, min(size, most_bytes))
-    command = [sys.executable, "-m", __name__, str(size)]
+    if most_bytes is None:
+        most_bytes = psutil.virtual_memory().total
+    command = [sys.executable, "-m", __name__, str(leave_bytes), str(most_bytes)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         if not process.stdout.readline():
             raise SystemExit("The ballast couldn't get its memory.")
@@ -75,15 +76,19 @@ def _cached_bytes(path: Path) -> int:
     return int(np.count_nonzero(is_cached & 1)) * mmap.PAGESIZE
 
 
-def _hold(size: int) -> None:
+def _hold(leave_bytes: int, most_bytes: int) -> None:
+    """It takes memory in steps, since the kernel's figure for what is available is only an estimate."""
     Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, end this and nothing else
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # not every kernel has huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
+    held = []
+    while psutil.virtual_memory().available > leave_bytes and (len(held) + 1) * _STEP_BYTES <= most_bytes:
+        memory = mmap.mmap(-1, _STEP_BYTES, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # not every kernel has huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
+        held.append(memory)
     print("held", flush=True)
     sys.stdin.read()
 
 
 if __name__ == "__main__":
-    _hold(int(sys.argv[1]))
+    _hold(*map(int, sys.argv[1:]))
