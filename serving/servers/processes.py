@@ -1,5 +1,6 @@
 """A server's processes, which never outlive this one."""
 
+import math
 import shutil
 import subprocess
 import threading
@@ -58,8 +59,12 @@ class ProcessGroup:
         with suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(stdin)
 
-    def wait(self, timeout_s: float | None = None) -> bool:
-        """Waits for the main process to end, and returns whether it has."""
+    def wait(self, timeout_s: float = math.inf) -> bool:
+        """Waits for the main process to end, and returns whether it has.
+
+        With any timeout, even an endless one, `Popen` polls. A blocking call would never see a SIGTERM that
+        Linux has handed to another thread.
+        """
         try:
             self._process.wait(timeout_s)
         except subprocess.TimeoutExpired:
